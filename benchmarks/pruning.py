@@ -13,8 +13,8 @@ import sys
 
 from curves import EPOCHS, OTHER_TASKS, TUNING_TASKS, Digits, LCBench, SlowStarters
 
-from hostler._core.search.spaces import spaces_from_python
-from hostler._core.search.study import Search
+from hostler._core.sweep.spaces import spaces_from_python
+from hostler._core.sweep.study import Search
 
 BUDGETS = (520, 1300, 2600)
 METHODS = [("random", "none"), *(("tpe", pruner) for pruner in ("none", "median", "halving", "hyperband", "auto"))]

@@ -14,12 +14,12 @@ from pathlib import Path
 import optuna
 from measuring import Row, main, medians
 
-from hostler._core.search.journal import SweepState, history_of, params_of
-from hostler._core.search.planner import Planner
-from hostler._core.search.points import Seeds
-from hostler._core.search.spaces import spaces_from_python
-from hostler._core.search.study import Search, build_study
 from hostler._core.store.folder import Folder
+from hostler._core.sweep.journal import SweepState, history_of, params_of
+from hostler._core.sweep.planner import Planner
+from hostler._core.sweep.points import Seeds
+from hostler._core.sweep.spaces import spaces_from_python
+from hostler._core.sweep.study import Search, build_study
 
 CUBE = dict.fromkeys(("size", "x", "y"), "0.0..1.0")
 SPREADS = {

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from hostler._core.api.options import every_option
+from hostler._core.invocation.options import every_option
 from support import REPOSITORY
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]

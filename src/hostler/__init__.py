@@ -9,14 +9,14 @@ _HOMES = {
     "Run": "api.runs",
     "RunFailed": "errors",
     "Sweep": "api.sweeps",
-    "Trial": "search.journal",
+    "Trial": "sweep.journal",
     "UnavailableError": "errors",
     "UsageError": "errors",
     "action": "experiment.registry",
     "checkpoint": "worker.api",
     "checkpoint_folder": "worker.api",
     "context": "worker.api",
-    "list_runs": "api.finding",
+    "list_runs": "api.runs",
     "log": "worker.api",
     "main": "cli.script",
     "restore": "worker.api",
@@ -49,14 +49,13 @@ __all__ = [
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from hostler._core.api.finding import list_runs
-    from hostler._core.api.runs import Run, run
+    from hostler._core.api.runs import Run, list_runs, run
     from hostler._core.api.sweeps import Sweep, sweep
     from hostler._core.cli.script import main
     from hostler._core.errors import RunFailed, UnavailableError, UsageError
     from hostler._core.experiment.experiment import Experiment
     from hostler._core.experiment.registry import action
-    from hostler._core.search.journal import Trial
+    from hostler._core.sweep.journal import Trial
     from hostler._core.worker.api import checkpoint, checkpoint_folder, context, log, restore, should_stop
     from hostler._core.worker.runtime import Context
 else:

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from frameworks.gangs import STRATEGY, WHOLE_BATCH_WEIGHTS, add_programs
-from hostler._core.agent.devices import find_hardware
+from hostler._core.machine.devices import find_hardware
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVML and CPU affinity are Linux's")
 

@@ -4,13 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hostler._core.agent.cpus import cpu_quota
-from hostler._core.agent.devices import find_hardware
 from hostler._core.job.environment import NodeResources, ports_needed, worker_environments
 from hostler._core.job.hardware import AMD_VARIABLE, APPLE_GPU, Gpu, Hardware, share_cpus
 from hostler._core.job.job import Job
 from hostler._core.job.plan import plan
 from hostler._core.job.target import Target
+from hostler._core.machine.devices import cpu_quota, find_hardware
 
 VERSION_1 = "sys/fs/cgroup/cpu,cpuacct"
 

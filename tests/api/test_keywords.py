@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import hostler
-from hostler._core.api.options import action_options, run_options, sweep_options
+from hostler._core.invocation.options import action_options, run_options, sweep_options
 from hostler._core.options.fields import by_flag
 from support import REPOSITORY
 

@@ -7,7 +7,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hostler._core.api.requests import settings_of
 from hostler._core.backends.base import ResourceRequest, backend_for
 from hostler._core.backends.cloud.containers import add_driver_libraries
 from hostler._core.backends.kubernetes.manifests import merged, object_name
@@ -15,6 +14,7 @@ from hostler._core.backends.kubernetes.status import status_of
 from hostler._core.backends.registry import job_options
 from hostler._core.backends.vertex.backend import replica_in
 from hostler._core.errors import UsageError
+from hostler._core.invocation.jobs import settings_of
 from hostler._core.job.job import Job
 from hostler._core.job.target import Target
 from hostler._core.options.fields import read_flags

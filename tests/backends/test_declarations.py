@@ -6,9 +6,9 @@ import re
 
 import pytest
 
-from hostler._core.api.requests import settings_of
 from hostler._core.backends.registry import BUILT_IN
 from hostler._core.frameworks.patches import doctor_rows
+from hostler._core.invocation.jobs import settings_of
 from hostler._core.job.job import Job
 from hostler._core.job.strategies import STRATEGIES
 from hostler._core.job.target import Target

@@ -12,7 +12,7 @@ import pytest
 
 import hostler
 from hostler._core.backends import programs
-from hostler._core.transfer.artifacts import Artifacts
+from hostler._core.sync.artifacts import Artifacts
 
 STATUSES = [(503, True), (500, True), (429, True), (403, False), (400, False), (None, True)]
 

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from clusters.base import kill_tree
-from hostler._core.launch.restarts import pause_before_restart
+from hostler._core.supervisor.restarts import pause_before_restart
 from support import wait_for
 
 COUNTING = """

@@ -12,7 +12,7 @@ import pytest
 from frameworks.gangs import slow
 from hostler._core.frameworks import patches
 from hostler._core.frameworks.patches.base import FrameworkPatch, Target
-from hostler._core.store import provenance
+from hostler._core.project import provenance
 from support import REPOSITORY, require
 
 HOROVOD_PYTHON = Path(os.environ.get("HOROVOD_ENVIRONMENT", REPOSITORY / ".venv-horovod")) / "bin/python"

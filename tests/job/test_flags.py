@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from hostler._core.job.flags import flag_params, overridden
+from hostler._core.job.arguments import flag_params, overridden
 
 
 @pytest.mark.parametrize(

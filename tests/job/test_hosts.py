@@ -5,11 +5,11 @@ from hypothesis import strategies as st
 from hostler._core.errors import UsageError
 from hostler._core.job.hosts import Host, parse_hosts, read_hostfile, share_out, slurm_hosts
 from hostler._core.job.job import Job
-from hostler._core.job.networks import Address, candidates
+from hostler._core.job.outside_cluster import given_rank
 from hostler._core.job.plan import plan
-from hostler._core.job.ranks import given_rank
 from hostler._core.job.settings import Settings
 from hostler._core.job.target import Target
+from hostler._core.machine.networks import Address, candidates
 
 
 def spelled(hosts):

@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hostler._core.api.options import launch_options
-from hostler._core.api.requests import complete
 from hostler._core.errors import UsageError
+from hostler._core.invocation.jobs import complete
+from hostler._core.invocation.options import launch_options
 from hostler._core.options.fields import read_flags
 
 OPTIONS = launch_options()

@@ -8,11 +8,11 @@ from hostler._core.errors import UsageError
 from hostler._core.job.environment import NodeResources, ports_needed, worker_environments
 from hostler._core.job.hardware import Gpu, Hardware
 from hostler._core.job.job import Job
+from hostler._core.job.outside_cluster import parse_tf_config
 from hostler._core.job.plan import plan
 from hostler._core.job.settings import Settings
 from hostler._core.job.strategies import STRATEGIES, strategy_name
 from hostler._core.job.target import Target
-from hostler._core.job.tf_config import parse_tf_config
 from hostler._core.job.variables import PER_WORKER
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)

@@ -4,12 +4,12 @@ import sys
 
 import pytest
 
-from hostler._core.agent.devices import host_cold_reason
 from hostler._core.job.job import Job
 from hostler._core.job.settings import Settings
 from hostler._core.job.target import Target
+from hostler._core.machine.devices import host_cold_reason
+from hostler._core.project.sources import Sources
 from hostler._core.warm.preload import choose_preload
-from hostler._core.warm.sources import Sources
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import pytest
 
 from hostler._core.errors import UsageError
-from hostler._core.job.requirements import find_requirements
+from hostler._core.project.requirements import find_requirements
 
 PYPROJECT = """
     [project]

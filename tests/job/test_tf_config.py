@@ -3,7 +3,7 @@ import json
 import pytest
 
 from hostler._core.errors import UsageError
-from hostler._core.job.tf_config import parse_tf_config
+from hostler._core.job.outside_cluster import parse_tf_config
 
 CLUSTER = {"ps": ["d:4"], "worker": ["b:2", "c:3"], "chief": ["a:1"]}
 

@@ -1,8 +1,8 @@
 import pytest
 
-from hostler._core.launch.event_loop import Timer
-from hostler._core.launch.folder_checkpoints import FolderCheckpoints
+from hostler._core.cluster.event_loop import Timer
 from hostler._core.store.checkpoints import Checkpoints
+from hostler._core.supervisor.folder_checkpoints import FolderCheckpoints
 
 COUNTING = """
     import os, resource, signal, hostler

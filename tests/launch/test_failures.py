@@ -1,6 +1,6 @@
 import pytest
 
-from hostler._core.launch.failures import Failure
+from hostler._core.cluster.failures import Failure
 from hostler._core.protocol.messages import WorkerDied
 
 FAILING = """

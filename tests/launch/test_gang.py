@@ -6,16 +6,16 @@ from collections import deque
 
 import pytest
 
+from hostler._core.cluster.event_loop import Timer
+from hostler._core.cluster.failures import Failure
 from hostler._core.job.hosts import Host
 from hostler._core.job.job import Job
 from hostler._core.job.plan import plan
 from hostler._core.job.settings import Settings
-from hostler._core.job.stop import TIME_LIMIT
 from hostler._core.job.target import Target
-from hostler._core.launch.event_loop import Timer
-from hostler._core.launch.failures import Failure
-from hostler._core.launch.gang import Gang, Phase
 from hostler._core.protocol import messages
+from hostler._core.protocol.endings import TIME_LIMIT
+from hostler._core.supervisor.gang import Gang, Phase
 
 SEEDS = range(200)
 # What a worker's code does if nothing ends it first.

@@ -6,7 +6,7 @@ import pyte
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hostler._core.launch.output import Output
+from hostler._core.supervisor.output import Output
 from support import HOSTLER, wait_for
 
 

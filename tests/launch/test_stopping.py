@@ -3,8 +3,8 @@ import signal
 import psutil
 import pytest
 
-from hostler._core.job.stop import TIME_LIMIT
-from hostler._core.launch.outcome import Outcome
+from hostler._core.protocol.endings import TIME_LIMIT
+from hostler._core.workload.outcome import Outcome
 from support import HOSTLER, wait_for
 
 POLLING = """

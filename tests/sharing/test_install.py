@@ -7,8 +7,8 @@ import pytest
 
 from hostler._core.errors import UsageError
 from hostler._core.job.job import Job
-from hostler._core.job.recipes import find_recipe
 from hostler._core.job.target import Target
+from hostler._core.project.environment_spec import find_recipe
 from sharing.wheels import make_wheel, offline
 
 slow = pytest.mark.slow

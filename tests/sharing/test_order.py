@@ -9,9 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hostler._core.sharing import board
-from hostler._core.sharing.board import GPU, Board, Ticket
-from hostler._core.sharing.order import must_reserve, turns
+from hostler._core.gpu_queue.host import board
+from hostler._core.gpu_queue.host.board import GPU, Board, Ticket, must_reserve, turns
 
 ALL = 0b1111
 

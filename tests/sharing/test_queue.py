@@ -55,7 +55,7 @@ def test_the_order_is_by_priority_and_then_by_arrival_and_those_far_back_are_dor
     for name, priority in priorities.items():
         submit(box, name, "-n2", "--priority", priority, seconds=0)
     assert waiting(box) == ["high", "a", "b", "c", "d", "e", "dropped", "low"]
-    assert sum("mains.dormant" in each.cmdline() for each in box.processes() if each.is_running()) == 3
+    assert sum("gpu_queue.host.waiting_main" in each.cmdline() for each in box.processes() if each.is_running()) == 3
     box.hostler("stop", "dropped")
     finish(box, "first", "low")
     assert list(started(box)) == ["first", "high", "a", "b", "c", "d", "e", "low"]

@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from hostler._core.errors import UsageError
-from hostler._core.store import snapshot
+from hostler._core.project import snapshot
 from hostler._core.store.checkpoints import Checkpoints
 from hostler._core.store.events import EventWriter, last_event, read_events
 from hostler._core.store.folder import create_folder, find_folder

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from hostler._core.job.defaults import copy_without_secrets
-from hostler._core.job.redaction import has_password
+from hostler._core.options.defaults import copy_without_secrets
 from hostler._core.options.documents import read_document
+from hostler._core.options.redaction import has_password
 
 SECRET = "hunter2hunter2"
 

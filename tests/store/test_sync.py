@@ -5,10 +5,10 @@ import pytest
 
 from hostler._core.errors import UsageError
 from hostler._core.store.folder import Folder
-from hostler._core.transfer import log_sync
-from hostler._core.transfer.artifacts import Artifacts, Contents
-from hostler._core.transfer.log_sync import LogSync, read_log_sync, too_large
-from hostler._core.transfer.sync import SyncReceiver, list_files, sync_snapshot
+from hostler._core.sync import log_sync
+from hostler._core.sync.artifacts import Artifacts, Contents
+from hostler._core.sync.folders import SyncReceiver, list_files, sync_snapshot
+from hostler._core.sync.log_sync import LogSync, read_log_sync, too_large
 
 
 def folder_in(path, name="a"):

@@ -5,8 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hostler._core.errors import UsageError
-from hostler._core.job.tpu import read_route
-from hostler._core.job.tpu_rules import parse_rule
+from hostler._core.job.tpu import parse_rule, read_route
 from hostler.tpu import reroute
 
 MAPPED = {

@@ -10,20 +10,20 @@ import sys
 _HERE = os.path.dirname(os.path.abspath(__file__))
 
 # The modules that are started as processes. The layers below them name them only through these constants.
-COMMAND_LINE = "mains.command_line"
+COMMAND_LINE = "cli.main"
 AGENT = "agent.agent"
 REMOTE_AGENT = "agent.remote_main"
 TEMPLATE = "agent.template"
 WORKER = "worker_main.worker"
 FROZEN_SCRIPT = "worker.frozen_subprocess"
-DETACHED_LAUNCHER = "mains.detached"
-DORMANT_LAUNCHER = "mains.dormant"
-QUEUED_LAUNCHER = "mains.queued"
-CONTAINER = "mains.container"
-VIA_HOST = "mains.via"
-VIA_LAUNCHER = "mains.via_launcher"
-MLFLOW_TRACKER = "mains.mlflow"
-NOTIFIER = "mains.notifier"
+DETACHED_LAUNCHER = "start.launcher_main"
+DORMANT_LAUNCHER = "gpu_queue.host.waiting_main"
+QUEUED_LAUNCHER = "start.queued"
+CONTAINER = "backends.cloud.container_main"
+VIA_HOST = "via.host_main"
+VIA_LAUNCHER = "start.via_launcher"
+MLFLOW_TRACKER = "tracking.mlflow_main"
+NOTIFIER = "notices.apprise_main"
 
 # A Slurm script that an earlier release submitted names this file and the old module, so neither may go.
 _MOVED = {"cli.queued": QUEUED_LAUNCHER}
@@ -43,4 +43,4 @@ if __name__ == "__main__":
     if home not in sys.path:
         sys.path.append(home)
     module = _MOVED.get(sys.argv[1], sys.argv[1])
-    __import__(f"hostler._core.{module}", fromlist=["main"]).main(*sys.argv[2:])
+    sys.exit(__import__(f"hostler._core.{module}", fromlist=["main"]).main(*sys.argv[2:]))

@@ -10,14 +10,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hostler._core import boot
-from hostler._core.agent import processes
-from hostler._core.agent.leases import Leases
-from hostler._core.agent.loop import Connection, Loop
 from hostler._core.agent.requests import HostRequests
-from hostler._core.agent.resources import PortReservation, allow_workers
 from hostler._core.agent.template_pool import TemplatePool, TemplateProcess
-from hostler._core.agent.usage import SAMPLE_SECONDS
 from hostler._core.agent.worker_handle import WorkerHandle
+from hostler._core.gpu_queue.host.leases import Leases
+from hostler._core.machine import processes
+from hostler._core.machine.loop import Connection, Loop
+from hostler._core.machine.resources import PortReservation, allow_workers
+from hostler._core.machine.usage import SAMPLE_SECONDS
 from hostler._core.protocol import messages
 from hostler._core.protocol.framing import PING_SECONDS, SILENCE_SECONDS
 from hostler._core.worker.control_file import ControlFile

@@ -10,13 +10,13 @@ from contextlib import suppress
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from hostler._core.agent import networks
-from hostler._core.agent.devices import find_hardware, host_cold_reason
-from hostler._core.agent.occupancy import describe_queue
+from hostler._core.gpu_queue.host.occupancy import describe_queue
+from hostler._core.machine import networks
+from hostler._core.machine.devices import find_hardware, host_cold_reason
 from hostler._core.protocol import messages
-from hostler._core.transfer import trees
-from hostler._core.transfer.pieces import within
-from hostler._core.transfer.scratch import Scratch, sees_run_folder
+from hostler._core.sync import trees
+from hostler._core.sync.pieces import within
+from hostler._core.sync.scratch import Scratch, sees_run_folder
 
 if TYPE_CHECKING:
     from hostler._core.protocol.specs import HostReport
@@ -110,6 +110,6 @@ def _version(module: str) -> str | None:
     """Return a module's version: None if it is not installed, and empty text if we cannot tell."""
     if not (module.isidentifier() and find_spec(module)):
         return None
-    from hostler._core.store.provenance import installed_version
+    from hostler._core.project.provenance import installed_version
 
     return installed_version(module)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from hostler._core.agent import processes
+from hostler._core.machine import processes
 from hostler._core.worker.stack_dumps import DUMP_NAME, STACKS_SIGNAL
 
 _DUMP_FILE = re.compile(rf".*[/:]{DUMP_NAME}\w* \(deleted\)")  # As /proc shows it.

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from hostler._core.agent.loop import Connection, Loop
+from hostler._core.machine.loop import Connection, Loop
 from hostler._core.protocol import messages
 from hostler._core.worker.control_file import ControlFile
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from hostler._core.agent import environments
-from hostler._core.agent.loop import Connection, Loop
 from hostler._core.errors import UsageError
+from hostler._core.machine.loop import Connection, Loop
 from hostler._core.protocol import messages
 
 

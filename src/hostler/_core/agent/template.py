@@ -19,10 +19,10 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager, suppress
 from typing import NoReturn
 
-from hostler._core.agent import processes
 from hostler._core.frameworks import adapters
 from hostler._core.job.hardware import NVIDIA_VARIABLE
 from hostler._core.job.variables import temporarily
+from hostler._core.machine import processes
 from hostler._core.protocol import messages
 from hostler._core.warm import importing
 from hostler._core.warm.guard import Preloaded

@@ -12,10 +12,10 @@ from contextlib import suppress
 from typing import Any
 
 from hostler._core import boot
-from hostler._core.agent import processes
-from hostler._core.agent.loop import CHUNK, Connection, Loop
 from hostler._core.agent.worker_handle import WorkerHandle
 from hostler._core.job.variables import are_for_libraries
+from hostler._core.machine import processes
+from hostler._core.machine.loop import CHUNK, Connection, Loop
 from hostler._core.protocol import messages
 from hostler._core.protocol.specs import TemplateSpec, is_import
 from hostler._core.worker.control_file import write_payload

@@ -13,10 +13,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from hostler._core.agent import processes, stacks
-from hostler._core.agent.loop import CHUNK, Connection, Loop
+from hostler._core.agent import stacks
 from hostler._core.agent.subprocesses import Subprocesses
-from hostler._core.agent.usage import Meter
+from hostler._core.machine import processes
+from hostler._core.machine.loop import CHUNK, Connection, Loop
+from hostler._core.machine.usage import Meter
 from hostler._core.protocol import messages
 from hostler._core.worker.connection import STOP_SIGNAL
 from hostler._core.worker.control_file import ControlFile

@@ -13,7 +13,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hostler._core.api.requests import complete
+from hostler._core.invocation.jobs import complete
 from hostler._core.options.fields import Option, read_mapping
 
 Duration = float | str | datetime.timedelta  # Seconds, or text such as "1h30m".

@@ -9,27 +9,30 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NoReturn, TypeVar
 
-from hostler._core.api import driver
-from hostler._core.api.actions import with_action, with_own_model
 from hostler._core.api.keywords import Duration, FilePath, Pairs, Strings, given_keywords, read_keywords
-from hostler._core.api.options import action_options, run_options
-from hostler._core.api.requests import AnyTarget, complete, job_from_python, with_printed_metrics
+from hostler._core.cluster.agent_cache import AgentCache
+from hostler._core.cluster.failures import Failure
 from hostler._core.errors import RunFailed, UsageError
+from hostler._core.follow.polling import refresh, request_stop, wait_for_end
+from hostler._core.invocation.actions import with_action, with_own_model
+from hostler._core.invocation.jobs import AnyTarget, complete, job_from_python, with_printed_metrics
+from hostler._core.invocation.options import action_options, run_options
 from hostler._core.job.job import Job
 from hostler._core.job.settings import Invocation, RootOptions
-from hostler._core.launch.agent_cache import AgentCache
-from hostler._core.launch.failures import Failure
-from hostler._core.launch.outcome import Outcome
-from hostler._core.launch.run_workload import RunWorkload
-from hostler._core.launch.signals import pass_on
-from hostler._core.launch.submit import refresh, request_stop, wait_for_end
+from hostler._core.options.fields import names as split_names
 from hostler._core.options.fields import pick
+from hostler._core.start import states
 from hostler._core.store.folder import Folder, find_in_any_root
 from hostler._core.store.state import read_state, read_status
 from hostler._core.store.tags import read_tags
+from hostler._core.supervisor.workload import RunWorkload
 from hostler._core.views.metric_rows import metric_rows
 from hostler._core.views.names import real_name
 from hostler._core.views.runs import failure_text
+from hostler._core.views.table.query import filtered, find_rows, opened, ordered, sort_keys, with_tagged_trials
+from hostler._core.views.table.rows import Row
+from hostler._core.workload.outcome import Outcome
+from hostler._core.workload.signals import pass_on
 
 H = TypeVar("H", bound="Handle")
 
@@ -326,7 +329,7 @@ def run(
         job = with_action(job, values, _model_name(target, job))
     else:
         job = with_own_model(job, options, values)
-    folder, outcome = driver.start(RunWorkload(job, call, pickles=True), pick(Invocation, values), _AGENT_CACHE)
+    folder, outcome = states.start(RunWorkload(job, call, pickles=True), pick(Invocation, values), _AGENT_CACHE)
     if outcome.failure:
         raise_failure(folder, outcome.failure)
     pass_on(outcome.signals)
@@ -354,3 +357,20 @@ def raise_failure(folder: Folder, failure: Failure) -> None:
     if isinstance(original, Exception):
         raise original from report
     raise report
+
+
+def list_runs(
+    *names: str, where: str | None = None, sort: str | None = None, root: FilePath | None = None
+) -> list[Run]:
+    """Return the runs that `hostler ls NAME... --where WHERE --sort SORT` lists, oldest first unless sorted.
+
+    A model stands for its actions. A sweep stands for its trials if it is named, and is otherwise left out.
+    """
+    if not all(isinstance(each, str) for each in (*names, where or "", sort or "")):
+        raise UsageError('give names, `where` and `sort` as text, as in where="lr < 0.01 and opt = adam"')
+    top, expressions = root_or_default(root), [] if where is None else [where]
+    found = with_tagged_trials(top, find_rows(top, names, refresh), expressions)
+    runs = [inner for row in found if row.kind not in ("sweep", "unreadable") for inner in opened(top, row)]
+    table = filtered(runs, expressions)
+    order = sort_keys(split_names(sort) if sort else (), table.keys.full)
+    return [Run(row.folder) for row in ordered(table.rows, order, Row.value, None)]

@@ -7,29 +7,29 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
-from hostler._core.api import driver
-from hostler._core.api.actions import with_own_model
 from hostler._core.api.keywords import Duration, FilePath, Pairs, Strings, given_keywords, read_keywords
-from hostler._core.api.options import sweep_options
-from hostler._core.api.pickling import pickle_for_workers
-from hostler._core.api.requests import AnyTarget, job_from_python
 from hostler._core.api.runs import Handle, as_names, raise_failure
-from hostler._core.api.sweep_requests import search_options
 from hostler._core.errors import UsageError
+from hostler._core.invocation.actions import with_own_model
+from hostler._core.invocation.jobs import AnyTarget, job_from_python
+from hostler._core.invocation.options import sweep_options
+from hostler._core.invocation.pickling import pickle_for_workers
+from hostler._core.invocation.sweeps import search_options
 from hostler._core.job.settings import Invocation
-from hostler._core.launch.signals import pass_on
 from hostler._core.options.fields import pick
-from hostler._core.search.adapting import adapt
-from hostler._core.search.earlier import with_earlier_sweep
-from hostler._core.search.journal import Point, Trial, read_sweep
-from hostler._core.search.settings import SweepLimits
-from hostler._core.search.spaces import spaces_from_json, spaces_from_python
-from hostler._core.search.spec import OBJECTS_FILE, SweepSpec
-from hostler._core.search.study import build_study
-from hostler._core.search.sweep_workload import SweepWorkload
+from hostler._core.start import states
 from hostler._core.store.folder import Folder
+from hostler._core.sweep.adapting import adapt
+from hostler._core.sweep.earlier import with_earlier_sweep
+from hostler._core.sweep.journal import Point, Trial, read_sweep
+from hostler._core.sweep.settings import SweepLimits
+from hostler._core.sweep.spaces import spaces_from_json, spaces_from_python
+from hostler._core.sweep.spec import OBJECTS_FILE, SweepSpec
+from hostler._core.sweep.study import build_study
+from hostler._core.sweep.workload import SweepWorkload
 from hostler._core.views.sweep_progress import choose_display
 from hostler._core.views.sweeps import trial_rows
+from hostler._core.workload.signals import pass_on
 
 if TYPE_CHECKING:
     import optuna
@@ -269,7 +269,7 @@ def sweep(
     if objects := spec.objects():
         pickles[OBJECTS_FILE] = pickle_for_workers(objects, space, "the space, sampler or pruner")[0]
     workload = SweepWorkload(job, spec, limits, display, pickles, earlier)
-    folder, outcome = driver.start(workload, invocation)
+    folder, outcome = states.start(workload, invocation)
     if outcome.failure:
         raise_failure(folder, outcome.failure)
     pass_on([number for number in outcome.signals if number != signal.SIGINT])

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from hostler._core.backends.programs import cannot_run, output_of
 from hostler._core.errors import UsageError
-from hostler._core.job.stop import describe_status
+from hostler._core.protocol.endings import describe_status
 
 _OUTAGE_SIGNS = ("cannot connect to", "failed to connect to", "unable to connect to", "error during connect")
 

@@ -14,8 +14,8 @@ from hostler._core.backends.container_client import ContainerClient
 from hostler._core.backends.options import MOUNTED_DRIVER, CloudOptions, read_options
 from hostler._core.errors import UsageError
 from hostler._core.job.job import Job
-from hostler._core.job.requirements import Requirements, find_requirements
-from hostler._core.transfer.artifacts import FILE_SYSTEMS
+from hostler._core.project.requirements import Requirements, find_requirements
+from hostler._core.sync.artifacts import FILE_SYSTEMS
 
 _PIP = "PIP_BREAK_SYSTEM_PACKAGES=1 python3 -m pip install --no-cache-dir"
 

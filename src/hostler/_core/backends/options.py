@@ -53,7 +53,7 @@ def check_program(program: str) -> tuple[bool, str]:
 
 
 def check_package(package: str) -> tuple[bool, str]:
-    from hostler._core.store.provenance import installed_packages
+    from hostler._core.project.provenance import installed_packages
 
     version = installed_packages().get(package)
     return bool(version), version or f"pip install {package}"

@@ -41,7 +41,7 @@ def all_backends() -> dict[str, BackendSpec]:
 
 def chosen_backend(settings: Settings) -> tuple[str, BackendSpec]:
     """Return the back end that `--on` names, or else the one that the hosts or the environment imply."""
-    from hostler._core.job.ranks import given_rank
+    from hostler._core.job.outside_cluster import given_rank
 
     if settings.on:
         return settings.on, _named(settings.on)

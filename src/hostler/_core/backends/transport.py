@@ -22,7 +22,7 @@ from typing import Protocol
 from hostler._core import boot
 from hostler._core.backends import bootstrap, bundle
 from hostler._core.backends.programs import cannot_run
-from hostler._core.job.stop import describe_status
+from hostler._core.protocol.endings import describe_status
 from hostler._core.protocol.framing import PING_SECONDS, SILENCE_SECONDS, Reader
 from hostler._core.protocol.messages import Ping, encode
 

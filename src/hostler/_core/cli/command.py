@@ -91,7 +91,7 @@ def _option_lines(options: Sequence[Option]) -> str:
 
 
 def root_of(given: dict[str, Any]) -> Path:
-    from hostler._core.api.requests import complete
+    from hostler._core.invocation.jobs import complete
 
     return Path(complete(given).get("root", RootOptions.root))
 
@@ -104,7 +104,7 @@ def find_run(given: dict[str, Any], name: str) -> Folder:
 
 
 def refreshed(folder: Folder) -> Folder:
-    from hostler._core.launch.submit import refresh
+    from hostler._core.follow.polling import refresh
 
     if problem := refresh(folder):
         warn_of(folder)(problem)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from hostler._core.cli.command import Command, Report, find_run
+from hostler._core.job.text import strict_json
 from hostler._core.views.differences import differences, differences_text
-from hostler._core.views.text import strict_json
 
 _ABOUT = """\
 Name every difference between two runs: arguments, Hostler's options, the commit and the devices, packages,

@@ -6,11 +6,11 @@ import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hostler._core.api.options import action_options, launch_options
 from hostler._core.cli.command import Command
 from hostler._core.errors import UsageError
 from hostler._core.experiment.registry import all_actions, built_in_action
 from hostler._core.experiment.settings import ActionSettings
+from hostler._core.invocation.options import action_options, launch_options
 from hostler._core.job.settings import Invocation
 from hostler._core.options.fields import pick
 
@@ -34,9 +34,9 @@ COMMON_ACTION_OPTIONS = (
 
 
 def _do(given: dict[str, Any], arguments: list[str]) -> int:
-    from hostler._core.api.actions import with_action
-    from hostler._core.api.requests import complete, is_elsewhere, make_job
     from hostler._core.cli.run import asks_for_help, show_targets_help
+    from hostler._core.invocation.actions import with_action
+    from hostler._core.invocation.jobs import complete, is_elsewhere, make_job
     from hostler._core.job.target import parse_target
 
     if (":" in arguments[0] or arguments[0].endswith(".py")) and ":" not in arguments[1]:
@@ -56,7 +56,7 @@ def _do(given: dict[str, Any], arguments: list[str]) -> int:
 def launch_action(job: Job, invocation: Invocation, call: bytes | None = None) -> int:
     from hostler._core.cli.run import launch
     from hostler._core.experiment.cleaning import clean
-    from hostler._core.views.text import strict_json
+    from hostler._core.job.text import strict_json
 
     assert job.action and job.action.name and job.action.model_dir
     known = built_in_action(job.action.name)

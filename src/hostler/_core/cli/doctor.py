@@ -11,19 +11,19 @@ from pathlib import Path
 from typing import Any
 
 from hostler import __version__
-from hostler._core.agent.devices import find_hardware
 from hostler._core.backends.local.backend import LocalChannel
 from hostler._core.backends.registry import BUILT_IN, job_options, plugins
 from hostler._core.cli.command import Command, Report, root_of
+from hostler._core.cluster.agent_connection import Agents
+from hostler._core.cluster.event_loop import EventLoop
 from hostler._core.errors import UsageError
 from hostler._core.frameworks.patches import doctor_rows
 from hostler._core.job.settings import Settings
-from hostler._core.launch.agent_connection import Agents
-from hostler._core.launch.event_loop import EventLoop
+from hostler._core.job.text import strict_json, table
+from hostler._core.machine.devices import find_hardware
 from hostler._core.options.fields import Option, options_of, switch
+from hostler._core.project.provenance import installed_version
 from hostler._core.protocol.messages import DescribeHost
-from hostler._core.store.provenance import installed_version
-from hostler._core.views.text import strict_json, table
 
 # Module, what to install, and what needs it.
 _FRAMEWORKS = (
@@ -55,8 +55,8 @@ def _self_test_options() -> list[Option]:
 
 
 def _self_test(given: dict[str, Any]) -> int:
-    from hostler._core.api.requests import complete
     from hostler._core.cli.self_test import self_test
+    from hostler._core.invocation.jobs import complete
 
     rows = self_test(complete(given), _self_test_options(), root_of(given))
     if given.get("json"):

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from hostler._core.agent.devices import find_hardware
 from hostler._core.backends.base import Backend, ResourceRequest, backend_for
 from hostler._core.backends.options import GpuNodeOptions, read_options
 from hostler._core.backends.registry import note_ignored_options
@@ -17,13 +16,14 @@ from hostler._core.job.hosts import Host
 from hostler._core.job.job import Job
 from hostler._core.job.plan import plan
 from hostler._core.job.settings import Invocation
+from hostler._core.job.text import strict_json
+from hostler._core.machine.devices import find_hardware
 from hostler._core.protocol.events import Event
-from hostler._core.search.settings import SweepLimits
-from hostler._core.search.slots import spread, sweep_request
-from hostler._core.search.spec import SweepSpec
 from hostler._core.store.folder import Folder
+from hostler._core.sweep.settings import SweepLimits
+from hostler._core.sweep.slots import spread, sweep_request
+from hostler._core.sweep.spec import SweepSpec
 from hostler._core.views.runs import plan_summary, plan_text, request_text
-from hostler._core.views.text import strict_json
 
 _MASK = "***"
 
@@ -94,7 +94,7 @@ def _assumptions(job: Job, hosts: Sequence[Host]) -> list[str]:
 def _request(backend: Backend, invocation: Invocation) -> Any:
     scheduler, job = backend.scheduler() if backend.must_submit() else None, backend.request.job
     if job.settings.via:
-        from hostler._core.launch.via.scheduler import ViaScheduler
+        from hostler._core.via.relay import ViaScheduler
 
         scheduler = ViaScheduler(job.settings)
     if scheduler is None:

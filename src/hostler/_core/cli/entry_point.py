@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from hostler._core.cli.command import HELP, options_help, say
 from hostler._core.errors import UsageError
 from hostler._core.job.job import Job
+from hostler._core.job.outside_cluster import parse_tf_config
 from hostler._core.job.settings import Settings
 from hostler._core.job.strategies import NO_STRATEGY, strategy_name
 from hostler._core.job.target import parse_target
-from hostler._core.job.tf_config import parse_tf_config
 from hostler._core.options.fields import FlagReader, option, options_of, pick, switch, text
 from hostler._core.worker import loading
 from hostler._core.worker.arguments import bind_arguments

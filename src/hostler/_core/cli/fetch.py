@@ -7,12 +7,12 @@ from typing import Any
 from hostler._core.cli.command import Command, find_run, say
 from hostler._core.job.settings import RootOptions
 from hostler._core.store.files import shown_path
-from hostler._core.store.on_host import prefix_of, read_on_host
+from hostler._core.via.record import prefix_of, read_on_host
 from hostler._core.views.runs import left_on_host_text
 
 
 def _fetch(given: dict[str, Any], arguments: list[str]) -> int:
-    from hostler._core.launch.via.scheduler import fetch
+    from hostler._core.via.relay import fetch
 
     for folder in [find_run(given, name) for name in arguments]:
         if (copy := read_on_host(folder)) and (copy.files_of(folder) or folder.outermost.is_alive()):

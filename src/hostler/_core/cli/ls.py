@@ -10,12 +10,12 @@ from typing import Any
 from hostler._core.cli.command import Command, root_of, say
 from hostler._core.cli.selecting import Selection, filtered_table, group_keys
 from hostler._core.errors import UsageError, naming
+from hostler._core.job.text import printable, strict_json
 from hostler._core.options.fields import names, option, switch
 from hostler._core.views.table import printing
 from hostler._core.views.table.groups import COUNT, Group, grouped
 from hostler._core.views.table.query import Table, ordered, sort_keys
 from hostler._core.views.table.rows import Row
-from hostler._core.views.text import printable, strict_json
 
 _ABOUT = """\
 List the runs, oldest first, with the parameters that differ and the main metrics. NAME may be a glob, and that of

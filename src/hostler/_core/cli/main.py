@@ -36,10 +36,11 @@ COMMANDS = {
 }
 
 
-def main() -> int:
+def main(*arguments: str) -> int:
+    """Run the command that the arguments name, by default this process's own, and return its exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # An argument need not be valid text.
-    return guarded(lambda: _dispatch(sys.argv[1:]))
+    return guarded(lambda: _dispatch(list(arguments or sys.argv[1:])))
 
 
 def guarded(command: Callable[[], int]) -> int:
@@ -91,7 +92,7 @@ def _dispatch(arguments: list[str]) -> int:
 
 def _place_of_command(arguments: list[str]) -> int:
     """Return the index of the command's name, skipping a value that is spelled like one, as in `-s tpu run`."""
-    from hostler._core.api.options import every_option
+    from hostler._core.invocation.options import every_option
     from hostler._core.options.fields import by_flag
 
     take_values = {flag for flag, option in by_flag(every_option()).items() if option.metavar}

@@ -16,18 +16,18 @@ _WHERE = ("hosts", "hostfile", "via", "ssh_port", "python")
 
 
 def _queue(given: dict[str, Any], _arguments: list[str]) -> int:
-    from hostler._core.api.requests import complete, settings_of
-    from hostler._core.views.queue import queue_text
-    from hostler._core.views.text import strict_json
+    from hostler._core.gpu_queue.client.listing import queue_text
+    from hostler._core.invocation.jobs import complete, settings_of
+    from hostler._core.job.text import strict_json
 
     values = complete(given)
     settings = settings_of({name: values[name] for name in _WHERE if name in values})
     if settings.via:
-        from hostler._core.launch.via.scheduler import read_queues_via
+        from hostler._core.via.relay import read_queues_via
 
         queues = read_queues_via(settings)
     else:
-        from hostler._core.launch.queue_reports import read_queues
+        from hostler._core.gpu_queue.client.listing import read_queues
 
         queues = read_queues(settings)
     problems = [f"{host} cannot be asked: {problem}" for host, problem in queues["unreachable"].items()]

@@ -9,17 +9,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hostler._core.api.options import action_options, launch_options
 from hostler._core.backends.registry import job_options
 from hostler._core.cli.command import Command, find_run, say
 from hostler._core.errors import UsageError
 from hostler._core.experiment.settings import ActionSettings
+from hostler._core.invocation.options import action_options, launch_options
 from hostler._core.job.settings import Invocation
 from hostler._core.options.fields import Option, as_flag, option, options_of, pick, text
 
 if TYPE_CHECKING:
     from hostler._core.job.job import Job
-    from hostler._core.launch.original_run import OriginalRun
+    from hostler._core.rerun.original_run import OriginalRun
 
 _ABOUT = """\
 Start a new run with the code, the arguments, the options and the seed of an earlier one. The code is its
@@ -40,14 +40,14 @@ class _Linking:
 
 
 def _rerun(given: dict[str, Any], arguments: list[str]) -> int:
-    from hostler._core.api import driver
-    from hostler._core.api.requests import complete, settle_hosts
     from hostler._core.cli import run
-    from hostler._core.launch.original_run import OriginalRun
-    from hostler._core.launch.rerun_notes import rerun_notes
-    from hostler._core.launch.rerun_workload import RerunWorkload
+    from hostler._core.invocation.jobs import complete, settle_hosts
+    from hostler._core.project.working_copy import WorkingCopy
+    from hostler._core.rerun.notes import rerun_notes
+    from hostler._core.rerun.original_run import OriginalRun
+    from hostler._core.rerun.workload import RerunWorkload
+    from hostler._core.start import states
     from hostler._core.store.files import shown_path
-    from hostler._core.store.working_copy import WorkingCopy
     from hostler._core.views.names import BEST
 
     invocation, (sweep, _, inner) = pick(Invocation, complete(given)), arguments[0].rstrip("/").rpartition("/")
@@ -75,7 +75,7 @@ def _rerun(given: dict[str, Any], arguments: list[str]) -> int:
             say(note)
         if invocation.dry_run:
             return run.launch(job, invocation)
-        return run.report(*driver.start(workload, invocation), invocation)
+        return run.report(*states.start(workload, invocation), invocation)
     finally:
         if copy and not (workload and workload.folder and workload.folder.exists()):
             copy.remove()
@@ -83,7 +83,7 @@ def _rerun(given: dict[str, Any], arguments: list[str]) -> int:
 
 def _with_action_options(job: Job, given: Mapping[str, Any], args: Sequence[str]) -> Job:
     """Change an Experiment's options. An old one gives way to a new argument of its name, which it would overrule."""
-    from hostler._core.job.flags import flag_params
+    from hostler._core.job.arguments import flag_params
     from hostler._core.job.job import ActionRequest
     from hostler._core.worker_main.experiments import DEFAULT_ACTION
 

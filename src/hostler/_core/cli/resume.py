@@ -5,20 +5,20 @@ from __future__ import annotations
 import shlex
 from typing import Any
 
-from hostler._core.api import driver
-from hostler._core.api.requests import complete, settle_hosts
 from hostler._core.backends.registry import job_options
 from hostler._core.cli import run, sweep
 from hostler._core.cli.command import Command, find_run, say
 from hostler._core.errors import UsageError
+from hostler._core.invocation.jobs import complete, settle_hosts
 from hostler._core.job.settings import Invocation, OutputOptions
-from hostler._core.launch.outcome import Outcome
-from hostler._core.launch.run_workload import RunWorkload
-from hostler._core.launch.workload import stored_job
 from hostler._core.options.fields import Option, boolean, options_of, pick
-from hostler._core.search.settings import SweepLimits
-from hostler._core.store.on_host import read_on_host
+from hostler._core.start import states
 from hostler._core.store.state import read_status
+from hostler._core.supervisor.workload import RunWorkload
+from hostler._core.sweep.settings import SweepLimits
+from hostler._core.via.record import read_on_host
+from hostler._core.workload.base import stored_job
+from hostler._core.workload.outcome import Outcome
 
 _ABOUT = """\
 Start a stopped, failed or lost run again, from its last complete checkpoint; or continue a sweep, whose
@@ -51,7 +51,7 @@ def _resume(given: dict[str, Any], arguments: list[str]) -> int:
     folder, invocation = find_run(given, arguments[0]).current(), pick(Invocation, notices | given)
     kind = folder.record()["kind"]
     if (copy := read_on_host(folder)) and given.get("via", folder.record()["job"]["settings"].get("via")) == copy.host:
-        from hostler._core.launch.via.scheduler import catch_up
+        from hostler._core.via.relay import catch_up
 
         catch_up(folder)
     given = settle_hosts(given)
@@ -59,11 +59,11 @@ def _resume(given: dict[str, Any], arguments: list[str]) -> int:
     if arguments[1:]:
         changes["resume_args"] = shlex.join(arguments[1:])
     if kind == "sweep":
-        from hostler._core.search.sweep_workload import SweepWorkload
+        from hostler._core.sweep.workload import SweepWorkload
         from hostler._core.views.sweep_progress import choose_display
 
         workload = SweepWorkload.resumed(folder, changes, choose_display(), given.get("retry_failed", False))
-        return sweep.report(folder, driver.resume(workload, folder, invocation), invocation)
+        return sweep.report(folder, states.resume(workload, folder, invocation), invocation)
     if kind == "trial":
         raise UsageError(f"{folder.name} is a trial: `hostler resume {folder.name.partition('/')[0]}` continues it")
     if for_sweeps := [option.flag for option in (*options_of(SweepLimits), _RETRY_FAILED) if option.name in given]:
@@ -72,7 +72,7 @@ def _resume(given: dict[str, Any], arguments: list[str]) -> int:
         say("there is nothing to resume")
         return run.report(folder, Outcome("succeeded"), invocation)
     job = stored_job(folder, changes)
-    return run.report(folder, driver.resume(RunWorkload.stored(folder, job), folder, invocation), invocation)
+    return run.report(folder, states.resume(RunWorkload.stored(folder, job), folder, invocation), invocation)
 
 
 COMMAND = Command(

@@ -9,10 +9,10 @@ from hostler._core.cli.command import Command, refreshed, root_of, say
 from hostler._core.errors import UnavailableError, UsageError
 from hostler._core.experiment.model_folder import ModelFolder
 from hostler._core.job.settings import RootOptions
+from hostler._core.project.working_copy import WorkingCopy
 from hostler._core.store.files import shown_path
 from hostler._core.store.folder import Folder
-from hostler._core.store.on_host import OnHost, read_on_host
-from hostler._core.store.working_copy import WorkingCopy
+from hostler._core.via.record import OnHost, read_on_host
 from hostler._core.views.names import find_named
 from hostler._core.views.table.index import forget_rows_within
 from hostler._core.views.table.rows import DAMAGE
@@ -46,7 +46,7 @@ def _rm(given: dict[str, Any], arguments: list[str]) -> int:
 
 
 def _remove_on_host(folder: Folder, on_host: OnHost) -> None:
-    from hostler._core.launch.via.scheduler import remove_on_host
+    from hostler._core.via.relay import remove_on_host
 
     try:
         remove_on_host(folder)

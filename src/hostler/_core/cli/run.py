@@ -7,16 +7,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from hostler._core.api.options import run_options
 from hostler._core.cli.command import MODULE, Command, say
 from hostler._core.errors import UsageError
+from hostler._core.invocation.options import run_options
 from hostler._core.job.settings import Invocation
 from hostler._core.options.fields import options_of, pick, switch
 
 if TYPE_CHECKING:
     from hostler._core.job.job import Job
-    from hostler._core.launch.outcome import Outcome
     from hostler._core.store.folder import Folder
+    from hostler._core.workload.outcome import Outcome
 
 _ABOUT = """\
 TARGET is a script or a module (train.py, pkg.train), a function in one (train.py:fit), a notebook
@@ -47,7 +47,7 @@ class _Watching:
 
 
 def _run(given: dict[str, Any], arguments: list[str]) -> int:
-    from hostler._core.api.requests import complete, is_elsewhere, make_job, with_printed_metrics
+    from hostler._core.invocation.jobs import complete, is_elsewhere, make_job, with_printed_metrics
     from hostler._core.job.commands import read_command
 
     watches, is_module = given.pop("watch", False), given.pop("module", False)
@@ -58,7 +58,7 @@ def _run(given: dict[str, Any], arguments: list[str]) -> int:
         job = with_printed_metrics(make_job(target, values, args), given)
         if "init_from" not in given:
             return job
-        from hostler._core.api.actions import with_own_model
+        from hostler._core.invocation.actions import with_own_model
 
         return with_own_model(job, given, {"root": pick(Invocation, values).root, "init_from": values["init_from"]})
 
@@ -77,10 +77,10 @@ def launch(job: Job, invocation: Invocation, call: bytes | None = None) -> int:
         from hostler._core.cli.dry_runs import dry_run
 
         return dry_run(job, invocation)
-    from hostler._core.api import driver
-    from hostler._core.launch.run_workload import RunWorkload
+    from hostler._core.start import states
+    from hostler._core.supervisor.workload import RunWorkload
 
-    return report(*driver.start(RunWorkload(job, call), invocation), invocation)
+    return report(*states.start(RunWorkload(job, call), invocation), invocation)
 
 
 def report(folder: Folder, outcome: Outcome, invocation: Invocation) -> int:
@@ -95,8 +95,8 @@ def report(folder: Folder, outcome: Outcome, invocation: Invocation) -> int:
 
 def conclude(state: Any, ending_text: Callable[[Any], str], outcome: Outcome, invocation: Invocation) -> int:
     """Say how a run or a sweep ended, and return the exit status."""
+    from hostler._core.job.text import strict_json
     from hostler._core.views.runs import left_on_host_text
-    from hostler._core.views.text import strict_json
 
     if not invocation.detach:
         # The folder lacks these if its disk was full.

@@ -9,16 +9,18 @@ from contextlib import nullcontext
 from typing import Any, NoReturn
 
 from hostler import __version__
-from hostler._core.api.actions import with_action
-from hostler._core.api.options import action_options, launch_options
-from hostler._core.api.requests import complete, job_from_python, make_job
 from hostler._core.backends.registry import plugin_options
 from hostler._core.cli.command import HELP, options_help
 from hostler._core.cli.do import COMMON_ACTION_OPTIONS, actions_text, launch_action
 from hostler._core.cli.main import guarded
 from hostler._core.cli.run import COMMON_OPTIONS, launch
 from hostler._core.errors import UsageError, did_you_mean
+from hostler._core.experiment.model_folder import holding_model
+from hostler._core.invocation.actions import with_action
+from hostler._core.invocation.jobs import complete, job_from_python, make_job
+from hostler._core.invocation.options import action_options, launch_options
 from hostler._core.job.job import ActionRequest
+from hostler._core.job.outside_cluster import parse_tf_config
 from hostler._core.job.settings import (
     ChainOptions,
     Invocation,
@@ -28,8 +30,6 @@ from hostler._core.job.settings import (
     TagOptions,
 )
 from hostler._core.job.target import Target
-from hostler._core.job.tf_config import parse_tf_config
-from hostler._core.launch.models import holding_model
 from hostler._core.options.fields import FlagReader, Option, as_flag, boolean, by_flag, options_of, pick, read_mapping
 from hostler._core.worker.arguments import ArgumentReader, bind_arguments
 from hostler._core.worker.parameters import Signature, describe, read_signature

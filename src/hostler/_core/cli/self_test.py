@@ -16,8 +16,8 @@ from typing import Any, Literal, NamedTuple
 from hostler._core import boot
 from hostler._core.cli.command import say
 from hostler._core.errors import UsageError
-from hostler._core.job.stop import error_line
 from hostler._core.options.fields import Option
+from hostler._core.protocol.endings import error_line
 from hostler._core.store.events import read_events
 from hostler._core.store.files import make_root, shown_path
 

@@ -9,16 +9,16 @@ from typing import Any
 
 from hostler._core.cli.command import Command, Report, find_run, warn_of
 from hostler._core.errors import UsageError
-from hostler._core.launch.submit import polling_scheduler
+from hostler._core.follow.polling import polling_scheduler
+from hostler._core.job.text import strict_json
 from hostler._core.options.fields import switch
-from hostler._core.search.journal import read_sweep
 from hostler._core.store.folder import Folder
 from hostler._core.store.state import read_state, read_status
+from hostler._core.sweep.journal import read_sweep
 from hostler._core.views import runs, sweeps
 from hostler._core.views.table.keys import Keys
 from hostler._core.views.table.printing import rows_text
 from hostler._core.views.table.rows import read_row
-from hostler._core.views.text import strict_json
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def _show(given: dict[str, Any], arguments: list[str]) -> int:
 
 
 def _show_stacks(given: dict[str, Any], folder: Folder) -> int:
-    from hostler._core.launch.stacks import request_stacks, stacks_text
+    from hostler._core.supervisor.stacks import request_stacks, stacks_text
 
     if given.get("csv") or given.get("follow"):
         raise UsageError("--stacks goes without --csv and --follow")

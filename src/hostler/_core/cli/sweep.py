@@ -5,16 +5,16 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hostler._core.api.options import sweep_options
 from hostler._core.cli.command import MODULE, Command, say
 from hostler._core.errors import UsageError
+from hostler._core.invocation.options import sweep_options
 from hostler._core.job.settings import Invocation
 from hostler._core.options.fields import pick
-from hostler._core.search.settings import SweepLimits
+from hostler._core.sweep.settings import SweepLimits
 
 if TYPE_CHECKING:
-    from hostler._core.launch.outcome import Outcome
     from hostler._core.store.folder import Folder
+    from hostler._core.workload.outcome import Outcome
 
 _ABOUT = """\
 Run TARGET once for each trial. A SPACE is 1e-4..1e-1:log, 0.0..0.5, 1..8, 32..256:32, adam,sgd, or in
@@ -38,13 +38,13 @@ _COMMON = (
 
 
 def _sweep(given: dict[str, Any], arguments: list[str]) -> int:
-    from hostler._core.api import driver
-    from hostler._core.api.actions import with_own_model
-    from hostler._core.api.sweep_requests import sweep_from_arguments
     from hostler._core.cli.run import show_targets_help
-    from hostler._core.search.adapting import adapt
-    from hostler._core.search.earlier import with_earlier_sweep
-    from hostler._core.search.sweep_workload import SweepWorkload
+    from hostler._core.invocation.actions import with_own_model
+    from hostler._core.invocation.sweeps import sweep_from_arguments
+    from hostler._core.start import states
+    from hostler._core.sweep.adapting import adapt
+    from hostler._core.sweep.earlier import with_earlier_sweep
+    from hostler._core.sweep.workload import SweepWorkload
     from hostler._core.views.sweep_progress import choose_display
 
     if arguments[1:] == ["--help"]:
@@ -64,12 +64,12 @@ def _sweep(given: dict[str, Any], arguments: list[str]) -> int:
 
         return dry_sweep(job, spec, limits, earlier, invocation)
     workload = SweepWorkload(job, spec, limits, choose_display(), earlier=earlier)
-    return report(*driver.start(workload, invocation), invocation)
+    return report(*states.start(workload, invocation), invocation)
 
 
 def report(folder: Folder, outcome: Outcome, invocation: Invocation) -> int:
     from hostler._core.cli.run import conclude
-    from hostler._core.search.journal import read_sweep
+    from hostler._core.sweep.journal import read_sweep
     from hostler._core.views.sweeps import ending_text
 
     return conclude(read_sweep(folder), ending_text, outcome, invocation)

@@ -23,7 +23,7 @@ class _Preset:
 
 
 def _settings(given: dict[str, Any]) -> TpuSettings:
-    from hostler._core.api.requests import complete
+    from hostler._core.invocation.jobs import complete
 
     return pick(TpuSettings, complete(given))
 

@@ -11,19 +11,19 @@ from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
-from hostler._core.api import driver
 from hostler._core.backends.base import ResourceRequest, backend_for
 from hostler._core.cli.command import say
+from hostler._core.cluster.agent_cache import AgentCache
 from hostler._core.errors import UsageError
 from hostler._core.job.job import Job
 from hostler._core.job.settings import Invocation
-from hostler._core.job.stop import CLOSED_OUTPUT
-from hostler._core.launch.agent_cache import AgentCache
-from hostler._core.launch.file_watcher import FileWatcher
-from hostler._core.launch.outcome import Outcome
-from hostler._core.launch.run_workload import RunWorkload
+from hostler._core.protocol.endings import CLOSED_OUTPUT
+from hostler._core.start import states
 from hostler._core.store.files import shown_path
 from hostler._core.store.folder import Folder
+from hostler._core.supervisor.file_watcher import FileWatcher
+from hostler._core.supervisor.workload import RunWorkload
+from hostler._core.workload.outcome import Outcome
 
 Report = Callable[[Folder, Outcome, Invocation], int]
 
@@ -42,7 +42,7 @@ def watch(job: Job, invocation: Invocation, remake: Callable[[], Job], report: R
             outcome = Outcome()
             try:
                 workload = RunWorkload(job if this_run is invocation else remake(), watcher=watcher)
-                folder, outcome = driver.start(workload, this_run, cache)
+                folder, outcome = states.start(workload, this_run, cache)
                 report(folder, outcome, this_run)
             except UsageError as error:
                 if this_run is invocation:

@@ -22,7 +22,7 @@ from hostler._core.experiment.checkpoint_index import CheckpointIndex, Score, ho
 from hostler._core.experiment.model_folder import ModelFolder
 from hostler._core.store.files import sync_tree
 from hostler._core.store.integrity import record_checksums
-from hostler._core.transfer.remote_files import RemoteCheckpoints, RemoteFiles
+from hostler._core.sync.remote_files import RemoteCheckpoints, RemoteFiles
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -21,9 +21,9 @@ from hostler._core.frameworks.generators import seed_generators
 from hostler._core.frameworks.import_hooks import when_imported
 from hostler._core.frameworks.patches.keras import patch_fit
 from hostler._core.frameworks.tuner_variables import set_tuner_variables
+from hostler._core.job.outside_cluster import parse_tf_config
 from hostler._core.job.settings import Settings
 from hostler._core.job.strategies import STRATEGIES
-from hostler._core.job.tf_config import parse_tf_config
 from hostler._core.warm.preload import SAFE_PACKAGES, TRIED_PACKAGES
 from hostler._core.worker.runtime import RankInfo
 

@@ -9,7 +9,7 @@ import os
 import socket
 import sys
 
-from hostler._core.job.tf_config import Task
+from hostler._core.job.outside_cluster import Task
 
 
 def set_tuner_variables(task: Task) -> None:

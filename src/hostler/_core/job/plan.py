@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from hostler._core.errors import UsageError
-from hostler._core.job.commands import check_launcher
+from hostler._core.job.commands import check_launcher, processes_of_launcher
 from hostler._core.job.hosts import LOCAL_HOST, Host
 from hostler._core.job.job import Job
 from hostler._core.job.settings import Settings
@@ -144,3 +144,32 @@ def _take_slots(settings: Settings, gpus: Sequence[int], hosts: Sequence[Host]) 
         raise UsageError(f"-n {wanted} is more than the hosts' {sum(slots)} slots: lower it, or give more, as in a:4")
     before = itertools.accumulate(slots, initial=0)
     return [min(own, wanted - start) for own, start in zip(slots, before, strict=False) if start < wanted]
+
+
+def gpus_needed(job: Job, workers: int | str | None) -> int | None:
+    """Return how many of one host's GPUs this many workers use, or None for all that it has."""
+    settings, strategy = job.settings, STRATEGIES[job.settings.strategy]
+    if settings.devices or settings.num_gpus is not None:
+        return len(settings.devices) or settings.num_gpus
+    if _starts_processes(job):
+        return _started_by_launchers(job, workers)
+    if strategy.uses_all_gpus or workers == "auto" or (workers is None and strategy.spans_processes):
+        return None
+    return workers if isinstance(workers, int) else 1
+
+
+def cpus_needed(job: Job) -> int:
+    """Return one for each process that computes."""
+    workers = job.settings.workers
+    started = _started_by_launchers(job, workers) if _starts_processes(job) else None
+    return started or (workers if isinstance(workers, int) else 1)
+
+
+def _starts_processes(job: Job) -> bool:
+    """Another launcher may also stand behind `env` or `uv run`."""
+    return job.target.is_launcher or (job.target.kind == "command" and processes_of_launcher(job.args) is not None)
+
+
+def _started_by_launchers(job: Job, workers: int | str | None) -> int | None:
+    each = processes_of_launcher(job.args)
+    return each and each * (workers if isinstance(workers, int) else 1)

@@ -13,17 +13,17 @@ from typing import Any
 from hostler._core.backends.registry import job_options
 from hostler._core.errors import UsageError
 from hostler._core.job.job import Job
-from hostler._core.job.notebooks import notebook_source
+from hostler._core.job.text import printable, table
 from hostler._core.job.values import as_text, flatten, to_json
 from hostler._core.options.fields import as_flag
+from hostler._core.project.notebooks import notebook_source
+from hostler._core.project.snapshot import files_of
+from hostler._core.project.working_copy import original_of
 from hostler._core.store.folder import Folder
-from hostler._core.store.snapshot import files_of
 from hostler._core.store.state import read_state
-from hostler._core.store.working_copy import original_of
 from hostler._core.views.runs import commit_text
 from hostler._core.views.table.groups import identity
 from hostler._core.views.table.rows import read_row
-from hostler._core.views.text import printable, table
 
 _VALUE_HEADINGS = {
     "params": "arguments",

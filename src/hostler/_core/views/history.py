@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hostler._core.job.job import Job
-from hostler._core.job.stop import describe_status, error_line
+from hostler._core.protocol.endings import describe_status, error_line
 from hostler._core.protocol.events import Event, FailureEvent, MetricsEvent, Status, UsageEvent
 from hostler._core.store.events import EventReader
 from hostler._core.store.folder import Folder

@@ -46,7 +46,7 @@ def _newest(root: Path) -> str:
 
 def _best_trial(sweep: Folder) -> str:
     """Return the path from a sweep to its best trial, which may be one of an earlier sweep."""
-    from hostler._core.search.journal import read_sweep
+    from hostler._core.sweep.journal import read_sweep
 
     if sweep.record()["kind"] != "sweep":
         raise UsageError(f"{sweep.name} is no sweep, and so has no best trial: leave out /{BEST}")

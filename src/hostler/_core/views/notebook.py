@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from hostler._core.job.stop import error_line
+from hostler._core.job.text import brief, pairs
 from hostler._core.job.values import flatten
 from hostler._core.options.durations import format_duration
+from hostler._core.protocol.endings import error_line
 from hostler._core.store.folder import Folder
 from hostler._core.views.curves import Curve
 from hostler._core.views.history import History
 from hostler._core.views.sweep_history import SweepHistory
 from hostler._core.views.sweep_points import verdict
 from hostler._core.views.sweeps import counts_text, value_text
-from hostler._core.views.text import brief, pairs
 
 _MOST_ROWS = 12
 _WIDTH, _HEIGHT = 220, 28

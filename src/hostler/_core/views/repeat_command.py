@@ -16,14 +16,14 @@ from hostler._core.experiment.model_folder import ModelFolder
 from hostler._core.experiment.registry import built_in_action
 from hostler._core.experiment.settings import ActionChoice, ActionSettings
 from hostler._core.job.job import ActionRequest, Job
-from hostler._core.job.redaction import VARIABLE_MACRO
 from hostler._core.job.settings import SET_BY_A_SWEEP
 from hostler._core.options.fields import options_of
+from hostler._core.options.redaction import VARIABLE_MACRO
 from hostler._core.store.files import shown_path
 from hostler._core.store.folder import Folder
 from hostler._core.store.initial import has_checkpoint
-from hostler._core.store.on_host import read_on_host
 from hostler._core.store.state import read_state
+from hostler._core.via.record import read_on_host
 
 
 def continue_command(folder: Folder) -> str | None:

@@ -7,10 +7,10 @@ from typing import Any
 
 from hostler._core.job.values import flatten
 from hostler._core.protocol.events import Event, Status, TrialEndedEvent
-from hostler._core.search.journal import SweepState, params_of
-from hostler._core.search.spaces import spaces_from_json, swept_names
-from hostler._core.search.spaces.relations import by_dotted_name
 from hostler._core.store.folder import Folder
+from hostler._core.sweep.journal import SweepState, params_of
+from hostler._core.sweep.spaces import spaces_from_json, swept_names
+from hostler._core.sweep.spaces.relations import by_dotted_name
 from hostler._core.views.history import History
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from hostler._core.job.text import brief, pairs, table
 from hostler._core.job.values import flatten
-from hostler._core.search.journal import SweepState, params_of
-from hostler._core.search.points import Result, Standing
-from hostler._core.views.text import brief, pairs, table
+from hostler._core.sweep.journal import SweepState, params_of
+from hostler._core.sweep.points import Result, Standing
 
 _NOTES = {
     Standing.UNFINISHED: "unfinished",

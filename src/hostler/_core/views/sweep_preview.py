@@ -10,20 +10,20 @@ from typing import Any
 
 from hostler._core.job import placeholders
 from hostler._core.job.job import Job
-from hostler._core.job.redaction import redacted
+from hostler._core.job.text import table
 from hostler._core.job.values import as_flags
+from hostler._core.options.redaction import redacted
 from hostler._core.protocol.events import Event
-from hostler._core.search.journal import SweepState, TrialRecord
-from hostler._core.search.planner import Planner
-from hostler._core.search.settings import SweepLimits
-from hostler._core.search.spaces import EarlyTerminate
-from hostler._core.search.spaces.describing import describe
-from hostler._core.search.spaces.kinds import leaves
-from hostler._core.search.spec import SweepSpec
-from hostler._core.search.study import open_search
-from hostler._core.search.trials import trial_arguments, trial_job
 from hostler._core.store.folder import Folder
-from hostler._core.views.text import table
+from hostler._core.sweep.journal import SweepState, TrialRecord
+from hostler._core.sweep.planner import Planner
+from hostler._core.sweep.settings import SweepLimits
+from hostler._core.sweep.spaces import EarlyTerminate
+from hostler._core.sweep.spaces.describing import describe
+from hostler._core.sweep.spaces.kinds import leaves
+from hostler._core.sweep.spec import SweepSpec
+from hostler._core.sweep.study import open_search
+from hostler._core.sweep.trials import trial_arguments, trial_job
 
 
 def preview(

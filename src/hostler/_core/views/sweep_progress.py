@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from hostler._core.job.text import brief, pairs, printable
 from hostler._core.job.values import flatten
 from hostler._core.options.durations import format_duration
-from hostler._core.search.journal import Trial
-from hostler._core.search.progress import Display, Progress
+from hostler._core.sweep.journal import Trial
+from hostler._core.sweep.progress import Display, Progress
 from hostler._core.views.sweeps import value_text
-from hostler._core.views.text import brief, pairs, printable
 
 
 def choose_display() -> Display:

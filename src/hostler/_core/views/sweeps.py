@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
+from hostler._core.job.text import brief, csv_text, pairs, table
 from hostler._core.job.values import flatten
 from hostler._core.options.durations import format_duration
-from hostler._core.search.journal import SweepState, Trial
 from hostler._core.store.files import shown_path
 from hostler._core.store.tags import read_tags
+from hostler._core.sweep.journal import SweepState, Trial
 from hostler._core.views.repeat_command import continue_command, repeat_command
 from hostler._core.views.runs import background_text, failure_text, whereabouts
 from hostler._core.views.sweep_points import interval_text, points_text, verdict
-from hostler._core.views.text import brief, csv_text, pairs, table
 
 
 def ranking_text(state: SweepState, most: int | None = None) -> str:

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from hostler._core.job.job import Job
 from hostler._core.job.strategies import STRATEGIES
 from hostler._core.job.variables import matters_at_import
+from hostler._core.project.sources import EnvWrite, Import, Sources
 from hostler._core.protocol.specs import is_import
-from hostler._core.warm.sources import EnvWrite, Import, Sources
 
 # Importing these touches no device, starts no Python thread and reads no rank.
 SAFE_PACKAGES = frozenset(

@@ -14,7 +14,7 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from hostler._core import boot
-from hostler._core.job.config_arguments import config_files
+from hostler._core.job.arguments import config_files
 from hostler._core.worker.frozen_code import FrozenCode
 from hostler._core.worker.frozen_configs import freeze_configs
 

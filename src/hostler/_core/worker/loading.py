@@ -14,8 +14,8 @@ from types import ModuleType
 from typing import Any
 
 from hostler._core.errors import UsageError, did_you_mean
-from hostler._core.job.notebooks import notebook_source
 from hostler._core.job.target import Target, scripts_folder
+from hostler._core.project.notebooks import notebook_source
 from hostler._core.worker.frozen_code import FrozenCode, remember_source
 
 

@@ -15,7 +15,7 @@ from hostler._core.job.values import scores_in, to_json
 from hostler._core.protocol import messages
 from hostler._core.protocol.events import INITIAL_STATE_KEY
 from hostler._core.store.checkpoints import Checkpoint, Checkpoints, Kind, serial_of
-from hostler._core.transfer.remote_files import RemoteCheckpoints, RemoteFiles
+from hostler._core.sync.remote_files import RemoteCheckpoints, RemoteFiles
 from hostler._core.worker import sigterm
 from hostler._core.worker.connection import WorkerConnection, connect
 from hostler._core.worker.control_file import ControlFile

@@ -15,9 +15,9 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from hostler._core.errors import UsageError
-from hostler._core.job.redaction import is_secret_name
 from hostler._core.job.values import is_too_large_for_json, to_json
 from hostler._core.options.fields import as_flag
+from hostler._core.options.redaction import is_secret_name
 from hostler._core.worker.conversion import alternatives, is_switch, type_name
 
 REQUIRED = inspect.Parameter.empty

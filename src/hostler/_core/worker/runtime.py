@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from hostler._core.store.checkpoints import Checkpoint, Checkpoints, Kind
-from hostler._core.transfer.remote_files import RemoteFiles
+from hostler._core.sync.remote_files import RemoteFiles
 from hostler._core.worker import background
 
 

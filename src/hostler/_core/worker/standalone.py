@@ -13,15 +13,15 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
-from hostler._core.job.ranks import given_rank
+from hostler._core.job.outside_cluster import given_rank
+from hostler._core.project.provenance import provenance
 from hostler._core.protocol.events import ErrorRecord, Event, PlannedWorker
 from hostler._core.store.checkpoints import Checkpoints, Kind
 from hostler._core.store.events import append_event, ended_event, pack_metrics
 from hostler._core.store.files import make_root
 from hostler._core.store.folder import Folder, create_folder
 from hostler._core.store.integrity import check_finished
-from hostler._core.store.provenance import provenance
-from hostler._core.transfer.remote_files import RemoteFiles
+from hostler._core.sync.remote_files import RemoteFiles
 from hostler._core.worker.runtime import RankInfo
 
 _DEFAULT_HANDLERS: dict[signal.Signals, Any] = {

@@ -19,13 +19,13 @@ from hostler._core.frameworks import adapters
 from hostler._core.frameworks.adapters import Setup
 from hostler._core.integrations.subprocesses import variables_for_subprocesses
 from hostler._core.job import placeholders
+from hostler._core.job.arguments import config_files
 from hostler._core.job.commands import command_line, with_own_programs
-from hostler._core.job.config_arguments import config_files
 from hostler._core.job.job import Job
 from hostler._core.job.values import is_too_large_for_json, scores_in, script_argv, script_params, to_json
 from hostler._core.job.variables import WANDB_PARAMS_VARIABLE
 from hostler._core.protocol import messages
-from hostler._core.transfer.scratch import FETCHED_TIME
+from hostler._core.sync.scratch import FETCHED_TIME
 from hostler._core.warm.guard import Preloaded, StalenessGuard
 from hostler._core.worker import api, background, loading
 from hostler._core.worker.connection import WorkerConnection

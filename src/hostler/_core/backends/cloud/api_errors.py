@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from hostler._core.errors import UnavailableError, UsageError
-from hostler._core.transfer.artifacts import is_transient_status
+from hostler._core.sync.artifacts import is_transient_status
 
 
 class ApiError(UsageError):

@@ -21,14 +21,14 @@ from hostler._core.backends.options import CloudOptions, read_options
 from hostler._core.errors import UsageError
 from hostler._core.experiment.registry import built_in_action
 from hostler._core.job.job import Job
+from hostler._core.project.relocate import relative_to_snapshot
 from hostler._core.store.events import append_event
 from hostler._core.store.folder import Folder
 from hostler._core.store.layout import NEEDED_TO_RUN
 from hostler._core.store.submission import read_submission
-from hostler._core.transfer.artifacts import STOP, Artifacts, Contents
-from hostler._core.transfer.log_sync import MOST_BYTES, too_large
-from hostler._core.transfer.relocate import relative_to_snapshot
-from hostler._core.transfer.sync import Index, SyncReceiver, list_files, superseded
+from hostler._core.sync.artifacts import STOP, Artifacts, Contents
+from hostler._core.sync.folders import Index, SyncReceiver, list_files, superseded
+from hostler._core.sync.log_sync import MOST_BYTES, too_large
 
 MANIFEST, FOLDER = "manifest.json", "folder"
 

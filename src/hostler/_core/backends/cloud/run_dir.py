@@ -13,13 +13,13 @@ from pathlib import Path
 from hostler._core.backends.cloud.archive import FOLDER, JobManifest
 from hostler._core.errors import UsageError
 from hostler._core.job.job import Job
+from hostler._core.project.relocate import relocated
 from hostler._core.store.folder import Folder
 from hostler._core.store.submission import CONTAINERS_ROOT, LauncherLogTail, Submission
-from hostler._core.transfer.artifacts import STOP, Artifacts, Contents
-from hostler._core.transfer.log_sync import MOST_BYTES, LogSync
-from hostler._core.transfer.pieces import MOST_STRAY_BYTES, list_tree, within
-from hostler._core.transfer.relocate import relocated
-from hostler._core.transfer.sync import SyncReceiver, list_files, read_index, superseded
+from hostler._core.sync.artifacts import STOP, Artifacts, Contents
+from hostler._core.sync.folders import SyncReceiver, list_files, read_index, superseded
+from hostler._core.sync.log_sync import MOST_BYTES, LogSync
+from hostler._core.sync.pieces import MOST_STRAY_BYTES, list_tree, within
 
 _QUICKEST, _SLOWEST = 0.5, 15.0  # Between two copies. A young job is the one that somebody watches.
 _LAST_TRIES = 4

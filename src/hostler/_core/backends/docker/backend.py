@@ -13,7 +13,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from hostler._core.agent.devices import find_hardware
 from hostler._core.backends.base import Backend, ResourceRequest
 from hostler._core.backends.container_client import ContainerClient
 from hostler._core.backends.docker import DockerOptions
@@ -22,8 +21,9 @@ from hostler._core.errors import UsageError
 from hostler._core.job.hosts import Host
 from hostler._core.job.strategies import STRATEGIES
 from hostler._core.job.variables import forwarded_variables
+from hostler._core.machine.devices import find_hardware
+from hostler._core.project.working_copy import WorkingCopy, original_of
 from hostler._core.store.files import make_root
-from hostler._core.store.working_copy import WorkingCopy, original_of
 
 _OF_THE_IMAGE = frozenset(map(Path, ("/", "/bin", "/etc", "/lib", "/usr", "/usr/local")))
 

@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import NoReturn
 
-from hostler._core.agent.networks import find_addresses
 from hostler._core.backends.base import Backend, Channel, ResourceRequest
 from hostler._core.backends.local.backend import LocalChannel
 from hostler._core.backends.options import BackendOptions
@@ -18,8 +17,9 @@ from hostler._core.backends.rendezvous import RendezvousServer, SocketStreams, b
 from hostler._core.backends.transport import RemoteChannel
 from hostler._core.errors import UnavailableError, UsageError
 from hostler._core.job.hosts import Host
-from hostler._core.job.ranks import given_rank
+from hostler._core.job.outside_cluster import given_rank
 from hostler._core.job.variables import resolve_variables
+from hostler._core.machine.networks import find_addresses
 from hostler._core.options.durations import format_duration
 
 

@@ -22,7 +22,7 @@ from hostler._core.backends.kubernetes.scheduler import KubernetesScheduler
 from hostler._core.errors import UsageError
 from hostler._core.job.hosts import Host
 from hostler._core.job.job import Job
-from hostler._core.transfer.log_sync import MOST_BYTES
+from hostler._core.sync.log_sync import MOST_BYTES
 
 _WITHOUT_ARTIFACTS = (
     f"note: without --artifacts, the run comes back through pod 0's log, with at most {MOST_BYTES >> 20} MiB of "

@@ -21,8 +21,8 @@ from hostler._core.backends.kubernetes.status import has_started, has_succeeded,
 from hostler._core.errors import UnavailableError, UsageError
 from hostler._core.job.job import Job
 from hostler._core.store.folder import Folder
-from hostler._core.transfer.log_sync import read_log_sync
-from hostler._core.transfer.sync import SyncReceiver
+from hostler._core.sync.folders import SyncReceiver
+from hostler._core.sync.log_sync import read_log_sync
 
 _PART_BYTES = 1_000_000  # A Secret holds 1 MiB.
 _MOST_PARTS = 24

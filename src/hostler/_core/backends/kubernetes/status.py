@@ -9,7 +9,7 @@ from typing import Any
 
 from hostler._core.backends.base import JobStatus
 from hostler._core.backends.kubernetes.manifests import CONTAINER, Manifest
-from hostler._core.transfer.log_sync import MARK
+from hostler._core.sync.log_sync import MARK
 
 LatestWarning = Callable[[Manifest], str]  # Gives the latest warning among an object's events.
 

@@ -13,7 +13,7 @@ from hostler._core import boot
 from hostler._core.backends.base import Backend
 from hostler._core.backends.local import strays
 from hostler._core.job.hosts import Host
-from hostler._core.job.stop import describe_status
+from hostler._core.protocol.endings import describe_status
 from hostler._core.protocol.framing import Reader
 
 

@@ -15,7 +15,7 @@ from hostler._core.backends.base import JobHandle, JobStatus, ResourceRequest
 from hostler._core.backends.slurm import SlurmOptions
 from hostler._core.backends.slurm.commands import ask_slurm
 from hostler._core.errors import UsageError
-from hostler._core.job.stop import WARNING_SIGNAL
+from hostler._core.protocol.endings import WARNING_SIGNAL
 from hostler._core.store.folder import Folder
 
 _LATENESS = 60  # Slurm looks at its timers about this often.

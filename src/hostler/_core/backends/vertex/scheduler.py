@@ -16,7 +16,7 @@ from hostler._core.errors import UsageError
 from hostler._core.job.hosts import Host
 from hostler._core.job.settings import Settings
 from hostler._core.store.folder import Folder
-from hostler._core.transfer.artifacts import ARCHIVE, STOP, Artifacts
+from hostler._core.sync.artifacts import ARCHIVE, STOP, Artifacts
 
 _WAITS = {
     "UNSPECIFIED": "",

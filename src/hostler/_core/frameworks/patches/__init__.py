@@ -24,7 +24,7 @@ def doctor_rows() -> list[tuple[str, bool, str]]:
 
     A patch is ok if the installed version of its framework is one that it was tested on.
     """
-    from hostler._core.store.provenance import installed_version  # Workers import this package, and do not need it.
+    from hostler._core.project.provenance import installed_version
 
     patches = all_patches()
     installed = {package: installed_version(package) for package in {patch.package for patch in patches}}

@@ -11,7 +11,7 @@ from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any, Protocol, cast
 
-from hostler._core.store.provenance import installed_version
+from hostler._core.project.provenance import installed_version
 from hostler._core.worker.api import checkpoint, context, restore
 
 FRAMEWORKS = ("torch", "jax", "tensorflow")

@@ -10,10 +10,10 @@ from rich.console import Console
 from rich.live import Live
 
 from hostler._core.errors import UsageError
+from hostler._core.job.text import printable
 from hostler._core.store.folder import Folder
 from hostler._core.views.live.runs import RunView
 from hostler._core.views.live.sweeps import SweepView
-from hostler._core.views.text import printable
 
 _POLL_SECONDS, _LINE_SECONDS = 0.5, 5.0
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from hostler._core.options.durations import format_duration
-from hostler._core.search.planner import Planner
-from hostler._core.search.spaces.relations import count_points
+from hostler._core.sweep.planner import Planner
+from hostler._core.sweep.spaces.relations import count_points
 from hostler._core.views.history import History
 from hostler._core.views.sweep_history import SweepHistory
 
@@ -88,7 +88,7 @@ def _grid_size(history: SweepHistory) -> int | None:
     records = [entry.record for entry in history.sweep.entries.values()]
     if not history.spaces or not any("dials" in record for record in records):
         return None
-    from hostler._core.search.optuna.grid import on_grid
+    from hostler._core.sweep.optuna.grid import on_grid
 
     earlier = {repr(record["params"]) for record in records if "from" in record and "outside" not in record}
     return count_points(on_grid(history.spaces)) - len(earlier)

@@ -10,11 +10,11 @@ from rich.progress_bar import ProgressBar
 from rich.table import Column, Table
 from rich.text import Text
 
+from hostler._core.job.text import printable
 from hostler._core.options.durations import format_duration
 from hostler._core.views.curves import Curve
 from hostler._core.views.history import History
 from hostler._core.views.live.pace import Pace
-from hostler._core.views.text import printable
 
 _STYLES = {"running": "cyan", "succeeded": "green", "failed": "red", "lost": "magenta", "pruned": "yellow"}
 _BLOCKS, _ASCII_BLOCKS = "▁▂▃▄▅▆▇█", "_.-=+*#"

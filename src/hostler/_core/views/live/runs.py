@@ -5,13 +5,13 @@ from __future__ import annotations
 from rich.console import Console, Group, RenderableType
 from rich.text import Text
 
+from hostler._core.job.text import brief, pairs, printable
 from hostler._core.protocol.events import PlannedWorker
 from hostler._core.store.folder import Folder
 from hostler._core.views.history import History
 from hostler._core.views.live import parts
 from hostler._core.views.live.pace import pace_of_run
 from hostler._core.views.logs import last_lines, log_of
-from hostler._core.views.text import brief, pairs, printable
 
 _FIXED_ROWS = 9  # The heading, an event, and the tables' own.
 _LONGEST_NAME = 32

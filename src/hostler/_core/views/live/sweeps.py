@@ -7,16 +7,16 @@ from collections import Counter
 from rich.console import Console, Group, RenderableType
 from rich.text import Text
 
+from hostler._core.job.text import brief, pairs, printable
 from hostler._core.options.durations import format_duration
-from hostler._core.search.journal import trial_folder
 from hostler._core.store.folder import Folder
+from hostler._core.sweep.journal import trial_folder
 from hostler._core.views.curves import Curve
 from hostler._core.views.history import History
 from hostler._core.views.live import parts
 from hostler._core.views.live.pace import pace_of_sweep
 from hostler._core.views.sweep_history import SweepHistory
 from hostler._core.views.sweeps import value_text
-from hostler._core.views.text import brief, pairs, printable
 
 _FIXED_ROWS = 10  # The heading, the counts, the trend, and the tables' own.
 _MOST_LEADERS = 10

@@ -13,6 +13,7 @@ from typing import Any
 
 from hostler._core.errors import UsageError
 from hostler._core.experiment.model_folder import ModelFolder
+from hostler._core.job.text import brief
 from hostler._core.job.values import as_text, to_json
 from hostler._core.options.durations import format_duration
 from hostler._core.store.folder import Folder
@@ -25,7 +26,6 @@ from hostler._core.views.report.values import curve_data, metric_pairs, param_pa
 from hostler._core.views.runs import commit_text, failure_text, time_text
 from hostler._core.views.table.keys import Keys
 from hostler._core.views.table.rows import DAMAGE, Row, read_row
-from hostler._core.views.text import brief
 
 _MOST_LOGS, _LOG_LINES = 8, 200
 _FEW_RUNS = 8  # Beyond these, each run gets a smaller share of points and of log lines.

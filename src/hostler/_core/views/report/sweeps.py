@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from hostler._core.job.text import brief
 from hostler._core.job.values import as_text
-from hostler._core.search.importances import importances
-from hostler._core.search.points import Result
-from hostler._core.search.spaces.kinds import Interval, Shaped, Space
-from hostler._core.search.spaces.relations import named_leaves
+from hostler._core.sweep.importances import importances
+from hostler._core.sweep.points import Result
+from hostler._core.sweep.spaces.kinds import Interval, Shaped, Space
+from hostler._core.sweep.spaces.relations import named_leaves
 from hostler._core.views.repeat_command import continue_command, repeat_command
 from hostler._core.views.report.runs import facts
 from hostler._core.views.report.trials import trials_data
@@ -18,7 +19,6 @@ from hostler._core.views.sweep_history import SweepHistory
 from hostler._core.views.sweep_points import point_note, verdict
 from hostler._core.views.sweeps import counts_text
 from hostler._core.views.table.rows import read_row
-from hostler._core.views.text import brief
 
 
 def sweep_data(history: SweepHistory) -> dict[str, Any]:

@@ -90,7 +90,7 @@ def _load(file: Path) -> dict[str, _Entry]:
 def _refreshed(folder: Folder) -> Folder:
     """Bring a queued run up to date. That writes in its folder, so another tool's is left alone."""
     if folder.name.count("/") == 0 and (folder.submission_file.exists() or not folder.events.exists()):
-        from hostler._core.launch.submit import refresh
+        from hostler._core.follow.polling import refresh
 
         with suppress(*DAMAGE):
             if folder.is_ours() and (problem := refresh(folder)):

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from hostler._core.errors import UsageError, did_you_mean
+from hostler._core.job.text import brief
 from hostler._core.views.table.rows import OWN_KEYS, Row
-from hostler._core.views.text import brief
 
 _MOST_NAMED = 12
 

@@ -110,7 +110,7 @@ def _matching(root: Path, pattern: str) -> list[Row]:
 
 def _add_scores(trials: list[Row], sweep: Folder) -> None:
     """Give trials the objective as their result, which only the sweep's journal has if it was a metric."""
-    from hostler._core.search.journal import read_sweep
+    from hostler._core.sweep.journal import read_sweep
 
     try:
         entries = read_sweep(sweep).entries.values()

@@ -10,13 +10,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from hostler._core.job.flags import flag_params
+from hostler._core.job.arguments import flag_params
 from hostler._core.job.job import Job
 from hostler._core.job.values import flatten, to_json
+from hostler._core.project.working_copy import with_original_paths
 from hostler._core.store.folder import Folder
 from hostler._core.store.state import RunState, read_state, read_status
 from hostler._core.store.tags import read_tags
-from hostler._core.store.working_copy import with_original_paths
 
 # What reading a folder can raise if its files are unreadable, or hold anything but what Hostler wrote.
 DAMAGE = (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError)
@@ -116,7 +116,7 @@ def _add_run(row: Row, state: RunState, job: Job | None, record: Mapping[str, An
 
 
 def _add_best_trial(row: Row, folder: Folder) -> None:
-    from hostler._core.search.journal import read_sweep
+    from hostler._core.sweep.journal import read_sweep
 
     state = read_sweep(folder)
     row.status, row.seconds = str(state.status), state.seconds

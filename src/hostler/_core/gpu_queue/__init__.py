@@ -1,0 +1,1 @@
+"""`--queue`: a machine's queue for devices, which its users share without a daemon or a file."""

@@ -1,0 +1,137 @@
+"""Read a script's command line as named parameters. Only the script knows its flags, so this goes by convention."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from hostler._core.options.redaction import is_secret_name
+
+_FLAG = re.compile(r"--?([^\W\d][^=]*)(?:=(.*))?", re.DOTALL)
+_ASSIGNMENT = re.compile(r"\+{0,2}([^\W\d][\w./@-]*)=(.*)", re.DOTALL)  # As Hydra takes them.
+_NUMBER = re.compile(r"[-+]?((0|[1-9]\d{0,17})(\.\d*)?|\.\d+)(e[-+]?\d+)?", re.IGNORECASE | re.ASCII)
+_SCRIPT_SUFFIXES = (".py", ".sh")
+
+_CONFIG_SUFFIXES = (".yaml", ".yml", ".toml", ".gin", ".cfg", ".json")
+_CONFIG_NAME = re.compile(r"conf|cfg|param|setting|args|recipe|deepspeed|^c$", re.IGNORECASE)
+_OUTPUT_NAME = re.compile(r"(^|[_.-])(out|output|save|dest|write|dump|log|results?|metrics|report)", re.IGNORECASE)
+_OUTPUT_FOLDER = re.compile(
+    r"(.*[_.-])?((out|output|save|log|logging|ckpt|checkpoint|work|exp|result|run|root)s?[_.-]?(dir|folder)"
+    r"|(out|output|save)[_-]?(path)?)",
+    re.IGNORECASE,
+)
+
+
+@dataclass
+class _Item:
+    """A flag with its values, an assignment, or a positional argument, which has no name."""
+
+    name: str | None
+    values: list[str]
+    arguments: list[str]  # As they were typed.
+
+
+def flag_params(arguments: Sequence[str]) -> dict[str, Any]:
+    """Return the values by name. A switch is True, several values are a list, and positional ones are `arg1` and on."""
+    texts: dict[str, list[str]] = {}
+    positionals = 0
+    for item in _items(arguments):
+        positionals += item.name is None
+        texts.setdefault(item.name or f"arg{positionals}", []).extend(item.values)
+    params: dict[str, Any] = {}
+    for name, own in texts.items():
+        values = list(map(typed, own))
+        params[name] = values if len(values) > 1 else values[0] if values else True
+    return params
+
+
+def overridden(arguments: Sequence[str], changes: Sequence[str]) -> list[str]:
+    """Return the arguments with each flag of `changes` in place of those of its name, and the other changes last."""
+    new, result = _items(changes), []
+    old = _items(arguments)
+    # A switch that is there already stays as it is, since what follows it may be a positional argument.
+    switches = {item.name for item in old if item.arguments[0].startswith("-") and "=" not in item.arguments[0]}
+    new = [item for item in new if item.values or item.name not in switches]
+    names = {item.name for item in new} - {None}
+    for item in old:
+        if item.name not in names:
+            result += item.arguments
+        else:
+            result += [argument for each in new if each.name == item.name for argument in each.arguments]
+            new = [each for each in new if each.name != item.name]
+    return result + [argument for item in new for argument in item.arguments]
+
+
+def typed(text: str) -> Any:
+    """Return the number or truth value that a text spells, or else the text. Leading zeros keep it text."""
+    if _NUMBER.fullmatch(text) and math.isfinite(float(text)):
+        return int(text) if text.lstrip("+-").isdecimal() else float(text)
+    return {"true": True, "false": False}.get(text.lower(), text)
+
+
+def _items(arguments: Sequence[str]) -> list[_Item]:
+    items: list[_Item] = []
+    flag: _Item | None = None  # The one that takes the values that follow.
+    for argument in arguments:
+        is_awaited = flag is not None and not flag.values
+        if match := _FLAG.fullmatch(argument) or (None if is_awaited else _ASSIGNMENT.fullmatch(argument)):
+            items.append(_Item(match[1].replace("-", "_"), [] if match[2] is None else [match[2]], [argument]))
+            flag = items[-1] if match[2] is None else None
+        elif flag and argument != "--" and (is_awaited or not argument.endswith(_SCRIPT_SUFFIXES)):
+            flag.values.append(argument)
+            flag.arguments.append(argument)
+        else:
+            items.append(_Item(None, [argument], [argument]))
+            flag = None
+    return items
+
+
+class Value(NamedTuple):
+    """One value on a command line, with the flag or Hydra key that it belongs to, if any."""
+
+    position: int
+    name: str
+    prefix: str  # What stands before it in the same argument.
+    text: str
+
+
+def values_in(arguments: Sequence[str]) -> Iterator[Value]:
+    for position, argument in enumerate(arguments):
+        name, equals, text = argument.partition("=")
+        before = arguments[position - 1] if position else ""
+        if equals:
+            yield Value(position, name.lstrip("-+"), f"{name}=", text)
+        elif not argument.startswith("-"):
+            is_after_flag = before.startswith("-") and "=" not in before
+            yield Value(position, before.lstrip("-") if is_after_flag else "", "", argument)
+
+
+def config_files(arguments: Sequence[str], cwd: str) -> list[str]:
+    """Return the paths of the config files that the arguments name. They need not exist."""
+    return [os.path.abspath(os.path.join(cwd, value.text)) for value in values_in(arguments) if is_config(value)]
+
+
+def is_config(value: Value) -> bool:
+    file = os.path.basename(value.text)
+    if not file.lower().endswith(_CONFIG_SUFFIXES) or _OUTPUT_NAME.search(value.name):
+        return False
+    if not file.lower().endswith(".json"):
+        return True
+    # Most JSON files are data, and some are credentials.
+    return bool(_CONFIG_NAME.search(value.name or file)) and not is_secret_name(f"{value.name} {file}")
+
+
+def is_json_config(name: str, folder: str) -> bool:
+    """Tell whether a JSON file's name, or that of its folder, calls it a config."""
+    is_named_so = _CONFIG_NAME.search(name) or re.fullmatch(r"conf(ig)?s?|cfgs?|recipes?", folder, re.IGNORECASE)
+    return bool(is_named_so) and not is_secret_name(name)
+
+
+def is_output_folder(value: Value) -> bool:
+    # A data set's root is often `--root_dir`, so only Lightning's counts.
+    is_data_root = "root" in value.name.lower() and "default_root" not in value.name.replace("-", "_")
+    return bool(value.text and _OUTPUT_FOLDER.fullmatch(value.name)) and not is_data_root

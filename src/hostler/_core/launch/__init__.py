@@ -1,1 +1,0 @@
-"""The launcher: it drives runs through agents, and writes their folders."""

@@ -1,0 +1,1 @@
+"""`--notify` and `--on-end`: telling people and programs about a run or a sweep."""

@@ -1,0 +1,120 @@
+"""`--notify` and `--on-end`: tell people and programs how a run or a sweep has ended. Neither can fail it."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from importlib.util import find_spec
+from typing import Any
+
+from hostler._core import boot
+from hostler._core.errors import UsageError
+from hostler._core.job.text import pairs
+from hostler._core.protocol.endings import describe_status, error_line
+from hostler._core.start.request import Handover
+from hostler._core.store.files import replace_file
+from hostler._core.store.folder import Folder
+from hostler._core.store.layout import NOTICE_PROBLEMS
+from hostler._core.store.state import RunState, notice_problems, read_state
+from hostler._core.sweep.journal import SweepState, read_sweep
+from hostler._core.views import runs, sweeps
+from hostler._core.workload.outcome import Outcome
+
+_SENDING_SECONDS = 60
+_MOST_METRICS = 12
+
+
+def check_urls(urls: Sequence[str]) -> None:
+    """Refuse a URL that Apprise cannot read, now, while somebody is watching."""
+    if not urls:
+        return
+    if not find_spec("apprise"):
+        raise UsageError("--notify needs Apprise, which is not installed: pip install apprise")
+    if unread := _run_notifier({"urls": urls, "message": None}):
+        plain = "; for a webhook of your own, write json://HOST/PATH or jsons://" * unread[0].startswith("http")
+        raise UsageError(
+            f"--notify: Apprise cannot read {unread[0]}{plain or '; see its documentation for the service'}"
+        )
+
+
+def send_notices(handover: Handover, folder: Folder, outcome: Outcome, say: Callable[[str], None]) -> None:
+    if not (handover.notify or handover.on_end):
+        return
+
+    def warn(text: str) -> None:
+        """It goes to the folder too, since nobody sees what a detached launcher says."""
+        say(f"warning: {text}")
+        with suppress(OSError):
+            replace_file(folder.path / NOTICE_PROBLEMS, "\n".join([*notice_problems(folder), text]).encode())
+
+    (folder.path / NOTICE_PROBLEMS).unlink(missing_ok=True)
+    summary, text = _describe(folder, outcome)
+    if handover.notify:
+        message = {"title": f"{folder.name} {outcome.status}", "body": text, "status": outcome.status}
+        for url in _run_notifier({"urls": handover.notify, "message": message}):
+            warn(f"the message to {url} could not be sent; `apprise -v -b test URL` says why")
+    if handover.on_end:
+        # Its output goes to stderr, since stdout may be taken by `--json`.
+        variables = {**os.environ, "HOSTLER_RUN_NAME": folder.name}
+        try:
+            data = json.dumps(summary).encode() + b"\n"
+            status = subprocess.run(handover.on_end, shell=True, input=data, stdout=2, env=variables).returncode
+        except OSError as error:
+            warn(f"the command of --on-end could not be started: {error.strerror}")
+        else:
+            if status:
+                warn(f"the command of --on-end {describe_status(status)}")
+
+
+def _describe(folder: Folder, outcome: Outcome) -> tuple[dict[str, Any], str]:
+    """Return what `--json` prints, and the text of a message. That has no line of a log, which may hold anything."""
+    if not folder.exists():
+        return {"name": folder.name, "status": outcome.status}, f"{folder.name} has been moved or removed"
+    state = read_sweep(folder) if folder.record()["kind"] == "sweep" else read_state(folder)
+    state.status, state.error = outcome.status, None  # The folder lacks its ending if the disk was full.
+    lines = []
+    if outcome.failure:
+        error = outcome.failure.to_json()
+        who = "" if error["rank"] is None else f" of rank {error['rank']} on {error.get('host')}"
+        lines.append(f"{folder.name} failed; the first failure{who}: {error_line(error)}")
+    elif isinstance(state, SweepState):
+        lines.append(sweeps.ending_text(state))
+    else:
+        lines.append(runs.ending_text(state))
+    if isinstance(state, RunState) and state.metrics:
+        step = "" if state.step is None else f" (step {state.step})"
+        lines.append(pairs(dict([*state.metrics.items()][:_MOST_METRICS])) + step)
+    if isinstance(state, RunState) and state.changed_files:
+        lines.append(f"warning: {runs.changes_text(state)}")
+    state.error = outcome.failure.to_json() if outcome.failure else None
+    return state.summary(), "\n".join([*lines, f"{os.uname().nodename}:{folder.path}"])
+
+
+def _run_notifier(request: Mapping[str, Any]) -> list[str]:
+    """Return the URLs that it failed on, without their secrets.
+
+    Apprise gets a process of its own, since it logs URLs, and a service may never answer.
+    """
+    urls = request["urls"]
+    try:
+        done = subprocess.run(
+            boot.command(boot.NOTIFIER),
+            input=json.dumps(request).encode(),
+            capture_output=True,
+            timeout=_SENDING_SECONDS,
+        )
+        printed = done.stdout
+    except subprocess.TimeoutExpired as late:
+        printed = late.stdout or b""
+    except OSError:
+        printed = b""
+    failed = [index for index in range(len(urls)) if b"%d" % index not in printed.split()]
+    return [_shown(urls[index]) + f" (number {index + 1})" * (len(urls) > 1) for index in failed]
+
+
+def _shown(url: str) -> str:
+    scheme, is_url, _ = url.partition("://")
+    return f"{scheme}://..." if is_url and scheme.isalnum() else "a text that is no URL"

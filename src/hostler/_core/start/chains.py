@@ -1,0 +1,156 @@
+"""How a launch depends on other runs: those that it starts after, and those that it takes checkpoints from."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+from hostler._core.errors import UsageError, naming
+from hostler._core.experiment.model_folder import model_of
+from hostler._core.job.job import ActionRequest, Job
+from hostler._core.job.settings import Invocation
+from hostler._core.start.request import Handover
+from hostler._core.store.files import shown_path
+from hostler._core.store.folder import Folder, find_in_any_root
+from hostler._core.store.initial import is_of_an_experiment
+from hostler._core.store.state import final_status, has_been_launched
+from hostler._core.via.record import read_on_host
+from hostler._core.workload.base import Workload
+from hostler._core.workload.console import Console
+
+
+def new_handover(workload: Workload, invocation: Invocation, console: Console) -> Handover:
+    """Check a new launch's `--after` and `--notify`, and decide when its `--init-from` is looked up."""
+    root, via = Path(invocation.root), workload.job.settings.via
+    after = _predecessors(root, invocation.after, via)
+    source = _source_of(workload.job, root)
+    is_on_host = bool(via and source and _host_of(source) == via)
+    init_from = _init_from(workload.job)
+    finds_inputs = is_on_host or bool(after and not (via and init_from))
+    if init_from and not finds_inputs:
+        workload.job = _with_real_source(workload.job, root, console)
+    elif init_from and not source:  # A mistyped name is refused before the wait.
+        with naming("--init-from"):
+            if not os.path.exists(name := init_from.partition(":")[0].removesuffix("/best")):
+                find_in_any_root(root, name)
+    if model := model_of(workload.job):
+        _fetch_for(workload.job, model, console)
+    return _with_notices(Handover(after, finds_inputs), invocation)
+
+
+def resumed_handover(workload: Workload, folder: Folder, invocation: Invocation, console: Console) -> Handover:
+    """A run that never got past waiting waits for the same runs again, unless others are given."""
+    root, record = folder.outermost.path.parent, folder.record()
+    waits = record["waits"] if "waits" in record and not has_been_launched(folder) else {}
+    after = _predecessors(root, invocation.after or waits.get("after", ()), workload.job.settings.via)
+    if folder.name in after:
+        raise UsageError(f"--after: {folder.name} would wait for itself; name another run")
+    _fetch_for(workload.job, folder.outermost, console)
+    if (host := _host_of(folder)) not in (None, workload.job.settings.via) and (folder.path / f"from-{host}").exists():
+        kept = shown_path(folder.path / f"from-{host}")
+        console.say(f"warning: the code will not find what it wrote in its working folder on {host}; that is in {kept}")
+    return _with_notices(Handover(after, waits.get("finds_inputs", False)), invocation)
+
+
+def record_of(handover: Handover) -> dict[str, Any]:
+    """Return what `run.json` keeps of it."""
+    return {"waits": {"after": handover.after, "finds_inputs": handover.finds_inputs}} if handover.delays_start else {}
+
+
+def waiting_reason(handover: Handover) -> str | None:
+    from hostler._core.start.waiting import runs_text
+
+    return runs_text(handover.after) if handover.after else None
+
+
+def find_inputs(workload: Workload, folder: Folder, console: Console) -> None:
+    """Do for `--init-from` and `--from` what a launch without a wait does before it makes its folder."""
+    root = folder.outermost.path.parent
+    if _init_from(workload.job):
+        workload.job = _with_real_source(workload.job, root, console)
+        folder.write_record(folder.record() | {"job": workload.job.to_json()})
+        if copy_initial := workload.initial_checkpoints(root):
+            shutil.rmtree(folder.checkpoints.initial.path, ignore_errors=True)  # An earlier try may have been stopped.
+            copy_initial(folder)
+    workload.update_inputs(folder)
+
+
+def _with_notices(handover: Handover, invocation: Invocation) -> Handover:
+    if invocation.notify:
+        from hostler._core.notices.sending import check_urls
+
+        check_urls(invocation.notify)
+    return dataclasses.replace(handover, notify=tuple(dict.fromkeys(invocation.notify)), on_end=invocation.on_end)
+
+
+def _predecessors(root: Path, names: tuple[str, ...], via: str | None) -> tuple[str, ...]:
+    """Return the runs' own names. One in another root goes by its path."""
+    if not names:
+        return ()
+    from hostler._core.follow.polling import refresh
+    from hostler._core.views.names import BEST, real_name
+
+    found = []
+    for name in names:
+        with naming("--after"):
+            sweep, _, inner = name.rstrip("/").rpartition("/")
+            if inner == BEST and find_in_any_root(root, real_name(root, sweep)).is_alive():
+                raise UsageError(f"the best trial of {sweep} is not known before its end: give --after {sweep}")
+            folder = find_in_any_root(root, real_name(root, name)).current()
+        is_beside = folder.outermost.path.parent == root.absolute()
+        if via and not (is_beside and _host_of(folder) == via):
+            refresh(folder)
+            if final_status(folder) != "succeeded":
+                raise UsageError(
+                    f"--after: {via} cannot see {folder.name}, which was not started with --via {via}; "
+                    f"put `{folder.command('wait')} &&` before this command instead"
+                )
+        else:
+            found.append(folder.name if is_beside else str(folder.path))
+    return tuple(dict.fromkeys(found))
+
+
+def _init_from(job: Job) -> str | None:
+    given = job.init_from or (job.action and job.action.settings.get("init_from"))
+    return str(given) if given else None
+
+
+def _source_of(job: Job, root: Path) -> Folder | None:
+    """Return the run, the sweep or the model in the root that `--init-from` names a part of."""
+    name = (_init_from(job) or "").partition(":")[0].partition("/")[0]
+    source = Folder(root.absolute() / name, name)
+    return source if name and source.exists() else None
+
+
+def _host_of(folder: Folder) -> str | None:
+    return copy.host if (copy := read_on_host(folder)) else None
+
+
+def _with_real_source(job: Job, root: Path, console: Console) -> Job:
+    """Return the job with the trial that `SWEEP/best` stands for now, whose files are then all on this machine."""
+    from hostler._core.views.names import real_name
+    from hostler._core.worker_main.experiments import DEFAULT_ACTION
+
+    name, colon, checkpoint = str(_init_from(job)).partition(":")
+    name = real_name(root, name)
+    if Folder(root / name, name).exists():
+        _fetch_for(job, Folder(root.absolute() / name, name), console)
+    source = name + colon + checkpoint
+    if job.init_from and not (job.target.binds_arguments and is_of_an_experiment(root, source)):
+        return dataclasses.replace(job, init_from=source)
+    action = job.action or ActionRequest()
+    if job.init_from:  # Only now has it turned out to be an Experiment's.
+        action = dataclasses.replace(action, name=action.name or DEFAULT_ACTION)
+    action = dataclasses.replace(action, settings={**action.settings, "init_from": source})
+    return dataclasses.replace(job, init_from=None, action=action)
+
+
+def _fetch_for(job: Job, folder: Folder, console: Console) -> None:
+    """Fetch what `--via` has left of a folder on another host than the job's, which would else use an older state."""
+    if (copy := read_on_host(folder)) and copy.host != job.settings.via and copy.files_of(folder):
+        from hostler._core.via.relay import fetch
+
+        fetch(folder, console.say)

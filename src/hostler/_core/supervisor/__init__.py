@@ -1,0 +1,1 @@
+"""One run or trial inside its launcher: attempts, gangs, restarts and output."""

@@ -1,0 +1,145 @@
+"""Fit a new sweep to the libraries that its script uses, so that its trials get their parameters and do not collide.
+
+All that is decided here goes into the sweep's `run.json`, and so holds for every resume.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+from collections.abc import Callable, Collection
+from pathlib import PurePath
+
+from hostler._core.cluster.prepared_job import PreparedJob
+from hostler._core.job.arguments import Value, is_output_folder, values_in
+from hostler._core.job.job import Job
+from hostler._core.job.placeholders import NAME, PLACEHOLDER, RUN_DIR
+from hostler._core.job.target import Target
+from hostler._core.project.sources import Import, Sources
+from hostler._core.sweep.settings import SweepLimits
+from hostler._core.sweep.spaces import Spaces, script_arguments, swept_names
+from hostler._core.sweep.spaces.keys import NAME as KEY_NAME
+from hostler._core.sweep.spaces.kinds import Fixed
+from hostler._core.sweep.spaces.relations import top_names
+from hostler._core.sweep.spec import SweepSpec
+from hostler._core.worker_main.host_variables import has_wandb_login
+
+_HYDRA_FOLDER = "hydra.run.dir"
+_MULTIRUN_FLAGS = ("-m", "--multirun")
+
+
+def adapt(
+    job: Job, spec: SweepSpec, limits: SweepLimits, say: Callable[[str], None]
+) -> tuple[Job, SweepSpec, SweepLimits]:
+    """Return the sweep as it is to be run, and tell the user what was changed or may go wrong."""
+    prepared = PreparedJob(job)
+    uses = _names_used(job, prepared.sources)
+    if "hydra" in uses and not job.target.binds_arguments:
+        if spec.options.pass_as is None and spec.command is None:
+            spec = dataclasses.replace(spec, options=dataclasses.replace(spec.options, pass_as="hydra"))
+        if spec.options.pass_as == "hydra" and "hydra.main" in uses and job.target.kind != "command":
+            job, spec, limits = _with_hydras_own_sweep(prepared, spec, limits, say)
+    if "wandb" in uses:
+        spec = dataclasses.replace(spec, sets_wandb_config=job.settings.integrations or spec.sets_wandb_config)
+        environment = prepared.environment
+        if spec.sets_wandb_config and "WANDB_MODE" not in environment and not has_wandb_login(environment):
+            say("note: W&B has no login here, so trials that use it log offline; `wandb login` changes that")
+    job, spec = _with_own_folders(job, spec, uses, say)
+    return job, spec, limits
+
+
+def _names_used(job: Job, sources: Sources) -> set[str]:
+    """Return the packages that the code imports, and `LightningCLI` and `hydra.main` if it uses those."""
+    every = [sources]
+    names = set()
+    if job.target.kind == "command":
+        scripts = [each for each in job.args if each.endswith(".py") and os.path.isfile(os.path.join(job.cwd, each))]
+        every += [Sources(Target("file", script), job.cwd) for script in scripts]
+        names = {"trl"} & {job.target.location, *job.args}
+    for each in every:
+        names |= {step.module.partition(".")[0] for step in each.steps if isinstance(step, Import)}
+        names |= {"LightningCLI", "hydra.main"} & each.identifiers
+    return names
+
+
+def _with_hydras_own_sweep(
+    prepared: PreparedJob, spec: SweepSpec, limits: SweepLimits, say: Callable[[str], None]
+) -> tuple[Job, SweepSpec, SweepLimits]:
+    """Take over a sweep that the config declares. Else each of our trials would run all of it."""
+    from hostler._core.sweep.hydra_sweeper import may_declare_a_sweep, read_sweeper
+
+    job = prepared.job
+    args = tuple(each for each in job.args if each not in _MULTIRUN_FLAGS)
+    asks_for_multirun, job = args != job.args, dataclasses.replace(job, args=args)
+    if callable(spec.spaces) or not may_declare_a_sweep(prepared.top):
+        return job, spec, limits
+    fixed = {
+        name: space for name, space in spec.spaces.items() if isinstance(space, Fixed) and re.fullmatch(KEY_NAME, name)
+    }
+    texts = {name: space.text for name, space in fixed.items() if space.text is not None}
+    overrides = script_arguments({name: space.value for name, space in fixed.items()}, texts, "hydra")
+    sweeper = read_sweeper(job, [*overrides, *args], prepared.environment)
+    if sweeper.is_multirun:
+        job = dataclasses.replace(job, args=("hydra.mode=RUN", *args))
+    if not sweeper.spaces or not (sweeper.is_multirun or asks_for_multirun or not swept_names(spec.spaces)):
+        return job, spec, limits
+    say(f"note: the space of {', '.join(sweeper.spaces)} comes from hydra.sweeper.params")
+    options = spec.options
+    if not (options.maximize or options.directions):
+        options = dataclasses.replace(options, directions=sweeper.directions)
+    spec = dataclasses.replace(spec, spaces={**sweeper.spaces, **spec.spaces}, options=options)
+    return job, spec, dataclasses.replace(limits, trials=limits.trials or sweeper.trials)
+
+
+def _with_own_folders(
+    job: Job, spec: SweepSpec, uses: Collection[str], say: Callable[[str], None]
+) -> tuple[Job, SweepSpec]:
+    """Give each trial its own folder where we know the argument for it, and warn of any other that they would share."""
+    is_script, is_hydra = not job.target.binds_arguments, "hydra.main" in uses and not job.target.binds_arguments
+    movable = {_HYDRA_FOLDER} if is_hydra else set()
+    if is_script and ("transformers" in uses or "trl" in uses):
+        movable.add("output_dir")
+    if is_script and ("lightning" in uses or "pytorch_lightning" in uses):
+        movable |= {"default_root_dir", "trainer.default_root_dir"}
+    given: set[str] = set()
+
+    def own(value: Value) -> str:
+        name = value.name.replace("-", "_")
+        given.add(name)
+        if PLACEHOLDER.search(value.text) or not is_output_folder(value):
+            return value.text
+        if name in movable:
+            say(f"note: each trial's {value.name} is a folder of its own in {value.text}")
+            return str(PurePath(value.text, NAME))
+        say(f"warning: all trials have {value.text} as their {value.name}; if they write there, use {RUN_DIR} instead")
+        return value.text
+
+    def rewritten(arguments: tuple[str, ...]) -> tuple[str, ...]:
+        changed = {value.position: value.prefix + own(value) for value in values_in(arguments)}
+        return tuple(changed.get(position, argument) for position, argument in enumerate(arguments))
+
+    args = rewritten(job.args)
+    params = {k: own(Value(0, k, "", v)) if isinstance(v, str) else v for k, v in job.params.items()}
+    spec = dataclasses.replace(spec, command=spec.command and rewritten(spec.command))
+    if not callable(spec.spaces):
+        given |= {name.lstrip("+").replace("-", "_") for name in top_names(spec.spaces)}
+        spec = dataclasses.replace(spec, spaces=_with_fixed_text(spec.spaces, own))
+    if is_hydra and _HYDRA_FOLDER not in given and (spec.options.pass_as == "hydra" or spec.command is not None):
+        # Among the other overrides, which Hydra wants next to each other.
+        override = f"{_HYDRA_FOLDER}='{RUN_DIR}/hydra'"
+        args = (*args, override) if job.target.kind == "command" or spec.command else (override, *args)
+    elif is_script and "LightningCLI" in uses and not given & movable and spec.options.pass_as != "yaml":
+        args = (*args, f"--trainer.default_root_dir={RUN_DIR}/lightning")
+    elif job.target.kind == "console" and job.target.location == "trl" and "output_dir" not in given:
+        args = (*args, f"--output_dir={RUN_DIR}/output")
+    return dataclasses.replace(job, args=args, params=params), spec
+
+
+def _with_fixed_text(spaces: Spaces, change: Callable[[Value], str]) -> Spaces:
+    changed = dict(spaces)
+    for name, space in spaces.items():
+        if isinstance(space, Fixed) and isinstance(space.value, str):
+            text = change(Value(0, name.lstrip("+"), "", space.value))
+            changed[name] = space if text == space.value else Fixed(text)
+    return changed

@@ -1,0 +1,356 @@
+"""A sweep's state, rebuilt from its events. The events are its only state: `resume` and all views start here.
+
+The sweep's loop keeps a `SweepState` up to date in the launcher. Other processes read theirs with `read_sweep`.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from hostler._core.errors import UsageError
+from hostler._core.job.values import to_json
+from hostler._core.protocol.endings import error_line
+from hostler._core.protocol.events import ErrorRecord, Event, Status, TrialEndedEvent
+from hostler._core.store.events import read_events
+from hostler._core.store.folder import Folder
+from hostler._core.store.layout import EARLIER_TRIALS
+from hostler._core.store.state import RunState, read_state, read_status, waiting_reason
+from hostler._core.sweep.points import Result, Seeds, Standing, costs, group_trials, interval_of_difference, is_beaten
+from hostler._core.sweep.spaces.data import decode
+
+Value = float | list[float] | None
+
+TrialRecord = dict[str, Any]
+"""One draw, as strict JSON. Old sweeps must resume: add to this format, never change it.
+
+`number`, `params` (see `data.encode`), and `drawn`: Optuna's internal number for each parameter.
+Where there are any: `texts`, the values as typed; `distributions`, those that a space function asked for;
+`dials`, the grid index; `user_attrs`, `trial_attrs` and `study_attrs`, which Optuna holds for a sampler;
+`enqueued`, the text that asked for the point; `outside`, true if the spaces do not hold it; `from`, the label and
+path of a trial of an earlier sweep. Under `--seeds`: `point`, its point's number; `seed`; and `finalist`.
+"""
+
+_ENDED = ("succeeded", "stopped", "pruned", "failed")
+
+
+@dataclass(frozen=True)
+class TrialHistory:
+    """What Optuna needs to know of a trial: its record, its reports and its result.
+
+    Any status that `Search.tell` does not take means that the trial is running or was interrupted.
+    """
+
+    record: TrialRecord
+    status: str = "running"
+    values: object = None
+    reports: Mapping[int, float] = field(default_factory=dict)
+
+    @property
+    def number(self) -> int:
+        return int(self.record["number"])
+
+    @property
+    def ended(self) -> bool:
+        return self.status in _ENDED
+
+    def usable_reports(self) -> dict[int, float]:
+        """Return the finite reported values by step, without negative steps."""
+        # JSON turns the steps into text.
+        pairs = ((int(step), score(value, 1)) for step, value in self.reports.items())
+        return {step: value[0] for step, value in pairs if step >= 0 and value}
+
+
+def params_of(record: TrialRecord) -> dict[str, Any]:
+    return dict(decode(record["params"]))
+
+
+def score(values: object, objectives: int) -> list[float] | None:
+    """Return one finite number for each objective, or None if the values are anything else."""
+    items: list[Any] = list(values) if isinstance(values, list | tuple) else [values]
+    if len(items) != objectives or any(isinstance(item, str | bytes) for item in items):
+        return None
+    try:
+        numbers = [float(item) for item in items]
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return numbers if all(map(math.isfinite, numbers)) else None
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One trial of a sweep. Its label is also the name of its run."""
+
+    label: str
+    status: str
+    params: dict[str, Any]
+    value: Value  # A list, where there are several objectives.
+    metrics: dict[str, Any] = field(default_factory=dict, compare=False)  # Their last values.
+    seed: int | None = None  # Under `--seeds`.
+
+    def to_json(self) -> dict[str, Any]:
+        found = {"label": self.label, "status": self.status, "params": to_json(self.params), "value": self.value}
+        return found | {"metrics": to_json(self.metrics)} | ({} if self.seed is None else {"seed": self.seed})
+
+
+@dataclass(frozen=True)
+class Point:
+    """One set of parameters, with the mean of its `n` scored trials and that mean's 95% interval."""
+
+    params: dict[str, Any]
+    mean: Value  # This and the interval's ends are lists, where there are several objectives.
+    low: Value
+    high: Value
+    n: int
+    labels: list[str]
+
+    def to_json(self) -> dict[str, Any]:
+        return {**vars(self), "params": to_json(self.params)}
+
+
+@dataclass
+class JournalEntry:
+    """What the journal says of one trial. `SweepState.take` updates it."""
+
+    record: TrialRecord
+    status: Status = "running"
+    has_ended: bool = False  # Its end is in the journal. Otherwise it runs again on a resume.
+    values: list[float] | None = None
+    error: ErrorRecord | None = None
+    reason: str | None = None
+    seconds: float | None = None
+    reports: dict[int, float] = field(default_factory=dict)
+    metrics: dict[str, Any] | None = None  # None where only the trial's own folder has them.
+    is_elsewhere: bool = False  # It ran in an earlier sweep's folder.
+
+    @property
+    def point(self) -> int:
+        return int(self.record["point" if "point" in self.record else "number"])
+
+    def end(self, event: TrialEndedEvent) -> None:
+        self.has_ended, self.status, self.values = True, event["status"], event["values"]
+        self.error, self.reason, self.seconds = event["error"], event["reason"], event["seconds"]
+        self.metrics = event.get("metrics")
+
+    def note(self) -> str:
+        """Return why the trial has no score, if it failed or was pruned."""
+        if self.status == "pruned" and self.reports:
+            step, value = max(self.reports.items())
+            return f"{value:.6g} at step {step}"
+        return error_line(self.error) if self.error else ""
+
+    def folder(self, sweep: Folder) -> Folder:
+        if not self.is_elsewhere:
+            return trial_folder(sweep, self.record["number"])
+        origin = self.record["from"]
+        return Folder(Path(os.path.normpath(sweep.path / origin["path"])), origin["label"])
+
+    def as_trial(self, sweep: Folder, values: list[float] | None = None) -> Trial:
+        """Return the trial as users see it. `values` take the place of its own."""
+        values = values or self.values
+        value = values[0] if values and len(values) == 1 else values
+        params, seed = params_of(self.record), self.record.get("seed")
+        return Trial(self.folder(sweep).name, self.status, params, value, dict(self.metrics or {}), seed)
+
+
+@dataclass
+class SweepState:
+    """A sweep's status and trials. Call `take` with each event, and then `settle`."""
+
+    folder: Folder
+    status: Status
+    directions: list[str]
+    seeds: Seeds = field(default_factory=Seeds)
+    entries: dict[int, JournalEntry] = field(default_factory=dict)
+    budget: dict[str, Any] = field(default_factory=dict)
+    error: ErrorRecord | None = None
+    reason: str | None = None
+    seconds: float = 0.0
+    pruning_metric: str | None = None  # The one that the result was found to follow.
+
+    @classmethod
+    def before_events(cls, folder: Folder) -> SweepState:
+        """Return the state that the sweep's `run.json` gives, with the trials of `--from`."""
+        record = folder.record()
+        search = record["search"]
+        state = cls(folder, "pending", search["directions"], Seeds(**search.get("seeds", {})), budget=record["budget"])
+        if search["method"].get("from_"):
+            try:
+                state.take_earlier(json.loads((folder.path / EARLIER_TRIALS).read_bytes()))
+            except (OSError, ValueError, KeyError, TypeError):
+                raise UsageError(f"{folder.path / EARLIER_TRIALS} is damaged or missing; restore it") from None
+        return state
+
+    def take_earlier(self, events: Sequence[Event]) -> None:
+        for event in events:
+            self.take(event)
+        for entry in self.entries.values():
+            entry.is_elsewhere = True
+
+    def take(self, event: Event) -> None:
+        if event["event"] == "budget":
+            if event["budget"].get("retry_rounds", 0) > self.budget.get("retry_rounds", 0):
+                self.entries |= {number: JournalEntry(self.entries[number].record) for number in self.to_retry()}
+            self.budget = event["budget"]
+        elif event["event"] == "pruning-metric":
+            self.pruning_metric = event["name"]
+        elif event["event"] == "trial-asked":
+            self.entries[event["record"]["number"]] = JournalEntry(event["record"])
+        elif event["event"] == "trial-report" and (entry := self.entries.get(event["number"])):
+            entry.reports[event["step"]] = event["value"]
+        elif event["event"] == "trial-ended" and (entry := self.entries.get(event["number"])):
+            entry.end(event)
+
+    def settle(self, run: RunState) -> None:
+        """Copy the sweep's status from its run state, and read those of unfinished trials from their folders."""
+        self.status, self.error, self.reason, self.seconds = run.status, run.error, run.reason, run.seconds
+        for number, entry in self.entries.items():
+            if not entry.has_ended:
+                entry.status = _unfinished_status(read_status(trial_folder(self.folder, number)), self.status)
+
+    def to_retry(self) -> list[int]:
+        """Return the failed trials, but for an earlier sweep's that are not points of this one."""
+        failed = (entry for entry in self.entries.values() if entry.has_ended and entry.status == "failed")
+        return [each.record["number"] for each in failed if not (each.is_elsewhere and each.record.get("outside"))]
+
+    @property
+    def has_results(self) -> bool:
+        own = (entry for entry in self.entries.values() if not entry.is_elsewhere)
+        return any(entry.has_ended and entry.status != "failed" for entry in own)
+
+    def folder_of(self, number: int) -> Folder:
+        return self.entries[number].folder(self.folder)
+
+    def trial(self, number: int) -> Trial:
+        return self.entries[number].as_trial(self.folder)
+
+    def trials(self) -> list[Trial]:
+        """Return all trials, each with its metrics."""
+        return [self._with_metrics(number, self.trial(number)) for number in self.entries]
+
+    def results(self) -> list[Result]:
+        """Return the result of each point in each stage, in the order of their first trials."""
+        return group_trials(self.entries.values(), self.seeds)
+
+    def histories(self) -> list[TrialHistory]:
+        """Return the points as the sampler and the pruner know them."""
+        searched = (result for result in self.results() if not result.is_final)
+        return [history_of(result) for result in searched]
+
+    def points(self) -> list[Result]:
+        """Return one result for each point, the best first. A finalist's is that of the final, once it has begun."""
+        by_point: dict[int, Result] = {}
+        for result in self.results():
+            if result.point not in by_point or result.scores or result.has_failure:
+                by_point[result.point] = result
+        return sorted(by_point.values(), key=lambda result: result.rank(self.directions))
+
+    def ranked(self) -> list[int]:
+        """Return the trials' numbers, those of the best point first, and those without a score last."""
+        counted = [number for result in self.points() for number in result.entries]
+        return [*counted, *sorted(self.entries.keys() - set(counted))]
+
+    def leaders(self, most: int | None = None) -> dict[int, Trial]:
+        """Return a trial of each of the best points by its number, with the point's mean for its value.
+
+        With several objectives, those are the points on the Pareto front.
+        """
+        chosen = self._front() if len(self.directions) > 1 else [each for each in self.points() if each.scores]
+        return dict(map(self._representative, chosen[:most]))
+
+    def best(self) -> Trial | None:
+        leaders = self.leaders(1) if len(self.directions) == 1 else {}
+        return next((self._with_metrics(number, trial) for number, trial in leaders.items()), None)
+
+    def pareto(self) -> list[Trial]:
+        return [self._with_metrics(*self._representative(result)) for result in self._front()]
+
+    def summary(self) -> dict[str, Any]:
+        best = self.best()
+        summary: dict[str, Any] = {
+            "name": self.folder.name,
+            "path": str(self.folder.path),
+            "status": self.status,
+            "trials": [trial.to_json() for trial in self.trials()],
+            "best": best.to_json() if best else None,
+            **({"waiting_for": waiting_reason(self.folder)} if self.status == "pending" else {}),
+        }
+        if len(self.directions) > 1:
+            summary["pareto"] = [trial.to_json() for trial in self.pareto()]
+        if self.seeds.count:
+            summary["points"] = [self.point(result).to_json() for result in self.points()]
+            lead = self.lead()
+            summary["best_is_ahead"] = lead and lead[0] > 0
+        return summary
+
+    def lead(self) -> tuple[float, float] | None:
+        """Return the 95% interval of how much better the best point is than the next, if both have all their seeds."""
+        complete = [result for result in self.points() if result.standing == Standing.COMPLETE][:2]
+        if len(complete) < 2 or len(self.directions) > 1:
+            return None
+        better, worse = complete
+        return interval_of_difference(*((better, worse) if self.directions[0] == "maximize" else (worse, better)))
+
+    def point(self, result: Result) -> Point:
+        means = result.means
+        ends = [interval or (None, None) for interval in result.intervals]
+        figures: list[Any] = [means, *map(list, zip(*ends, strict=True))] if means else [None] * 3
+        mean, low, high = (each[0] if each and len(each) == 1 else each for each in figures)
+        labels = [entry.folder(self.folder).name for entry in result.entries.values()]
+        return Point(params_of(result.first.record), mean, low, high, len(result.scores), labels)
+
+    def _front(self) -> list[Result]:
+        scored = [result for result in self.points() if result.scores]
+        front: list[tuple[Result, list[float]]] = []
+        # In this order, a point can be beaten only by one before it.
+        for result in scored:
+            own = costs(result.means or [], self.directions)
+            if result.standing == scored[0].standing and not is_beaten(own, (other for _, other in front)):
+                front.append((result, own))
+        return [result for result, _ in front]
+
+    def _representative(self, result: Result) -> tuple[int, Trial]:
+        number = next(iter(result.scores))
+        return number, self.entries[number].as_trial(self.folder, result.means)
+
+    def _with_metrics(self, number: int, trial: Trial) -> Trial:
+        if self.entries[number].metrics is not None or not (folder := self.folder_of(number)).exists():
+            return trial
+        return replace(trial, metrics=read_state(folder).metrics)
+
+
+def history_of(result: Result) -> TrialHistory:
+    """Return a point of the search as one Optuna trial. The pruner has followed its first seed."""
+    values = None if result.has_failure else result.means
+    return TrialHistory(result.first.record | {"number": result.point}, result.status, values, result.first.reports)
+
+
+def trial_folder(sweep: Folder, number: int) -> Folder:
+    return sweep.child(f"{number:04}")
+
+
+def has_any_trial_begun(sweep: Folder) -> bool:
+    """Tell whether the target of any trial has got its arguments, and so may have saved something."""
+    return any(event["event"] == "params" for trial in sweep.children() for event in read_events(trial.events))
+
+
+def read_sweep(folder: Folder) -> SweepState:
+    state, run = SweepState.before_events(folder), RunState(folder, read_status(folder))
+    for event in read_events(folder.events):
+        run.take(event)
+        state.take(event)
+    state.settle(run)
+    return state
+
+
+def _unfinished_status(own: Status, sweep: Status) -> Status:
+    if own == "running":
+        return own
+    if sweep in ("running", "pending"):
+        return "pending"
+    return "lost" if sweep == "lost" else "stopped"

@@ -1,0 +1,158 @@
+"""Find one trial's objective: in its result, in what it logs, or in what it prints."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from decimal import Decimal
+from typing import Any, Literal
+
+from hostler._core.supervisor.metrics import PRINTED_FORMS, Metrics, Source
+from hostler._core.sweep.pruning_metric import Curve
+from hostler._core.sweep.spaces import EarlyTerminate
+from hostler._core.sweep.spec import SweepSpec
+
+
+class Objective:
+    """Collects one trial's objective while it runs. `SweepLoop` calls it on the loop."""
+
+    def __init__(
+        self,
+        spec: SweepSpec,
+        on_value: Callable[[int, float], None],
+        earlier: Mapping[int, float] | None = None,
+        *,
+        may_follow: Literal["first", "only", "none"] = "first",
+    ) -> None:
+        """`on_value` gets each step and value of the metric that is followed; `earlier` are those before a resume.
+
+        If no option names that metric, `may_follow` says which logged one is taken for it: the first, one that is
+        logged alone, or none. While there is none, all are kept in `curves`.
+        """
+        self.curves: dict[str, list[tuple[int, float]]] = {}
+        self._may_follow = may_follow
+        self._names: Sequence[str] = spec.options.metric
+        self._count = len(spec.directions)
+        # W&B's iterations are logged values, whatever their steps.
+        self._counts_steps = isinstance(spec.options.pruner, EarlyTerminate)
+        self._on_value, self._reported = on_value, len(earlier or ())
+        self._best = (max if spec.directions[0] == "maximize" else min) if spec.options.score == "best" else None
+        self._best_earlier = self._best(earlier.values()) if self._best and earlier else None
+        self.last_printed: dict[str, float] = {}
+        self.is_from_result = False  # Known after `final`.
+        self.scrapers = spec.scrapers()
+        self._followed: str | None = self._names[0] if self._names else None
+        self._logged: dict[str, float] = {}
+        self._captured: dict[str, float] = {}
+        self._printed: dict[int, float] = {}
+        self._reporting: Source | None = None  # The source whose values the pruner gets.
+
+    def on_metrics(self, metrics: Metrics) -> None:
+        values = metrics.values
+        numbers = {name: value for name, value in values.items() if isinstance(value, int | float)}
+        if metrics.rank != 0:
+            return
+        if metrics.source == "captured":
+            self._captured |= {name: self._kept(self._captured.get(name), v) for name, v in numbers.items()}
+        else:
+            self._logged |= {name: self._kept(self._logged.get(name), v) for name, v in numbers.items()}
+            if self._followed is None and not self.scrapers:
+                self._choose_or_keep(metrics, numbers)
+        if self._followed in numbers:
+            self._report(metrics.source, metrics.step, numbers[self._followed])
+
+    def follow(self, name: str) -> Curve:
+        """Pass on this metric's values from now on, unless another's are. Return those that were kept so far."""
+        if self._followed is not None:
+            return ()
+        self._followed, kept, self.curves = name, self.curves.get(name, []), {}
+        self._reported += len(kept)
+        return kept
+
+    def on_printed(self, index: int, values: Sequence[float]) -> None:
+        for value in values:
+            self._printed[index] = self._kept(self._printed.get(index), value)
+        self.last_printed[self._names[index] if self._names else "value"] = values[-1]
+        if index == 0:
+            for value in values:
+                self._report("printed", None, value)
+
+    def final(self, result: Any, scores: Sequence[float | None]) -> tuple[list[float] | None, str | None]:
+        """Return the values; or None and why not, which is None too if the trial offered no objective at all."""
+        found: list[Any]
+        if self._names:
+            returned = result if isinstance(result, Mapping) else {}
+            seen_values = {name: self._last_value(index, name) for index, name in enumerate(self._names)}
+            if self._best and None not in seen_values.values():
+                returned = {}  # What is returned is most often the last value.
+            found = [returned.get(name, value) for name, value in seen_values.items()]
+            if missing := [
+                n for n, value in zip(self._names, found, strict=True) if value is None and n not in returned
+            ]:
+                seen = ", ".join([*returned, *self._logged, *self._captured][:12])
+                hint = f", but has {seen}" if seen else f"; {PRINTED_FORMS}"
+                return None, f'it neither logged nor printed "{missing[0]}"' + hint
+        elif self.scrapers:
+            if not self._printed:
+                return None, "no line of its output matched --metric-regex"
+            found = [self._printed[0]]
+        elif scores and None not in scores:
+            found, self.is_from_result = list(scores), True
+        elif result is None and len(self._logged) == 1:
+            found = list(self._logged.values())
+        elif result is None and not self._logged and len(self._captured) == 1:
+            found = list(self._captured.values())
+        else:
+            return None, None
+        if len(found) != self._count:
+            return None, f"it gave {len(found)} values for {self._count}; --directions min,max declares two objectives"
+        if self._best_earlier is not None and not self.is_from_result and isinstance(found[0], int | float):
+            found = [self._kept(self._best_earlier, found[0])]
+        if bad := [value for value in found if not (isinstance(value, int | float) and math.isfinite(value))]:
+            return None, f"its objective is {'not finite' if bad[0] is None else bad[0]}, and so no score"
+        return [float(value) for value in found], None
+
+    def _kept(self, old: float | None, new: float) -> float:
+        """Return which of a metric's values counts: the newer, or under `--score best` the better finite one."""
+        if self._best is None or old is None or not math.isfinite(old):
+            return new
+        return self._best(old, new) if math.isfinite(new) else old
+
+    def _choose_or_keep(self, metrics: Metrics, numbers: Mapping[str, float]) -> None:
+        # A name that is logged alone, with no value yet, announces itself as the one to follow.
+        if list(metrics.values.values()) == [None]:
+            self.follow(next(iter(metrics.values)))
+        elif numbers and (self._may_follow == "first" or (self._may_follow == "only" and len(self._logged) == 1)):
+            self.follow(next(iter(numbers)))
+        else:
+            for name, value in numbers.items():
+                if math.isfinite(value):
+                    curve = self.curves.setdefault(name, [])
+                    curve.append((self._reported + len(curve) if metrics.step is None else metrics.step, value))
+
+    def _last_value(self, index: int, name: str) -> float | None:
+        """Return what was logged, else printed, else captured. A printed value yields to its own exact form."""
+        printed, captured = self._printed.get(index), self._captured.get(name)
+        if name in self._logged:
+            return self._logged[name]
+        if printed is None or (captured is not None and _rounds_to(captured, printed)):
+            return captured
+        return printed
+
+    def _report(self, source: Source, step: int | None, value: float) -> None:
+        """Pass a value to the pruner. Only one source is heard, since each counts steps in its own way."""
+        if self._reporting is None or source == "logged" or (source, self._reporting) == ("captured", "printed"):
+            self._reporting = source
+        if source != self._reporting:
+            return
+        self._reported += 1
+        if self._count == 1 and math.isfinite(value):
+            self._on_value(self._reported - 1 if step is None or self._counts_steps else step, value)
+
+
+def _rounds_to(exact: float, printed: float) -> bool:
+    if not (math.isfinite(exact) and math.isfinite(printed)):
+        return False
+    last_digit = Decimal(repr(printed)).normalize().as_tuple().exponent
+    assert isinstance(last_digit, int)
+    return abs(exact - printed) <= 0.5000001 * 10.0 ** min(last_digit, 0)

@@ -1,0 +1,171 @@
+"""Translate between search spaces and Optuna's distributions.
+
+Optuna samples uniformly. A space with another shape is searched by its quantile, and so has two
+distributions: the one that a sampler searches, and the one that a reader of the study is shown.
+"""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import math
+from statistics import NormalDist
+from typing import Any
+
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.trial import Trial
+
+from hostler._core.sweep.spaces.keys import is_same
+from hostler._core.sweep.spaces.kinds import Choice, Fixed, Interval, Shaped, Steps, Swept, exact
+
+# A normal's quantile function is infinite at 0 and 1.
+QUANTILES = FloatDistribution(1e-9, 1 - 1e-9)
+
+
+def searched(space: Swept) -> BaseDistribution:
+    """Return the distribution from which the sampler draws for this space."""
+    match space:
+        case Shaped("uniform" | "log_uniform" as shape, low, high):
+            return FloatDistribution(low, high, log=shape == "log_uniform")
+        case Shaped() | Choice(weights=tuple()):
+            return QUANTILES
+        case Steps() if _too_fine(space):
+            return IntDistribution(0, space.count - 1)
+        case Interval(step=step) if step and (steps := space.steps()):
+            return searched(steps)
+    return shown(space)
+
+
+def shown(space: Swept) -> BaseDistribution:
+    """Return the distribution that describes this space's real values."""
+    match space:
+        case Choice(options):
+            return CategoricalDistribution(_labels(options))
+        case Steps(_, step, count):
+            low, high = sorted((space.at(0), space.at(count - 1)))
+            if isinstance(low, int):
+                return IntDistribution(low, int(high), step=int(abs(step)))
+            return FloatDistribution(low, high, step=None if _too_fine(space) else abs(step))
+        case Interval(low, high, _, log):
+            if log and space.is_integer:
+                return IntDistribution(int(low), int(high), log=True)
+            steps = space.steps()
+            return shown(steps) if steps else FloatDistribution(low, high, log=log)
+        case Shaped(shape, a, b):
+            ends = [a, b] if shape.endswith("uniform") else [QUANTILES.low, QUANTILES.high]
+            values = [_shaped(space, end) for end in ends] + (ends if shape == "uniform" else [])
+            return FloatDistribution(min(values), max(values), log="log" in shape and min(values) > 0)
+
+
+def suggest(trial: Trial, name: str, distribution: BaseDistribution) -> float:
+    """Have the sampler draw one parameter, and return Optuna's internal number for it."""
+    if isinstance(distribution, CategoricalDistribution):
+        return distribution.to_internal_repr(trial.suggest_categorical(name, distribution.choices))
+    if isinstance(distribution, IntDistribution):
+        return trial.suggest_int(
+            name, distribution.low, distribution.high, step=distribution.step, log=distribution.log
+        )
+    assert isinstance(distribution, FloatDistribution)
+    return trial.suggest_float(name, distribution.low, distribution.high, step=distribution.step, log=distribution.log)
+
+
+def locate(space: Swept, given: Fixed) -> tuple[float, Fixed] | None:
+    """Undo `pick`: return the number for a value, and the value as the space has it. None if it is not in the space."""
+    if isinstance(space, Choice):
+        equal = [index for index, option in enumerate(space.options) if is_same(option.value, given)]
+        if not equal:
+            return None
+        index = next((index for index in equal if space.options[index].text == given.text), equal[0])
+        if space.weights is None:
+            return index, space.options[index]
+        middle = (sum(space.weights[:index]) + space.weights[index] / 2) / sum(space.weights)
+        return min(max(middle, QUANTILES.low), QUANTILES.high), space.options[index]
+    if type(given.value) not in (int, float) or not abs(given.value) < 1e305:
+        return None
+    distribution = searched(space)
+    assert isinstance(distribution, FloatDistribution | IntDistribution)
+    drawn = min(max(_unpick(space, given.value), distribution.low), distribution.high)
+    picked = pick(space, drawn)
+    if not math.isclose(picked.value, given.value, rel_tol=1e-9):
+        return None
+    is_rounded = isinstance(picked.value, int) or (isinstance(space, Shaped) and space.q)
+    return drawn, picked if is_rounded or not isinstance(space, Shaped) else Fixed(float(given.value))
+
+
+def _unpick(space: Steps | Interval | Shaped, value: float) -> float:
+    match space:
+        case Steps(start, step, count) if _too_fine(space):
+            index = round((exact(value) - exact(start)) / exact(step))
+            return index if step > 0 else count - 1 - index
+        case Interval() if steps := space.steps():
+            return _unpick(steps, value)
+        case Shaped("beta", a, b):
+            from scipy.special import betainc
+
+            return float(betainc(a, b, min(max(value, 0), 1)))
+        case Shaped("normal", a, b):
+            return NormalDist(a, b).cdf(value)
+        case Shaped("log_normal", a, b):
+            return NormalDist(a, b).cdf(math.log(value)) if value > 0 else 0
+    return float(value)
+
+
+def pick(space: Swept, drawn: float) -> Fixed:
+    """Return the value that a number drawn from `searched(space)` stands for."""
+    match space:
+        case Choice(options):
+            return options[option_index(space, drawn)]
+        case Steps(_, step, count) if _too_fine(space):
+            return Fixed(space.at(int(drawn) if step > 0 else count - 1 - int(drawn)))
+        case Steps(start, step):
+            return Fixed(space.at(round((exact(drawn) - exact(start)) / exact(step))))
+        case Interval():
+            steps = space.steps()
+            return pick(steps, drawn) if steps else Fixed(drawn)
+        case Shaped():
+            return Fixed(_shaped(space, drawn))
+
+
+def option_index(choice: Choice, drawn: float) -> int:
+    if choice.weights is None:
+        return int(drawn)
+    totals = list(itertools.accumulate(choice.weights))
+    return bisect.bisect_right(totals, drawn * totals[-1])
+
+
+def _too_fine(steps: Steps) -> bool:
+    """Say whether Optuna's float arithmetic would lose or refuse some steps. Those are searched by index."""
+    last = steps.at(steps.count - 1)
+    if isinstance(last, int):
+        return False
+    rounded = exact(last) != exact(steps.start) + (steps.count - 1) * exact(steps.step)
+    return rounded or max(abs(steps.start), abs(last)) > 1e6 * abs(steps.step)
+
+
+def _shaped(space: Shaped, drawn: float) -> float:
+    value = drawn
+    if space.shape == "beta":
+        from scipy.special import betaincinv
+
+        value = float(betaincinv(space.a, space.b, drawn))
+    elif space.shape.endswith("normal"):
+        value = NormalDist(space.a, space.b).inv_cdf(drawn)
+        if space.shape == "log_normal":
+            value = math.exp(value)
+    if space.q is None:
+        return value
+    rounded = round(exact(value) / exact(space.q)) * exact(space.q)
+    return int(rounded) if isinstance(space.q, int) else float(rounded)
+
+
+def _labels(options: tuple[Fixed, ...]) -> list[Any]:
+    """Return the values if Optuna can hold them and tell them apart, which it cannot with 1 and True."""
+    values = [option.value for option in options]
+    if all(map(_storable, values)) and len(set(values)) == len(values):
+        return values
+    texts = [option.text or repr(option.value) for option in options]
+    return texts if len(set(texts)) == len(texts) else [f"{text} #{n}" for n, text in enumerate(texts)]
+
+
+def _storable(value: Any) -> bool:
+    return value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value))

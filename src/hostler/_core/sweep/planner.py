@@ -1,0 +1,147 @@
+"""Which trials a sweep runs for its points, and when. It is a state machine without I/O, which `SweepLoop` drives."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Iterable
+
+from hostler._core.protocol.events import TrialEndedEvent
+from hostler._core.sweep.journal import JournalEntry, SweepState, TrialRecord
+from hostler._core.sweep.points import Result, Standing, costs, is_beaten
+
+
+class Planner:
+    """Turns drawn points into trials, one for each seed, and ended trials into the results of points.
+
+    It keeps only what can still matter: results with trials to come, and the best.
+    """
+
+    def __init__(self, state: SweepState, prunes: bool, keep_best: int | None = None) -> None:
+        self._seeds, self._directions, self._prunes, self._keep_best = state.seeds, state.directions, prunes, keep_best
+        self._next_number = max(state.entries, default=-1) + 1
+        self._open: dict[tuple[int, bool], Result] = {}
+        self._result_of: dict[int, Result] = {}  # By the number of each trial that has not ended.
+        self._leaders: list[Result] = []  # Ended results, the best first.
+        self._candidates: list[Result] = []  # For the final, likewise.
+        self._finalists: set[int] = set()
+        self._beaten: list[Result] = []
+        self.points_drawn = 0  # By this sweep, and not by an earlier one.
+        self._trials_added = sum(not entry.is_elsewhere for entry in state.entries.values())
+        for result in state.results():
+            self.points_drawn += not result.is_final and "from" not in result.first.record
+            self._begin(result)
+            self._result_of |= {number: result for number, entry in result.entries.items() if not entry.has_ended}
+            self._close_if_ended(result)
+
+    @property
+    def best(self) -> Result | None:
+        return self._leaders[0] if self._leaders else None
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether every point so far has its result."""
+        return not self._open
+
+    def trials_in_all(self, points: int) -> int:
+        """Return how many trials this sweep comes to with so many points of its own, if no more are pruned."""
+        undrawn = max(points - self.points_drawn, 0)
+        count = self._trials_added + undrawn * len(self._seeds.of_stage(False))
+        count += sum(len(result.missing_seeds) for result in self._open.values())
+        unknown = undrawn + sum(not result.is_final for result in self._open.values())
+        known = sum(each.point not in self._finalists for each in self._candidates)
+        return count + min(known + unknown, self._seeds.finalists or 0) * (self._seeds.count or 0)
+
+    def unfinished(self) -> list[JournalEntry]:
+        return [result.entries[number] for number, result in sorted(self._result_of.items())]
+
+    def is_searching(self, number: int) -> bool:
+        """Tell whether the pruner follows a trial. It follows only a point's first seed, and no finalist."""
+        result = self._result_of[number]
+        return not result.is_final and number == next(iter(result.entries))
+
+    def add_point(self, point: TrialRecord) -> list[JournalEntry]:
+        """Return the new trials of a point that has just been drawn."""
+        self.points_drawn += 1
+        return self._add_trials(self._begin(Result(point["number"], False, self._seeds)), point)
+
+    def missing_trials(self) -> list[JournalEntry]:
+        """Return new trials for the seeds that are due and have none, as after a first seed that was not pruned."""
+        return [entry for result in self._open.values() for entry in self._add_trials(result, result.first.record)]
+
+    def final_trials(self) -> list[JournalEntry]:
+        """When the search has ended: return the new trials of those finalists that have none yet."""
+        chosen = [each for each in self._candidates if each.point not in self._finalists]
+        results = [(self._begin(Result(each.point, True, self._seeds)), each.first.record) for each in chosen]
+        return [entry for result, record in results for entry in self._add_trials(result, record)]
+
+    def end_trial(self, ending: TrialEndedEvent) -> Result | None:
+        """Return the trial's result if that has now ended."""
+        result = self._result_of.pop(ending["number"])
+        result.entries[ending["number"]].end(ending)
+        return result if self._close_if_ended(result) else None
+
+    def take_beaten(self) -> list[JournalEntry]:
+        """Return the trials that `--keep-best` has no more use for, each only once."""
+        beaten, self._beaten = self._beaten, []
+        return [entry for result in beaten for entry in result.entries.values() if not entry.is_elsewhere]
+
+    def _begin(self, result: Result) -> Result:
+        self._open[result.point, result.is_final] = result
+        if result.is_final:
+            self._finalists.add(result.point)
+        return result
+
+    def _add_trials(self, result: Result, point: TrialRecord) -> list[JournalEntry]:
+        seeds = result.missing_seeds
+        if self._prunes and not result.is_final and not (result.entries and result.first.has_ended):
+            seeds = [] if result.entries else seeds[:1]
+        added = []
+        for seed in seeds:
+            record = {**point, "number": self._next_number}
+            if seed is not None:
+                record |= {"point": result.point, "seed": seed} | ({"finalist": True} if result.is_final else {})
+                record.pop("from", None)
+            added.append(JournalEntry(record))
+            result.entries[self._next_number], self._result_of[self._next_number] = added[-1], result
+            self._next_number += 1
+            self._trials_added += 1
+        return added
+
+    def _close_if_ended(self, result: Result) -> bool:
+        if not result.has_ended:
+            return False
+        del self._open[result.point, result.is_final]
+        if result.standing == Standing.SEARCH_ONLY:
+            self._candidates = _distinct(self._ranked_in(self._candidates, result))[: self._seeds.finalists]
+        if result.scores:
+            self._leaders = self._ranked_in(self._leaders, result)
+            self._drop_followers()
+        elif self._keep_best and result.status != "succeeded":  # One that cannot be ranked is not known to be worse.
+            self._beaten.append(result)
+        return True
+
+    def _ranked_in(self, results: list[Result], new: Result) -> list[Result]:
+        bisect.insort(results, new, key=lambda result: result.rank(self._directions))
+        return results
+
+    def _drop_followers(self) -> None:
+        most = self._keep_best or 1
+        if self._leaders[:most][-1].standing != Standing.COMPLETE:
+            most += self._seeds.finalists or 0  # If finalists fail, the next points of the search are the best.
+        kept = self._leaders[:most]
+        for result in self._leaders[len(kept) :]:
+            others = (costs(each.means or [], self._directions) for each in kept)
+            own = costs(result.means or [], self._directions)
+            if self._keep_best and len(own) > 1 and not is_beaten(own, others):
+                kept.append(result)  # It is on the Pareto front.
+            elif self._keep_best:
+                self._beaten.append(result)
+        self._leaders = kept
+
+
+def _distinct(results: Iterable[Result]) -> list[Result]:
+    """Leave out repeats of a point, which a sweep without seeds may have run."""
+    first: dict[str, Result] = {}
+    for result in results:
+        first.setdefault(repr(result.first.record["params"]), result)
+    return list(first.values())

@@ -1,0 +1,145 @@
+"""A sweep's points: the trials that share their parameters, and what they add up to. Nothing here does I/O.
+
+Without `--seeds` a point is one trial. With `--finalists` it has a result in the search, and perhaps one in the final.
+"""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import TYPE_CHECKING
+
+from hostler._core.sweep.intervals import interval_of_mean
+
+if TYPE_CHECKING:
+    from hostler._core.sweep.journal import JournalEntry
+
+_SEED_LIMIT = 2**32
+
+
+@dataclass(frozen=True)
+class Seeds:
+    """The seeds that a sweep runs its points with. Without a count, its trials get none of their own."""
+
+    count: int | None = None
+    finalists: int | None = None
+    first: int = 0
+
+    def of_stage(self, is_final: bool) -> list[int | None]:
+        if self.count is None:
+            return [None]
+        offsets = range(1, self.count + 1) if is_final else range(1 if self.finalists else self.count)
+        return [(self.first + offset) % _SEED_LIMIT for offset in offsets]
+
+    def trials_for(self, points: int) -> int:
+        """Return how many trials so many points come to, if none is pruned."""
+        return points * len(self.of_stage(False)) + min(self.finalists or 0, points) * (self.count or 0)
+
+
+class Standing(IntEnum):
+    """Results are ranked by this first, and by their means within it."""
+
+    COMPLETE = 0
+    UNFINISHED = 1  # Some seeds are still to come.
+    SEARCH_ONLY = 2  # The one seed that the search gave it, in a sweep with finalists.
+    PARTLY_FAILED = 3
+    UNSCORED = 4
+
+
+@dataclass
+class Result:
+    """The trials of one point in one stage, by their numbers."""
+
+    point: int
+    is_final: bool
+    seeds: Seeds
+    entries: dict[int, JournalEntry] = field(default_factory=dict)
+
+    @property
+    def first(self) -> JournalEntry:
+        return next(iter(self.entries.values()))
+
+    @property
+    def is_pruned(self) -> bool:
+        return any(entry.status == "pruned" for entry in self.entries.values())
+
+    @property
+    def has_failure(self) -> bool:
+        return any(entry.status == "failed" for entry in self.entries.values())
+
+    @property
+    def missing_seeds(self) -> list[int | None]:
+        wanted, given = self.seeds.of_stage(self.is_final), {each.record.get("seed") for each in self.entries.values()}
+        return [] if self.is_pruned or len(self.entries) >= len(wanted) else [s for s in wanted if s not in given]
+
+    @property
+    def has_ended(self) -> bool:
+        return not self.missing_seeds and all(entry.has_ended for entry in self.entries.values())
+
+    @property
+    def status(self) -> str:
+        """The point's status for the sampler."""
+        if not self.has_ended:
+            return "running"
+        return "pruned" if self.is_pruned else "failed" if self.has_failure else "succeeded"
+
+    @property
+    def scores(self) -> dict[int, list[float]]:
+        return {number: entry.values for number, entry in self.entries.items() if entry.values}
+
+    @property
+    def means(self) -> list[float] | None:
+        """The mean of each objective."""
+        scores = list(self.scores.values())
+        return (
+            [statistics.mean(column) for column in zip(*scores, strict=True)]
+            if scores[1:]
+            else next(iter(scores), None)
+        )
+
+    @property
+    def intervals(self) -> list[tuple[float, float] | None]:
+        return [interval_of_mean(column) for column in zip(*self.scores.values(), strict=True)]
+
+    @property
+    def standing(self) -> Standing:
+        if not self.scores:
+            return Standing.UNSCORED
+        if any(entry.has_ended and not entry.values for entry in self.entries.values()):
+            return Standing.PARTLY_FAILED
+        if self.seeds.finalists and not self.is_final:
+            return Standing.SEARCH_ONLY
+        return Standing.COMPLETE if self.has_ended else Standing.UNFINISHED
+
+    def rank(self, directions: Sequence[str]) -> tuple[Standing, list[float], int]:
+        """Return what results are sorted by, the best first."""
+        return self.standing, costs(self.means or [], directions), self.point
+
+
+def group_trials(entries: Iterable[JournalEntry], seeds: Seeds) -> list[Result]:
+    results: dict[tuple[int, bool], Result] = {}
+    for entry in entries:
+        key = entry.point, bool(entry.record.get("finalist"))
+        results.setdefault(key, Result(*key, seeds)).entries[entry.record["number"]] = entry
+    return list(results.values())
+
+
+def interval_of_difference(one: Result, other: Result) -> tuple[float, float] | None:
+    """Return the interval of the first objective's difference, seed by seed, which cancels what a seed does to both."""
+    ours, theirs = (
+        {entry.record.get("seed"): entry.values[0] for entry in each.entries.values() if entry.values}
+        for each in (one, other)
+    )
+    return interval_of_mean([value - theirs[seed] for seed, value in ours.items() if seed in theirs])
+
+
+def costs(values: Sequence[float], directions: Sequence[str]) -> list[float]:
+    """Return the values with the maximised ones negated, so that lower is always better."""
+    return [float(-v if direction == "maximize" else v) for v, direction in zip(values, directions, strict=False)]
+
+
+def is_beaten(own: Sequence[float], others: Iterable[Sequence[float]]) -> bool:
+    """Tell whether any of the other costs is as low in every objective, and lower in one."""
+    return any(other != own and all(map(float.__le__, other, own)) for other in others)

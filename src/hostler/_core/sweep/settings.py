@@ -1,0 +1,89 @@
+"""The options of a sweep, beyond those of its trials. It is light, since `hostler sweep --help` is built from it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from hostler._core.errors import UsageError
+from hostler._core.options.durations import parse_duration
+from hostler._core.options.fields import names, one_of, option, positive_number, switch, text, whole_number
+
+_SAMPLERS = ("random", "grid", "tpe", "qmc", "cmaes", "gp")
+_PRUNERS = ("auto", "median", "halving", "hyperband", "none")
+_STYLES = ("flags", "switches", "negatable", "hydra", "yaml")
+_SCORES = ("last", "best")
+_DIRECTIONS = {"min": "minimize", "max": "maximize", "minimize": "minimize", "maximize": "maximize"}
+
+
+def _name_or_object(value: Any) -> Any:
+    return value
+
+
+def _directions(value: Any) -> list[str]:
+    return [_DIRECTIONS[one_of(_DIRECTIONS)(word)] for word in names(value)]
+
+
+def _points(value: Any) -> list[str]:
+    """Return a point as text, also if it was given as a mapping."""
+    from hostler._core.job.values import flatten
+    from hostler._core.sweep.spaces import script_arguments
+    from hostler._core.sweep.spaces.command_line import parse_point
+    from hostler._core.sweep.spaces.data import plain
+
+    if isinstance(value, Mapping):
+        value = " ".join(script_arguments(dict(flatten(plain(value))), style="hydra"))
+    parse_point(str(value))
+    return [str(value)]
+
+
+def _gpu_share(value: Any) -> float:
+    share = 0.0 if str(value).strip() in ("0", "0.0") else float(positive_number(4096)(value))
+    if share > 1 and not share.is_integer():
+        raise UsageError(f'"{value}": above 1, give a whole number of GPUs')
+    if 0 < share < 0.01:
+        raise UsageError(f'"{value}": the least share is 0.01')
+    return share
+
+
+@dataclass(frozen=True)
+class SweepLimits:
+    """The options of a sweep that `resume` may change."""
+
+    help_group = "trials"
+
+    trials: int | None = option(None, whole_number(0), "N", "how many trials, or points under --seeds")
+    trial_time_limit: float | None = option(None, parse_duration, "T", "stop a trial after T; it keeps its last metric")
+    parallel: int | None = option(None, whole_number(1, 4096), "N", "trials at a time; else one per GPU", "-j")
+    gpus_per_trial: float | None = option(None, _gpu_share, "X", "0.25 packs four on a GPU; 2 gives each two")
+    storage: str | None = option(None, text, "URL", "mirror the study there, for optuna-dashboard")
+    enqueue: tuple[str, ...] = option((), _points, "POINT", "try this point first, as in 'lr=0.01 opt=adam'")
+    keep_best: int | None = option(None, whole_number(1), "K", "delete the checkpoints of all but the K best")
+    retry_rounds: int = 0  # Counts `resume --retry-failed`. The journal reopens the failed trials when it goes up.
+
+
+@dataclass(frozen=True)
+class SearchOptions:
+    """The options of a sweep that are fixed once it has started."""
+
+    help_group = "the search"
+
+    sampler: Any = option(None, _name_or_object, "NAME", ", ".join(_SAMPLERS), choices=_SAMPLERS)
+    pruner: Any = option(None, _name_or_object, "NAME", ", ".join(_PRUNERS), choices=_PRUNERS)
+    pruner_warmup: int = option(0, whole_number(0), "STEPS", "prune no trial before this step")
+    metric: tuple[str, ...] = option((), names, "NAME", "the objective, logged or printed; else the result")
+    metric_regex: str | None = option(None, text, "REGEX", "read the objective from the output with this")
+    maximize: bool = switch(False, "higher is better")
+    directions: tuple[str, ...] = option((), _directions, "LIST", "min or max for each of several objectives")
+    score: str | None = option(None, one_of(_SCORES), "WHICH", "the metric's last value, or its best", choices=_SCORES)
+    seeds: int | None = option(None, whole_number(1, 1000), "N", "run each point with N seeds, and rank by the mean")
+    finalists: int | None = option(None, whole_number(1, 1000), "K", "search with one seed; give the K best --seeds")
+    from_: str | None = option(None, text, "SWEEP", "start from that sweep's results, and repeat none of them")
+    pass_as: str | None = option(
+        None,
+        one_of(_STYLES),
+        "STYLE",
+        "how a script gets them: flags, switches, negatable, hydra or yaml",
+        choices=_STYLES,
+    )

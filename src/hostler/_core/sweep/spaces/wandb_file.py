@@ -1,0 +1,194 @@
+"""Read a W&B sweep file."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from hostler._core.errors import UsageError, did_you_mean, naming
+from hostler._core.options.documents import read_document, read_text
+from hostler._core.sweep.spaces.kinds import Spaces, check_spaces
+from hostler._core.sweep.spaces.limits import brief
+from hostler._core.sweep.spaces.wandb_command import DEFAULT_COMMAND, check_command
+from hostler._core.sweep.spaces.wandb_parameters import check_keys, number, read_parameters, whole_number
+
+_KEYS = ("program", "command", "method", "metric", "parameters", "run_cap", "early_terminate")
+# Keys of W&B's schema that change nothing about the search.
+_LABELS = ("name", "description", "project", "entity", "apiVersion", "kind", "controller")
+_OF_LAUNCH = ("job", "scheduler", "image_uri")
+_YAML_1_1_BOOLEANS = ("yes", "no", "on", "off")
+_SAMPLERS = {"grid": "grid", "random": "random", "bayes": "tpe"}
+_MAX_CHECKS = 100
+
+
+@dataclass(frozen=True)
+class EarlyTerminate:
+    """W&B's Hyperband. Its fields are JSON, and `EarlyTerminate(**stored)` reads them back."""
+
+    min_iter: int | None = None
+    max_iter: int | None = None
+    s: int | None = None
+    eta: float = 3
+    strict: bool = False
+
+    def __post_init__(self) -> None:
+        if (self.min_iter is None) == (self.max_iter is None):
+            raise UsageError("give either min_iter, or max_iter and s")
+        if (self.s is None) != (self.max_iter is None):
+            raise UsageError("max_iter and s go together; give both, or min_iter alone")
+        if not 1 < self.eta <= 1000:
+            raise UsageError(f"eta is {self.eta}; it must be above 1, and at most 1000")
+        if not self.checks():
+            raise UsageError("no iteration would be checked; raise max_iter or lower eta")
+
+    def checks(self) -> frozenset[int]:
+        """Return the counts of logged values at which a trial is compared with the others."""
+        if self.max_iter is not None:
+            powers = range(1, min(self.s or 0, _MAX_CHECKS) + 1)
+            counts = [self.max_iter / self.eta**power for power in powers]
+        else:
+            counts = [(self.min_iter or 0) * self.eta**power for power in range(_MAX_CHECKS)]
+        return frozenset(int(count) for count in counts if 1 <= count < 2**63)
+
+
+@dataclass(frozen=True)
+class SweepFile:
+    spaces: Spaces
+    method: str | None = None
+    metric: str | None = None
+    goal: str = "minimize"
+    target: float | None = None
+    run_cap: int | None = None
+    early_terminate: EarlyTerminate | None = None
+    program: str | None = None
+    command: tuple[str, ...] = DEFAULT_COMMAND
+    variables: Mapping[str, str] = field(default_factory=dict)  # By which the trials' runs reach the file's project.
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def sampler(self) -> str | None:
+        """The name of the sampler that does the file's method."""
+        return _SAMPLERS[self.method] if self.method else None
+
+
+def read_sweep_file(path: Path) -> SweepFile:
+    document = read_document(path)
+    with naming(path):
+        if key := next((key for key in _OF_LAUNCH if key in document), None):
+            raise UsageError(f'the key "{key}" is for W&B Launch, which Hostler does not use; name a `program` instead')
+        check_keys(document, (*_KEYS, *_LABELS))
+        spaces = read_parameters(document.get("parameters"))
+        check_spaces(spaces)
+        with naming("metric"):
+            metric, goal, target = _metric(document.get("metric"))
+        with naming("early_terminate"):
+            early_terminate = _early_terminate(document.get("early_terminate"))
+            if early_terminate and metric is None:
+                raise UsageError("there is no metric to compare; add `metric: {name: val_loss}`")
+        with naming("command"):
+            command = _command(document.get("command"))
+        return SweepFile(
+            spaces=spaces,
+            method=_one_of(document.get("method"), "method", _SAMPLERS),
+            metric=metric,
+            goal=goal,
+            target=target,
+            run_cap=_count(document, "run_cap"),
+            early_terminate=early_terminate,
+            program=_text(document.get("program"), "program"),
+            command=command,
+            variables={
+                f"WANDB_{key.upper()}": str(document[key]) for key in ("project", "entity") if document.get(key)
+            },
+            warnings=tuple(_boolean_warnings(path)),
+        )
+
+
+def _boolean_warnings(path: Path) -> Iterator[str]:
+    """W&B reads its files as YAML 1.1, where a bare `yes` is true. Here it is text, as YAML 1.2 has it."""
+    from ruamel.yaml import YAML
+    from ruamel.yaml.nodes import MappingNode, ScalarNode, SequenceNode
+
+    def scalars(node: Any) -> Iterator[ScalarNode]:
+        if isinstance(node, ScalarNode):
+            yield node
+        elif isinstance(node, SequenceNode | MappingNode):
+            for item in node.value:
+                yield from scalars(item[1] if isinstance(node, MappingNode) else item)
+
+    if path.suffix.lower() not in (".yaml", ".yml") or not path.is_file():
+        return
+    top = YAML(typ="safe", pure=True).compose(read_text(path).expandtabs(8))
+    parameters = next((value for key, value in top.value if key.value == "parameters"), None)
+    lines = {
+        node.start_mark.line + 1: node.value
+        for node in reversed(list(scalars(parameters)))
+        if not node.style and node.value.lower() in _YAML_1_1_BOOLEANS
+    }
+    for line, word in sorted(lines.items()):
+        meant = "true" if word.lower() in ("yes", "on") else "false"
+        yield f"{path}, line {line}: {word} is text here, and a boolean to W&B: write {meant}, or quote it"
+
+
+def _metric(entry: object) -> tuple[str | None, str, float | None]:
+    if not isinstance(entry, dict):
+        return _text(entry, "name"), "minimize", None
+    check_keys(entry, ("name", "goal", "target"))
+    if entry.get("name") is None:
+        raise UsageError("name is missing; add it")
+    goal = _one_of(entry.get("goal"), "goal", ("minimize", "maximize")) or "minimize"
+    target = None if entry.get("target") is None else number(entry["target"], "target")
+    return _text(entry["name"], "name"), goal, target
+
+
+def _early_terminate(entry: object) -> EarlyTerminate | None:
+    if entry is None:
+        return None
+    if not isinstance(entry, dict):
+        raise UsageError("expected keys, such as `{type: hyperband, min_iter: 3}`")
+    check_keys(entry, ("type", "min_iter", "max_iter", "s", "eta", "strict"))
+    _one_of(entry.get("type"), "type", ["hyperband"])
+    strict = entry.get("strict", False)
+    if not isinstance(strict, bool):
+        raise UsageError(f"strict is {brief(repr(strict))}; write true or false")
+    eta = number(entry.get("eta", 3), "eta")
+    return EarlyTerminate(_count(entry, "min_iter"), _count(entry, "max_iter"), _count(entry, "s"), eta, strict)
+
+
+def _command(entry: object) -> tuple[str, ...]:
+    if entry is None:
+        return DEFAULT_COMMAND
+    if not isinstance(entry, list) or not entry or any(isinstance(argument, list | dict) for argument in entry):
+        raise UsageError("expected a list with one argument in each item; quote an argument that holds `: `")
+    command = tuple(map(str, entry))
+    check_command(command)
+    return command
+
+
+def _count(entry: dict[str, Any], key: str) -> int | None:
+    if entry.get(key) is None:
+        return None
+    count = whole_number(entry[key], key)
+    if not 1 <= count <= 10**8:
+        raise UsageError(f"{key} is {brief(count)}; it must be from 1 to 100,000,000")
+    return count
+
+
+def _text(given: object, key: str) -> str | None:
+    if given is None:
+        return None
+    if not isinstance(given, str) or not given.strip():
+        raise UsageError(f"{key} is {brief(repr(given))}; it must be text")
+    return given.strip()
+
+
+def _one_of(given: object, key: str, known: Collection[str]) -> str | None:
+    if given is None:
+        return None
+    name = str(given).strip().lower()
+    if name not in known:
+        hint = did_you_mean(name, known) or f"; use {' or '.join(known)}"
+        raise UsageError(f'the {key} "{brief(given)}" is not supported{hint}')
+    return name

@@ -1,0 +1,1 @@
+"""`--track`: copying a run's events to MLflow."""

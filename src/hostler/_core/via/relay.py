@@ -1,0 +1,176 @@
+"""The `Scheduler` of `--via`: it starts the launcher on a host, and keeps this machine's folder up to date."""
+
+from __future__ import annotations
+
+import dataclasses
+import fcntl
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from hostler._core.agent import environments
+from hostler._core.backends import bundle
+from hostler._core.backends.base import JobHandle, JobStatus, interrupts
+from hostler._core.backends.options import read_options
+from hostler._core.backends.ssh import SshOptions
+from hostler._core.backends.transport import python_command
+from hostler._core.errors import UnavailableError, UsageError
+from hostler._core.job.job import Job
+from hostler._core.job.settings import Settings
+from hostler._core.job.variables import forwarded_variables
+from hostler._core.project.relocate import relative_to_snapshot
+from hostler._core.start.request import Handover
+from hostler._core.store.events import append_event
+from hostler._core.store.files import shown_size
+from hostler._core.store.folder import Folder
+from hostler._core.store.layout import ON_HOST, VIA_ID, VIA_LOCK
+from hostler._core.store.submission import read_submission
+from hostler._core.sync.folders import read_index
+from hostler._core.via import requests
+from hostler._core.via.copying import address, pull, push
+from hostler._core.via.link import Link, kept_link
+from hostler._core.via.record import OnHost, prefix_of, read_on_host
+
+
+class ViaScheduler:
+    """The host has the run's real folder. Its launcher there is detached, or submitted to that host's scheduler."""
+
+    def __init__(self, settings: Settings, say: Callable[[str], None] = lambda _: None) -> None:
+        self._host, self._options, self._say = str(settings.via), read_options(SshOptions, settings), say
+        self._runs_workers = not (settings.on or self._options.hosts)
+
+    def describe(self, folder: Folder, variables: Mapping[str, str]) -> dict[str, Any]:
+        return {"via": self._host, "variables": dict(variables)}
+
+    def submit(self, folder: Folder, variables: Mapping[str, str]) -> JobHandle:
+        submission = read_submission(folder)
+        assert submission
+        job, is_sweep = Job.from_json(submission.job), folder.record()["kind"] == "sweep"
+        copy = OnHost(self._host, self._options.ssh_port, self._options.python, _project_of(folder), "")
+        if (earlier := read_on_host(folder)) and earlier.host == copy.host:
+            copy = dataclasses.replace(copy, project=earlier.project, files=earlier.files)
+        packages = [*bundle.OF_A_SWEEP * is_sweep, *bundle.OF_NOTICES * Handover.notifies(variables)]
+        has_pickles = any((folder.path / name).exists() for name in ("call.pickle", "search.pickle"))
+        start = requests.StartLauncher(
+            **address(folder, copy),
+            job=relative_to_snapshot(job, Path(folder.record()["top"])).with_settings(via=None).to_json(),
+            limits=submission.limits,
+            variables={**forwarded_variables(os.environ), **variables},
+            python=sys.version_info[:2] if has_pickles else None,
+        )
+        if earlier and earlier.host != copy.host:
+            self._say(f"note: {earlier.path} stays on {earlier.host}, and `hostler rm` will not delete it")
+        command = python_command(copy.python, may_be_missing=not self._runs_workers)
+        with interrupts(allowed=True), closing(Link(copy.host, copy.ssh_port, command, packages)) as link:
+            copy = self._send_folder(link, folder, copy, job.settings.install)
+            try:
+                link.ask(start, self._say)
+            except KeyboardInterrupt:
+                link.send(requests.AbandonStart())
+                raise
+            except UnavailableError as error:  # The host goes on by itself, so the folder must be kept.
+                self._say(f"warning: it is not known yet whether {folder.name} has started: {error}")
+        return {"id": copy.path + f"/{prefix_of(folder)}".rstrip("/")}
+
+    def poll(self, handle: JobHandle, folder: Folder) -> JobStatus:
+        with _syncing(folder) as (link, copy):
+            changes = pull(link, folder, copy)
+        if changes["phase"] in ("ended", "missing"):
+            return JobStatus("ended", is_recorded=True)
+        return JobStatus("pending" if changes["phase"] == "pending" else "running", changes["reason"])
+
+    def stop(self, handle: JobHandle, folder: Folder) -> None:
+        with _syncing(folder) as (link, copy):
+            link.ask(requests.StopRun(**address(folder, copy), kills=False))
+
+    def cancel(self, handle: JobHandle, folder: Folder) -> None:
+        with _syncing(folder) as (link, copy):
+            link.ask(requests.StopRun(**address(folder, copy), kills=True))
+
+    def requeue(self, handle: JobHandle) -> None:
+        raise AssertionError("the launcher on the host has a job without --via")
+
+    def _send_folder(self, link: Link, folder: Folder, copy: OnHost, installs: bool) -> OnHost:
+        prepared = link.ask(requests.PrepareRun(**address(folder, copy), installs=installs), self._say)
+        if copy.files and not prepared["index"]:
+            raise UsageError(f"{prepared['path']} is gone from {copy.host}, with the checkpoints that were only there")
+        if prepared["needs_uv"] and (program := environments.uv_for(prepared["needs_uv"])):
+            link.ask(requests.KeepUv(data=program))
+        copy = dataclasses.replace(copy, path=prepared["path"])
+        # Before the folder is sent, so that both ends have the same events.
+        append_event(folder.events, {"event": "submitted", "backend": "via", "id": copy.host})
+        with _locked(folder):
+            push(link, folder, copy, read_index(prepared["index"]))
+            copy.write(folder)
+        return copy
+
+
+def connect(folder: Folder) -> None:
+    """Reach the folder's host before any lock is taken, so that commands do not wait for each other in an outage."""
+    if copy := read_on_host(folder):
+        with kept_link(copy.host, copy.ssh_port, copy.python):
+            pass
+
+
+def catch_up(folder: Folder) -> None:
+    """Before a resume on the same host: take what has happened there since the run was last followed."""
+    if (copy := read_on_host(folder)) and not folder.is_alive():
+        with _syncing(folder) as (link, copy):
+            if pull(link, folder, copy)["phase"] in ("pending", "running"):
+                raise UsageError(
+                    f"{folder.name} is running on {copy.host}, in {copy.path}; `hostler stop` there ends it"
+                )
+
+
+def fetch(folder: Folder, say: Callable[[str], None]) -> None:
+    """Copy back all files of a run, a trial or a sweep, however large."""
+    with _syncing(folder) as (link, copy):
+        if size := sum(copy.files_of(folder).values()):
+            say(f"fetching {shown_size(size)} of {folder.name} from {copy.host}")
+        if pull(link, folder, copy, whole=True)["phase"] == "missing":
+            raise UsageError(
+                f"{copy.path} is gone from {copy.host}, or has been renamed to make room for another run; "
+                f"put it back there, or delete {ON_HOST} here"
+            )
+
+
+def read_queues_via(settings: Settings) -> dict[str, Any]:
+    options = read_options(SshOptions, settings)
+    with kept_link(str(settings.via), options.ssh_port, options.python) as link:
+        return link.ask(requests.ReadQueues(settings=dataclasses.replace(settings, via=None).flat()))
+
+
+def remove_on_host(folder: Folder) -> None:
+    with _syncing(folder) as (link, copy):
+        link.ask(requests.RemoveRun(**address(folder, copy)))
+
+
+@contextmanager
+def _syncing(folder: Folder) -> Iterator[tuple[Link, OnHost]]:
+    connect(folder)
+    with _locked(folder):
+        if (copy := read_on_host(folder)) is None:
+            raise UsageError(f"{folder.outermost.path / ON_HOST} is missing, which says where {folder.name} is")
+        with kept_link(copy.host, copy.ssh_port, copy.python) as link:
+            yield link, copy
+
+
+@contextmanager
+def _locked(folder: Folder) -> Iterator[None]:
+    """All actions of a model are synced together, so the lock is the outermost folder's."""
+    with open(folder.outermost.path / VIA_LOCK, "ab") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _project_of(folder: Folder) -> str:
+    """Return the name of this root's folder on hosts. Its random part keeps the projects of two laptops apart."""
+    root = folder.outermost.path.parent
+    stem = re.sub(r"[^\w-]+", "", root.parent.name, flags=re.ASCII)[:40] or "project"
+    with suppress(FileExistsError):  # A link is made whole or not at all, so two commands at once agree.
+        (root / VIA_ID).symlink_to(f"{stem}-{os.urandom(4).hex()}")
+    return os.readlink(root / VIA_ID)

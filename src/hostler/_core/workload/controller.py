@@ -1,0 +1,132 @@
+"""What driving a run and driving a sweep have in common."""
+
+from __future__ import annotations
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from hostler._core.cluster.event_loop import EventLoop, Timer
+from hostler._core.protocol.endings import MOVED_FOLDER, STOP_COMMAND, TIME_LIMIT, Stop
+from hostler._core.protocol.events import Event
+from hostler._core.store.events import EventWriter
+from hostler._core.store.files import size_of
+from hostler._core.store.folder import Folder
+from hostler._core.store.request_file import RequestFile
+from hostler._core.workload.outcome import Outcome
+
+_POLL_SECONDS = 0.25
+_NOTICEABLE_SECONDS = 0.5
+
+
+class Controller(ABC):
+    """Drives one folder from its `launched` event to its `ended` event, on the loop.
+
+    `Supervisor` is the controller of a run or a trial, and `SweepLoop` that of a sweep. This base writes
+    the events, keeps the time limit, and looks for a stop request. Its caller holds the folder's lock.
+    """
+
+    def __init__(self, loop: EventLoop, folder: Folder) -> None:
+        self.loop, self.folder = loop, folder
+        self.outcome = Outcome()  # Replaced when it ends.
+        self.stop_request: Stop | None = None  # The one that it is stopping for.
+        self._watches_its_place = True  # A trial leaves that to its sweep.
+        self._events: EventWriter | None = None
+        self._timers: dict[str, Timer] = {}
+        self._stop_file = RequestFile(folder.stop_request)
+
+    @property
+    def has_ended(self) -> bool:
+        return self.outcome.status != "running"
+
+    @property
+    def is_stopping(self) -> bool:
+        return self.stop_request is not None
+
+    def start(self) -> None:
+        self._events = EventWriter(self.folder.events)
+        self._set_timer("poll", 0, self._poll)
+        self._wait_to_begin()
+
+    def note_waiting(self, reason: str) -> None:
+        """Make the folder pending until the next event. The user is told if that takes a while."""
+        self._record({"event": "waiting", "reason": reason})
+        self._set_timer("waiting", _NOTICEABLE_SECONDS, partial(self._say, f"{self.folder.name} waits for {reason}"))
+
+    @abstractmethod
+    def stop(self, request: Stop) -> None:
+        """End gracefully."""
+
+    @abstractmethod
+    def kill(self) -> None:
+        """End now."""
+
+    @abstractmethod
+    def send_signal(self, name: str) -> None:
+        """Pass a signal on to the workers."""
+
+    def _wait_to_begin(self) -> None:
+        """Call `_launch`, now or when there are devices."""
+        self._launch()
+
+    def _launch(self) -> None:
+        self._record({"event": "launched", "host": os.uname().nodename, "pid": os.getpid()})
+        self._begin()
+
+    @abstractmethod
+    def _begin(self) -> None: ...
+
+    @abstractmethod
+    def _say(self, text: str) -> None: ...
+
+    @abstractmethod
+    def _on_write_error(self, error: OSError) -> None:
+        """An event could not be written."""
+
+    def _poll(self) -> None:
+        self._set_timer("poll", _POLL_SECONDS, self._poll)
+        # A file, since `hostler stop` may be given on another host, and a process id may have been reused.
+        if self._stop_file.exists():
+            self.stop(STOP_COMMAND)
+            if size_of(self.folder.stop_request):
+                self.kill()
+        elif self._events and self._watches_its_place and not self._events.is_at(self.folder.events):
+            self.stop(MOVED_FOLDER)
+
+    def _start_time_limit(self, seconds: float | None) -> None:
+        """Start the timer, unless it has been started before."""
+        if seconds is not None and "limit" not in self._timers:
+            self._set_timer("limit", seconds, partial(self.stop, TIME_LIMIT))
+
+    def _set_timer(self, name: str, seconds: float, callback: Callable[[], object]) -> None:
+        """Call back later, unless this has ended by then."""
+        self._timers[name] = self.loop.call_later(seconds, callback)
+
+    def _record(self, event: Event) -> None:
+        if self._events is None:  # Background work that was given up on has finished after all.
+            return
+        if timer := self._timers.pop("waiting", None):
+            timer.cancel()
+        try:
+            self._on_recorded(self._events.write(event))
+        except OSError as error:
+            self._on_write_error(error)
+
+    def _on_recorded(self, event: Event) -> None:  # noqa: B027  Only a run has a use for it.
+        """An event has been written."""
+
+    def _finish(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+        self._record(outcome.event())
+        self._close()
+        with suppress(OSError):
+            self.folder.stop_request.unlink()
+
+    def _close(self) -> None:
+        for timer in self._timers.values():
+            timer.cancel()
+        if self._events:
+            self._events.close()
+            self._events = None
