@@ -1,7 +1,6 @@
 """The typed keywords of `hostler.run` and `hostler.sweep`."""
 
 import datetime
-import inspect
 import keyword
 import re
 from pathlib import Path
@@ -9,17 +8,12 @@ from pathlib import Path
 import pytest
 
 import hostler
+from api.write_keyword_types import STUB, keywords_of, stub_text
 from hostler._core.invocation.options import action_options, run_options, sweep_options
 from hostler._core.options.fields import by_flag
 from support import REPOSITORY
 
 DECLARED = {hostler.run: [*run_options(), *action_options()], hostler.sweep: sweep_options()}
-
-
-def keywords_of(function):
-    return {
-        name: each for name, each in inspect.signature(function).parameters.items() if each.kind == each.KEYWORD_ONLY
-    }
 
 
 def option_by_keyword(function):
@@ -37,6 +31,17 @@ def test_the_keywords_are_the_declared_options_and_their_aliases(function):
 
 def test_run_and_sweep_give_an_option_the_same_type():
     assert [name for name, each in keywords_of(hostler.run).items() if each != keywords_of(hostler.sweep)[name]] == []
+
+
+def test_the_stub_for_editors_is_up_to_date():
+    assert STUB.read_text() == stub_text(), "run `python tests/api/write_keyword_types.py`"
+
+
+def test_a_notebook_completes_the_keywords():
+    jedi = pytest.importorskip("jedi")
+    for typed, completed in [("run('t.py', time_l", "time_limit="), ("sweep('t.py', {}, fina", "finalists=")]:
+        found = jedi.Interpreter(typed, [{"run": hostler.run, "sweep": hostler.sweep}]).complete()
+        assert completed in [each.name for each in found]
 
 
 def test_a_keywords_type_fits_its_option():

@@ -7,9 +7,9 @@ import pickle
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from hostler._core.api.keywords import Duration, FilePath, Pairs, Strings, given_keywords, read_keywords
+from hostler._core.api.keywords import FilePath, read_keywords, with_keywords
 from hostler._core.cluster.agent_cache import AgentCache
 from hostler._core.cluster.failures import Failure
 from hostler._core.errors import RunFailed, UsageError
@@ -19,8 +19,8 @@ from hostler._core.invocation.jobs import AnyTarget, complete, job_from_python, 
 from hostler._core.invocation.options import action_options, run_options
 from hostler._core.job.job import Job
 from hostler._core.job.settings import Invocation, RootOptions
+from hostler._core.options.fields import Option, pick
 from hostler._core.options.fields import names as split_names
-from hostler._core.options.fields import pick
 from hostler._core.start import states
 from hostler._core.store.folder import Folder, find_in_any_root
 from hostler._core.store.state import read_state, read_status
@@ -33,6 +33,11 @@ from hostler._core.views.table.query import filtered, find_rows, opened, ordered
 from hostler._core.views.table.rows import Row
 from hostler._core.workload.outcome import Outcome
 from hostler._core.workload.signals import pass_on
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from hostler._core.api.keyword_types import RunKeywords
 
 H = TypeVar("H", bound="Handle")
 
@@ -81,12 +86,15 @@ class Handle:
         return self.wait()
 
 
-def as_names(after: str | Handle | Sequence[str | Handle] | None) -> Strings | None:
-    """Put its path in place of each run or sweep. Anything else is left for the option to check."""
-    if after is None:
-        return None
-    given = after if isinstance(after, Sequence) and not isinstance(after, str) else [after]
-    return [str(each.path) if isinstance(each, Handle) else each for each in given]
+def with_paths(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Put its path in place of each run or sweep in `after` and `from_`. The options check everything else."""
+
+    def as_path(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [as_path(each) for each in value]
+        return str(value.path) if isinstance(value, Handle) else value
+
+    return {name: as_path(value) if name in ("after", "from_") else value for name, value in keywords.items()}
 
 
 class Run(Handle):
@@ -167,150 +175,13 @@ def _find(name: str, root: FilePath | None) -> Folder:
     return find_in_any_root(top, real_name(top, os.path.expanduser(name)))
 
 
+def _run_options() -> list[Option]:
+    return list({option.name: option for option in [*run_options(), *action_options()]}.values())
+
+
+@with_keywords(_run_options())
 def run(
-    target: AnyTarget,
-    args: Mapping[str, Any] | Sequence[str] | None = None,
-    /,
-    *,
-    # Folders and output.
-    name: str | None = None,
-    tag: Strings | None = None,
-    config: FilePath | None = None,
-    detach: bool | None = None,
-    verbose: bool | None = None,
-    root: FilePath | None = None,
-    preset: str | None = None,
-    # Workers and strategies.
-    workers: int | Literal["auto"] | None = None,
-    strategy: str | None = None,
-    strategy_scope: bool | None = None,
-    ps: int | None = None,
-    seed: int | None = None,
-    deterministic: bool | None = None,
-    env: Pairs | None = None,
-    # GPUs and frameworks.
-    devices: int | str | Sequence[int | str] | None = None,
-    num_gpus: int | None = None,
-    memory_growth: bool | None = None,
-    memory_fraction: float | None = None,
-    legacy_keras: bool | None = None,
-    framework_log_level: str | None = None,
-    pin_cpus: bool | None = None,
-    # Failures, time limits and results.
-    restarts: int | None = None,
-    time_limit: Duration | None = None,
-    grace: Duration | None = None,
-    start_timeout: Duration | None = None,
-    stall_timeout: Duration | None = None,
-    keep_checkpoint_max: int | None = None,
-    track: str | None = None,
-    # Code that does not know Hostler.
-    integrations: bool | None = None,
-    resume_args: str | None = None,
-    stdin_rank: int | None = None,
-    metric: Strings | None = None,
-    metric_regex: str | None = None,
-    # Warm start.
-    cold: bool | None = None,
-    preload: Strings | None = None,
-    # Several hosts.
-    interface: str | None = None,
-    min_workers: int | None = None,
-    on: str | None = None,
-    hosts: Strings | None = None,
-    hostfile: FilePath | None = None,
-    python: FilePath | None = None,
-    gpus_per_node: int | None = None,
-    nodes: int | None = None,
-    # Shared machines and chains.
-    queue: bool | None = None,
-    priority: int | None = None,
-    via: str | None = None,
-    install: bool | None = None,
-    after: str | Handle | Sequence[str | Handle] | None = None,
-    notify: Strings | None = None,
-    on_end: str | None = None,
-    # TPUs.
-    tpu: str | None = None,
-    tpu_timeout: Duration | None = None,
-    tpu_host: str | Literal[False] | None = None,
-    tpu_rules: Strings | None = None,
-    # ssh.
-    ssh_port: int | None = None,
-    # Slurm.
-    partition: str | None = None,
-    account: str | None = None,
-    wall_time: Duration | None = None,
-    sbatch: Strings | None = None,
-    # Docker.
-    docker_option: Strings | None = None,
-    # Container images.
-    image: str | None = None,
-    build: bool | None = None,
-    push: bool | None = None,
-    base_image: str | None = None,
-    docker: FilePath | None = None,
-    # Kubernetes.
-    kube_context: str | None = None,
-    namespace: str | None = None,
-    resource: Pairs | None = None,
-    node_selector: Pairs | None = None,
-    volume: Strings | None = None,
-    kueue: str | None = None,
-    patch: FilePath | None = None,
-    # Clouds.
-    artifacts: FilePath | None = None,
-    service_account: str | None = None,
-    # Vertex AI.
-    project: str | None = None,
-    region: str | None = None,
-    machine_type: Pairs | None = None,
-    accelerator: str | None = None,
-    tpu_topology: str | None = None,
-    disk_size: int | None = None,
-    spot: bool | None = None,
-    vertex_endpoint: str | None = None,
-    # An Experiment's actions.
-    action: str | None = None,
-    max_steps: int | None = None,
-    epochs: int | None = None,
-    batch_size: int | None = None,
-    accumulate_steps: int | None = None,
-    mixed_precision: str | None = None,
-    clip_grad_norm: float | None = None,
-    loader_workers: int | None = None,
-    save_checkpoints_steps: int | None = None,
-    save_checkpoints_secs: Duration | None = None,
-    background_saves: bool | None = None,
-    save_summary_steps: int | None = None,
-    log_step_count_steps: int | None = None,
-    init_from: FilePath | None = None,
-    early_stop: int | None = None,
-    best_metric: str | None = None,
-    higher_is_better: bool | None = None,
-    checkpoint: int | FilePath | None = None,
-    mode: str | None = None,
-    n_eval_steps: int | None = None,
-    delay: Duration | None = None,
-    period: Duration | None = None,
-    eval_every_steps: int | None = None,
-    eval_every_secs: Duration | None = None,
-    window: bool | None = None,
-    n_runs: int | None = None,
-    n_profile_steps: int | None = None,
-    use_dummy_inputs: bool | None = None,
-    test_variables_changed: bool | None = None,
-    test_update_ops: bool | None = None,
-    scope: Strings | None = None,
-    force_confirm: bool | None = None,
-    # Other names for some of the above.
-    distribution_strategy: str | None = None,
-    random_seed: int | None = None,
-    allow_growth: bool | None = None,
-    memory_frac: float | None = None,
-    tf_verbosity: str | None = None,
-    time: Duration | None = None,
-    **others: NoReturn,
+    target: AnyTarget, args: Mapping[str, Any] | Sequence[str] | None = None, /, **options: Unpack[RunKeywords]
 ) -> Run:
     """Run a function, or a TARGET given as text, with the options of `hostler run` as keywords.
 
@@ -319,16 +190,13 @@ def run(
     A worker's exception is raised here, caused by a `RunFailed` that holds its remote traceback. A wrong option or
     argument raises `UsageError`, and an outage its subclass `UnavailableError`.
     """
-    after = as_names(after)
-    options = given_keywords(locals(), "target", "args")
-    known = {option.name: option for option in [*run_options(), *action_options()]}
-    values = read_keywords(options, list(known.values()), "hostler.run")
+    given, values = read_keywords(with_paths(options), _run_options(), "hostler.run")
     job, call = job_from_python(target, args, values)
-    job = with_printed_metrics(job, {name: values[name] for name in options.keys() & {"metric", "metric_regex"}})
+    job = with_printed_metrics(job, given)
     if "action" in values:
         job = with_action(job, values, _model_name(target, job))
     else:
-        job = with_own_model(job, options, values)
+        job = with_own_model(job, given, values)
     folder, outcome = states.start(RunWorkload(job, call, pickles=True), pick(Invocation, values), _AGENT_CACHE)
     if outcome.failure:
         raise_failure(folder, outcome.failure)

@@ -102,7 +102,7 @@ class RemoteOptions(BackendOptions):
 
     help_group = "several hosts"
 
-    python: str | None = option(None, text, "PATH", "the hosts' interpreter")
+    python: str | None = option(None, text, "PATH", "the hosts' interpreter", accepts="FilePath")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -143,7 +143,9 @@ class ImageOptions(RemoteOptions):
     build: bool = switch(False, "first build the image, from the project's requirements")
     push: bool = switch(False, "first push the image to its registry")
     base_image: str | None = option(None, _image, "IMAGE", "what --build starts from; else python:X.Y-slim")
-    docker: str | None = option(None, text, "PROGRAM", "the container client; else docker, or podman")
+    docker: str | None = option(
+        None, text, "PROGRAM", "the container client; else docker, or podman", accepts="FilePath"
+    )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -152,5 +154,7 @@ class CloudOptions(ImageOptions, GpuNodeOptions):
 
     help_group = "clouds"
 
-    artifacts: str | None = option(None, _artifacts, "URL", "where a cloud's job keeps its folder: gs:// or s3://")
+    artifacts: str | None = option(
+        None, _artifacts, "URL", "where a cloud's job keeps its folder: gs:// or s3://", accepts="FilePath"
+    )
     service_account: str | None = option(None, _account, "NAME", "whom a cloud's job runs as")

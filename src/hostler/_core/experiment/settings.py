@@ -43,7 +43,7 @@ class ActionSettings:
     batch_size: int | None = option(None, _POSITIVE, "N", "replaces the Experiment's batch_size")
     accumulate_steps: int | None = option(None, _POSITIVE, "N", "update once in N steps, from their mean gradient")
     mixed_precision: Literal["bfloat16", "float16", "off"] | None = option(
-        None, one_of(_PRECISIONS), "TYPE", "compute in bfloat16 or float16; or off", choices=_PRECISIONS
+        None, one_of(_PRECISIONS), "TYPE", "compute in bfloat16 or float16; or off", choices=_PRECISIONS, accepts="str"
     )
     clip_grad_norm: float | None = option(None, _norm, "X", "limit the gradients' global norm; 0 for no limit")
     loader_workers: int | None = option(None, whole_number(0, 256), "N", "processes of a worker that read a dataset")
@@ -53,15 +53,17 @@ class ActionSettings:
     save_summary_steps: int = option(100, _COUNT, "N", "steps between logged training metrics; 0 for none")
     log_step_count_steps: int = option(100, _COUNT, "N", "steps between reports of speed; 0 for none")
     init_from: str | None = option(
-        None, text, "RUN", "start from another run's checkpoint; an Experiment takes its weights"
+        None, text, "RUN", "start from another run's checkpoint; an Experiment takes its weights", accepts="FilePath"
     )
     early_stop: int | None = option(None, _POSITIVE, "N", "end after this many evaluations without gain")
     best_metric: str = option("loss", text, "NAME", "the evaluation metric that decides what is best")
     higher_is_better: bool = switch(False, "a gain is a rise in the best metric, not a fall")
 
-    checkpoint: str | None = option(None, text, "WHICH", "the one to use: latest, best, a step, a name or a path")
+    checkpoint: str | None = option(
+        None, text, "WHICH", "the one to use: latest, best, a step, a name or a path", accepts="int | FilePath"
+    )
     mode: Literal["train", "eval", "infer"] | None = option(
-        None, one_of(_MODES), "MODE", "which data to use: train, eval or infer", choices=_MODES
+        None, one_of(_MODES), "MODE", "which data to use: train, eval or infer", choices=_MODES, accepts="str"
     )
     n_eval_steps: int = option(100, _COUNT, "N", "most batches in an evaluation; 0 for all")
     delay: float = option(60.0, parse_duration, "T", "time before the first evaluation")

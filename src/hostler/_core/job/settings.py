@@ -128,7 +128,9 @@ def tag_names(value: Any) -> list[str]:
 class _WorkerSettings:
     help_group = "workers and strategies"
 
-    workers: int | str | None = option(None, _workers, "N|auto", "processes; auto is one per GPU", "-n")
+    workers: int | str | None = option(
+        None, _workers, "N|auto", "processes; auto is one per GPU", "-n", accepts='int | Literal["auto"]'
+    )
     strategy: str = option(
         NO_STRATEGY.name,
         strategy_name,
@@ -142,14 +144,14 @@ class _WorkerSettings:
     ps: int | None = option(None, whole_number(1, MAX_WORKERS), "N", "parameter servers; 1 if not given")
     seed: int | None = option(None, whole_number(0, 2**32 - 1), "N", "seed every generator", "--random-seed")
     deterministic: bool = switch(False, "use deterministic kernels only")
-    env: tuple[str, ...] = option((), _variables, "K[=V]", "a variable to set, or to pass on")
+    env: tuple[str, ...] = option((), _variables, "K[=V]", "a variable to set, or to pass on", accepts="Pairs")
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
 class _DeviceSettings:
     help_group = "GPUs and frameworks"
 
-    devices: tuple[str, ...] = option((), names, "LIST", "which GPUs to use")
+    devices: tuple[str, ...] = option((), names, "LIST", "which GPUs to use", accepts="int | str | Sequence[int | str]")
     num_gpus: int | None = option(None, whole_number(0, 4096), "N", "how many GPUs to use")
     memory_growth: bool = switch(True, "take GPU memory as it is needed", "--allow-growth")
     memory_fraction: float | None = option(
@@ -200,7 +202,9 @@ class RunOptions:
 
     metric: tuple[str, ...] = option((), names, "NAME", "record this printed value as a metric")
     metric_regex: str | None = option(None, text, "REGEX", "read the metrics from the output with this")
-    init_from: str | None = option(None, text, "RUN", "go on from the checkpoint of NAME, NAME:best or NAME:STEP")
+    init_from: str | None = option(
+        None, text, "RUN", "go on from the checkpoint of NAME, NAME:best or NAME:STEP", accepts="FilePath"
+    )
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -280,7 +284,9 @@ class RootOptions:
 class ChainOptions:
     help_group = _SHARING_GROUP
 
-    after: tuple[str, ...] = option((), _one_text, "NAME", "start when that run has succeeded")
+    after: tuple[str, ...] = option(
+        (), _one_text, "NAME", "start when that run has succeeded", accepts="str | Handle | Sequence[str | Handle]"
+    )
     notify: tuple[str, ...] = option((), _url, "URL", "at the end, send a message by Apprise")
     on_end: str | None = option(None, _command, "COMMAND", "at the end, run this with the JSON summary as its input")
 

@@ -110,7 +110,12 @@ class Gateway:
     help_group = "TPUs"
 
     tpu_host: str | None = option(
-        None, gateway, "HOST", "the gateway to the TPU; else TPU_HOST", fallback_variable="TPU_HOST"
+        None,
+        gateway,
+        "HOST",
+        "the gateway to the TPU; else TPU_HOST",
+        fallback_variable="TPU_HOST",
+        accepts="str | Literal[False]",
     )
     tpu_rules: tuple[str, ...] = option((), rule_texts, "RULES", "map the site's addresses to its ports")
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from hostler._core.errors import UsageError, did_you_mean
+from hostler._core.options.durations import parse_duration
 
 T = TypeVar("T")
 Parser = Callable[[Any], Any]
@@ -45,7 +46,9 @@ class Option:
     choices: tuple[str, ...] = ()
     is_path: bool = False  # In a defaults file it counts from that file's folder.
     fallback_variable: str | None = None  # Another tool's variable, which beats a defaults file as ours do.
-    group: str = ""  # Its heading in `--help`.
+    # The type of its keyword in `hostler.run`, in the names of `api/keywords.py`. By default it follows the field's.
+    accepts: str = "str"
+    group: str = ""  # Its heading in `--help`. The first word names the topic.
 
     @property
     def flag(self) -> str:
@@ -75,9 +78,10 @@ def option(
     choices: Iterable[str] = (),
     is_path: bool = False,
     fallback_variable: str | None = None,
+    accepts: str = "",
 ) -> T:
     """Declare a field that is an option. With `()` as its default it repeats, and `parse` gives a list."""
-    declared = Option("", default, parse, metavar, help, aliases, tuple(choices), is_path, fallback_variable)
+    declared = Option("", default, parse, metavar, help, aliases, tuple(choices), is_path, fallback_variable, accepts)
     return dataclasses.field(default=default, metadata={"option": declared})
 
 
@@ -96,8 +100,21 @@ def options_of(*classes: Any, group: str = "") -> list[Option]:
         for base in cls.__mro__:
             heading = vars(base).get("help_group", group)
             for name in [name for name in fields if name in vars(base)]:
-                options.append(dataclasses.replace(fields.pop(name).metadata["option"], name=name, group=heading))
+                field = fields.pop(name)
+                declared = field.metadata["option"]
+                accepts = declared.accepts or _keyword_type(declared, field.type)
+                options.append(dataclasses.replace(declared, name=name, group=heading, accepts=accepts))
     return options
+
+
+def _keyword_type(declared: Option, annotation: object) -> str:
+    if declared.repeats:
+        return "Strings"
+    if declared.is_path:
+        return "FilePath"
+    if declared.parse is parse_duration:
+        return "Duration"
+    return str(getattr(annotation, "__name__", annotation)).removesuffix(" | None")
 
 
 def pick(cls: Callable[..., T], values: Mapping[str, Any]) -> T:

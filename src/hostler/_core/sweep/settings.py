@@ -58,7 +58,13 @@ class SweepLimits:
     parallel: int | None = option(None, whole_number(1, 4096), "N", "trials at a time; else one per GPU", "-j")
     gpus_per_trial: float | None = option(None, _gpu_share, "X", "0.25 packs four on a GPU; 2 gives each two")
     storage: str | None = option(None, text, "URL", "mirror the study there, for optuna-dashboard")
-    enqueue: tuple[str, ...] = option((), _points, "POINT", "try this point first, as in 'lr=0.01 opt=adam'")
+    enqueue: tuple[str, ...] = option(
+        (),
+        _points,
+        "POINT",
+        "try this point first, as in 'lr=0.01 opt=adam'",
+        accepts="Mapping[str, Any] | str | Sequence[Mapping[str, Any] | str]",
+    )
     keep_best: int | None = option(None, whole_number(1), "K", "delete the checkpoints of all but the K best")
     retry_rounds: int = 0  # Counts `resume --retry-failed`. The journal reopens the failed trials when it goes up.
 
@@ -69,17 +75,35 @@ class SearchOptions:
 
     help_group = "the search"
 
-    sampler: Any = option(None, _name_or_object, "NAME", ", ".join(_SAMPLERS), choices=_SAMPLERS)
-    pruner: Any = option(None, _name_or_object, "NAME", ", ".join(_PRUNERS), choices=_PRUNERS)
+    sampler: Any = option(
+        None,
+        _name_or_object,
+        "NAME",
+        ", ".join(_SAMPLERS),
+        choices=_SAMPLERS,
+        accepts="str | optuna.samplers.BaseSampler",
+    )
+    pruner: Any = option(
+        None, _name_or_object, "NAME", ", ".join(_PRUNERS), choices=_PRUNERS, accepts="str | optuna.pruners.BasePruner"
+    )
     pruner_warmup: int = option(0, whole_number(0), "STEPS", "prune no trial before this step")
     metric: tuple[str, ...] = option((), names, "NAME", "the objective, logged or printed; else the result")
     metric_regex: str | None = option(None, text, "REGEX", "read the objective from the output with this")
     maximize: bool = switch(False, "higher is better")
     directions: tuple[str, ...] = option((), _directions, "LIST", "min or max for each of several objectives")
-    score: str | None = option(None, one_of(_SCORES), "WHICH", "the metric's last value, or its best", choices=_SCORES)
+    score: str | None = option(
+        None,
+        one_of(_SCORES),
+        "WHICH",
+        "the metric's last value, or its best",
+        choices=_SCORES,
+        accepts='Literal["last", "best"]',
+    )
     seeds: int | None = option(None, whole_number(1, 1000), "N", "run each point with N seeds, and rank by the mean")
     finalists: int | None = option(None, whole_number(1, 1000), "K", "search with one seed; give the K best --seeds")
-    from_: str | None = option(None, text, "SWEEP", "start from that sweep's results, and repeat none of them")
+    from_: str | None = option(
+        None, text, "SWEEP", "start from that sweep's results, and repeat none of them", accepts="Sweep | FilePath"
+    )
     pass_as: str | None = option(
         None,
         one_of(_STYLES),

@@ -23,8 +23,12 @@ class KubernetesOptions(CloudOptions):
 
     kube_context: str | None = option(None, text, "NAME", "the kubeconfig's context")
     namespace: str | None = option(None, _namespace, "NAME", "the Kubernetes namespace")
-    resource: tuple[str, ...] = option((), _resources, "K=V", "what each pod asks for, as in memory=32Gi")
-    node_selector: tuple[str, ...] = option((), _selectors, "K=V", "a label that the pods' nodes must have")
+    resource: tuple[str, ...] = option(
+        (), _resources, "K=V", "what each pod asks for, as in memory=32Gi", accepts="Pairs"
+    )
+    node_selector: tuple[str, ...] = option(
+        (), _selectors, "K=V", "a label that the pods' nodes must have", accepts="Pairs"
+    )
     volume: tuple[str, ...] = option((), _volumes, "CLAIM:PATH[:ro]", "a volume claim for the pods to mount")
     kueue: str | None = option(None, matching(_VALUE, "a LocalQueue's name"), "QUEUE", "Kueue's local queue")
     patch: str | None = option(None, text, "FILE", "changes to the Kubernetes Job", is_path=True)

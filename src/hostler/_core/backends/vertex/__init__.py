@@ -25,7 +25,7 @@ class VertexOptions(CloudOptions):
 
     project: str | None = option(None, _project, "ID", "the Google Cloud project")
     region: str | None = option(None, matching(DNS_LABEL, "a region such as us-central1"), "NAME", "Vertex AI's region")
-    machine_type: tuple[str, ...] = option((), _machines, "[ROLE=]TYPE", "Vertex AI's machines")
+    machine_type: tuple[str, ...] = option((), _machines, "[ROLE=]TYPE", "Vertex AI's machines", accepts="Pairs")
     accelerator: str | None = option(None, _accelerator, "TYPE", "their GPUs or TPU, as in nvidia-l4")
     tpu_topology: str | None = option(None, matching(r"\d+(x\d+){1,2}", "one such as 2x2"), "AxB", "their TPU's shape")
     disk_size: int | None = option(None, whole_number(100, 64_000), "GB", "their boot disks' size")
