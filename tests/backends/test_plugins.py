@@ -58,8 +58,8 @@ def test_help_doctor_and_the_note_know_it(project, base):
     assert "did you mean nice" in project.refuses("run", "--on=nicer", "train.py")
 
 
-def test_a_function_with_kwargs_keeps_a_flag_of_the_same_name(project, base):
-    done = project.python("train.py", "--json", "--on=nice", "--niceness=7", "--hostler-niceness=1")
+def test_a_function_with_kwargs_gets_a_flag_of_the_same_name_only_after_two_dashes(project, base):
+    done = project.python("train.py", "--json", "--on=nice", "--niceness=1", "--", "--niceness=7")
     assert json.loads(done.stdout)["result"] == [min(base + 1, 19), {"niceness": "7"}]
 
 

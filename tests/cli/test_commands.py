@@ -79,6 +79,15 @@ def test_every_command_has_help(project, command):
     assert project.hostler(command, "--help").stdout.startswith(f"usage: hostler {command}")
 
 
+def test_a_run_says_that_a_default_metric_is_for_sweeps(project):
+    project.write("a.py", "print('loss=1')")
+    project.write("hostler.toml", 'metric = "loss"')
+    done = project.hostler("run", "--json", "a.py")
+    assert "the default metric is for sweeps" in done.stderr
+    assert json.loads(done.stdout)["metrics"] == {}
+    assert "for sweeps" not in project.hostler("run", "--metric=loss", "a.py").stderr
+
+
 def test_a_wrong_command_gets_a_hint(project):
     assert "did you mean run?" in project.refuses("rnu")
     assert "`hostler run a.py`" in project.refuses("a.py")

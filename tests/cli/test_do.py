@@ -320,10 +320,10 @@ def test_two_workers_share_an_action_and_only_the_chief_speaks(project):
     assert "add -s ddp" in project.refuses("do", "-n", "2", "train", target)
 
 
-def test_predict_and_export_are_built_in_and_yield_to_a_users_own(project):
+def test_predict_and_export_are_built_in(project):
     do(project, "--max-steps", "2", "train", LINE)
     assert do(project, "predict", LINE)["result"]["path"] == str(project / "runs/m/predictions/infer-step2.npz")
-    assert "write your own action" in project.refuses("do", "--name", "m", "export", LINE)
+    assert "write an action of your own" in project.refuses("do", "--name", "m", "export", LINE)
     own = "import hostler\nfrom line import Line\n@hostler.action\ndef predict(): return hostler.context().rank"
     project.write("own.py", own)
-    assert do(project, "-n", "2", "predict", "own.py:Line")["results"] == [0, 1]
+    assert 'the action name "predict" is taken' in project.refuses("do", "--name", "m", "predict", "own.py:Line")

@@ -24,6 +24,14 @@ def test_a_script_launches_itself_and_its_own_parameters_win(project, program):
     assert (summary["name"], summary["results"]) == ("a", [[-1.0, "mine", [1, 2], 2, 7]] * 2)
 
 
+def test_kwargs_gets_the_flags_that_are_not_the_launchers(project):
+    project.write("train.py", "import hostler\ndef fit(**more): return more\nhostler.main(fit)")
+    arguments = ["--json", "--seed=1", "--tag=a", "--no-pin-cpus", "--depth=2", "--", "--tag=b"]
+    summary = json.loads(project.python("train.py", *arguments).stdout)
+    assert summary["result"] == {"depth": "2", "tag": "b"}
+    assert hostler.Run(summary["name"], project / "runs").tags == ["a"]
+
+
 def test_under_the_launcher_it_launches_nothing_more(project):
     project.write("train.py", SCRIPT)
     assert project.json("run", "-n", "2", "train.py", "--lr", "3")["result"] == [3.0, "", [], 2, None]

@@ -92,12 +92,13 @@ def test_the_options_of_a_step_are_inherited_until_they_are_turned_off():
     assert (settings.accumulate_steps, settings.mixed_precision, settings.clip_grad_norm) == (4, "bfloat16", 0)
 
 
-def test_an_experiments_own_field_takes_the_place_of_an_option():
+def test_an_option_is_refused_where_a_field_of_its_name_would_do_the_work_again():
     class Own(Experiment):
         accumulate_steps: int = 4
         mixed_precision: bool = True
 
     experiment, settings = configure(Own).build()
     assert (experiment.accumulate_steps, settings.accumulate_steps, settings.mixed_precision) == (4, None, None)
-    experiment, settings = configure(Own, accumulate_steps=2, mixed_precision="off").build()
-    assert (experiment.accumulate_steps, experiment.mixed_precision, settings.accumulate_steps) == (2, False, None)
+    for option in ({"accumulate_steps": 2}, {"mixed_precision": "off"}):
+        with pytest.raises(UsageError, match="both Hostler's option and a field of Own"):
+            configure(Own, **option).build()

@@ -114,20 +114,20 @@ def test_batches_are_the_same_however_many_are_gathered_at_once(width):
     np.testing.assert_equal(batches, [(inputs[rows], labels[rows]) for rows in order])
 
 
-def test_a_users_own_step_wins():
-    class WithField(Base):
-        step: float
-
+def test_a_users_own_step_is_never_hidden_in_silence():
     class Stepping:
         def step(self):
             return "own"
 
-    class WithMethod(Base, Stepping):
+    class WithDefault(Base):
+        step: float = 0.1
+
+    class WithMethod(Stepping, Base):
         pass
 
-    assert (WithField(step=0.5).step, WithMethod().step()) == (0.5, "own")
-    with pytest.raises(TypeError, match="step"):
-        WithField()
-    counting = Base()
-    counting.step = getattr(counting, "step", 0) + 1
-    assert counting.step == 1
+    assert (Base().step, WithDefault(step=0.5).step, WithMethod().step()) == (0, 0.5, "own")
+    for bases, namespace in [((Base,), {"__annotations__": {"step": float}}), ((Base, Stepping), {})]:
+        with pytest.raises(UsageError, match="Own has a `step`"):
+            type("Own", bases, namespace)
+    with pytest.raises(UsageError, match="another name"):
+        Base().step = 1

@@ -77,9 +77,11 @@ def test_every_trial_of_a_sweep_starts_from_it_and_a_run_from_a_trial(project):
     assert "name one of its trials" in project.refuses("run", "--init-from=s", "a.py:fit")
 
 
-def test_a_defaults_file_does_not_give_it_to_a_run(project):
+def test_a_run_neither_takes_nor_ignores_it_in_a_defaults_file(project):
     project.write("hostler.toml", 'init_from = "a"')
-    assert project.json("run", "a.py:fit")["result"]["first"] == 0
+    assert "give --init-from a" in project.refuses("run", "a.py:fit")
+    assert "give --init-from a" in project.python("-c", "import hostler; hostler.run('a.py:fit')", status=1).stderr
+    assert project.json("run", "--init-from=a", "a.py:fit", "--until=6")["result"]["first"] > 0
 
 
 @pytest.mark.parametrize(("source", "words"), [("aa", "did you mean a?"), ("a:2", "steps 1, 3, 4")])

@@ -11,8 +11,8 @@ from hostler._core.api.sweeps import Sweep
 
 class RunKeywords(TypedDict, total=False):
     name: str | None
-    config: FilePath | None
     tag: Strings | None
+    config: FilePath | None
     detach: bool | None
     verbose: bool | None
     after: str | Handle | Sequence[str | Handle] | None

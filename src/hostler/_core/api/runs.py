@@ -14,8 +14,8 @@ from hostler._core.cluster.agent_cache import AgentCache
 from hostler._core.cluster.failures import Failure
 from hostler._core.errors import RunFailed, UsageError
 from hostler._core.follow.polling import refresh, request_stop, wait_for_end
-from hostler._core.invocation.actions import with_action, with_own_model
-from hostler._core.invocation.jobs import AnyTarget, complete, job_from_python, with_printed_metrics
+from hostler._core.invocation.actions import asks_for_action, with_action, with_own_model
+from hostler._core.invocation.jobs import AnyTarget, check_run_defaults, complete, job_from_python, with_printed_metrics
 from hostler._core.invocation.options import action_options, run_options
 from hostler._core.job.job import Job
 from hostler._core.job.settings import Invocation, RootOptions
@@ -191,6 +191,7 @@ def run(
     argument raises `UsageError`, and an outage its subclass `UnavailableError`.
     """
     given, values = read_keywords(with_paths(options), _run_options(), "hostler.run")
+    check_run_defaults(given, values, asks_for_action(given))
     job, call = job_from_python(target, args, values)
     job = with_printed_metrics(job, given)
     if "action" in values:

@@ -79,12 +79,6 @@ def options_of_backends(backends: Mapping[str, BackendSpec]) -> list[Option]:
     return list(found.values())
 
 
-def plugin_options() -> list[Option]:
-    """Return the options that only back ends of other packages have."""
-    built_in = {option.name for option in options_of_backends(BUILT_IN)}
-    return [option for option in options_of_backends(all_backends()) if option.name not in built_in]
-
-
 def note_ignored_options(settings: Settings, say: Callable[[str], None]) -> None:
     """Say which options have no effect on this job. That is no error, since one defaults file serves all jobs."""
     name, spec = chosen_backend(settings)

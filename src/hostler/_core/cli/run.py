@@ -47,7 +47,7 @@ class _Watching:
 
 
 def _run(given: dict[str, Any], arguments: list[str]) -> int:
-    from hostler._core.invocation.jobs import complete, is_elsewhere, make_job, with_printed_metrics
+    from hostler._core.invocation.jobs import check_run_defaults, complete, is_elsewhere, make_job, with_printed_metrics
     from hostler._core.job.commands import read_command
 
     watches, is_module = given.pop("watch", False), given.pop("module", False)
@@ -65,6 +65,7 @@ def _run(given: dict[str, Any], arguments: list[str]) -> int:
     job = current_job()
     if asks_for_help(job):
         return show_targets_help(job)
+    check_run_defaults(given, values)
     if watches and not values.get("dry_run"):
         from hostler._core.cli.watch import watch
 

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any, NoReturn
 
 from hostler import __version__
-from hostler._core.backends.registry import plugin_options
 from hostler._core.cli.command import HELP, options_help
 from hostler._core.cli.do import COMMON_ACTION_OPTIONS, actions_text, launch_action
 from hostler._core.cli.main import guarded
@@ -22,15 +21,10 @@ from hostler._core.invocation.options import action_options, launch_options
 from hostler._core.job.job import ActionRequest
 from hostler._core.job.outside_cluster import parse_tf_config
 from hostler._core.job.settings import (
-    ChainOptions,
     Invocation,
-    PinningSettings,
-    ScriptSettings,
-    SharingSettings,
-    TagOptions,
 )
 from hostler._core.job.target import Target
-from hostler._core.options.fields import FlagReader, Option, as_flag, boolean, by_flag, options_of, pick, read_mapping
+from hostler._core.options.fields import FlagReader, Option, as_flag, boolean, by_flag, pick, read_mapping
 from hostler._core.worker.arguments import ArgumentReader, bind_arguments
 from hostler._core.worker.parameters import Signature, describe, read_signature
 from hostler._core.worker_main import execution
@@ -92,17 +86,12 @@ def _launch(function: Callable[..., Any], command_line: list[str], defaults: dic
 def _split(
     command_line: list[str], signature: Signature, options: Sequence[Option]
 ) -> tuple[dict[str, Any], list[str]]:
-    """Return the launcher's options, and the arguments that are the function's."""
+    """Return the launcher's options, and the arguments that are the function's.
+
+    A flag is the function's if it names one of its parameters, or if the launcher has no such option.
+    """
     launcher, function = FlagReader(options), ArgumentReader(signature)
     short_flags = {flag for flag in by_flag(options) if not flag.startswith("--")}
-    # A new option, ours or a back end's, must not take a flag away from a function that has `**kwargs`.
-    prefixed_only = (
-        by_flag(
-            [*plugin_options(), *options_of(ScriptSettings, PinningSettings, TagOptions, SharingSettings, ChainOptions)]
-        )
-        if signature.takes_any
-        else {}
-    )
     args: list[str] = []
     while command_line and command_line[0] != "--":
         flag, equals, value = command_line[0].partition("=")
@@ -110,7 +99,7 @@ def _split(
             command_line[0] = f"--{flag[len(_PREFIX) :]}{equals}{value}"
             if not launcher.take(command_line):
                 raise launcher.unknown(command_line[0])
-        elif function.knows(command_line[0]) or _spelled_in(flag, prefixed_only) or not launcher.take(command_line):
+        elif function.knows(command_line[0]) or not launcher.take(command_line):
             known = [*map(as_flag, signature.by_path()), *(option.flag for option in options)]
             if not (function.knows(flag) or signature.takes_any or "." in flag) and flag.startswith("-"):
                 raise UsageError(f"there is no option {flag}{did_you_mean(flag, known) or '; --help lists them'}")
@@ -125,11 +114,6 @@ def _split(
             args += before[:taken]
             del command_line[:taken]
     return launcher.values, args + command_line[1:]
-
-
-def _spelled_in(flag: str, flags: Collection[str]) -> bool:
-    flag = flag.replace("_", "-")
-    return flag in flags or flag.replace("--no-", "--", 1) in flags
 
 
 def _own_script() -> Target | None:

@@ -14,7 +14,7 @@ from hostler._core.experiment.checkpoint_index import read_progress
 from hostler._core.experiment.checkpoint_manager import CheckpointManager
 from hostler._core.experiment.configuration import Configuration, Record
 from hostler._core.experiment.engine import Engine, StepOptions, derive_seed
-from hostler._core.experiment.experiment import CurrentStep, Mode
+from hostler._core.experiment.experiment import Mode, set_current_engine
 from hostler._core.experiment.model_folder import ModelFolder
 from hostler._core.worker.api import context, current
 
@@ -48,7 +48,7 @@ class ActionContext:
         self.experiment, self.settings = self.configuration.build()
         self._batches: dict[Mode, Batches] = {}
         vars(self).pop("engine", None)
-        CurrentStep.engine = None
+        set_current_engine(None)
 
     def inherit(self, progress: Mapping[str, Any]) -> bool:
         """Take a checkpoint's seed and configuration. Return True if that replaced the Experiment and its engine."""
@@ -62,7 +62,7 @@ class ActionContext:
         engine, settings = self.experiment._create_engine(), self.settings
         precision = None if settings.mixed_precision == "off" else settings.mixed_precision
         engine.options = StepOptions(settings.accumulate_steps or 1, precision, settings.clip_grad_norm or None)
-        CurrentStep.engine = engine
+        set_current_engine(engine)
         return engine
 
     @cached_property

@@ -24,8 +24,6 @@ from hostler._core.worker.parameters import Parameter
 _SHARED = ("batch_size", "epochs", "max_steps")
 # Options that change what is learned, and so are inherited as fields are.
 _INHERITED_OPTIONS = ("batch_size", "accumulate_steps", "mixed_precision", "clip_grad_norm")
-# An Experiment with a field of one of these names does that work itself. The option then only sets the field.
-_YIELDING = ("accumulate_steps", "mixed_precision", "clip_grad_norm", "loader_workers")
 
 
 class Record(TypedDict):
@@ -48,12 +46,15 @@ class Configuration:
 
     def build(self) -> tuple[Experiment, EffectiveSettings]:
         """Make the Experiment, and make its fields agree with the options of the same names. An option wins."""
-        signature, values = self.arguments.signature, self.arguments.values
-        yielded = [name for name in _YIELDING if name in signature.by_path()]
-        settings = dataclasses.replace(self.settings, **dict.fromkeys(yielded))  # type: ignore[arg-type]
-        to_set = {name: value for name in yielded if (value := getattr(self.settings, name)) is not None}
-        arguments = bind_arguments(signature, (), values | to_set) if to_set else self.arguments
-        experiment = arguments.call(self.cls, current().strategy)
+        settings, fields = self.settings, self.arguments.signature.by_path()
+        for name in _INHERITED_OPTIONS:
+            # Hostler and the Experiment's own code would both accumulate, cast or clip.
+            if name in fields and name not in _SHARED and getattr(settings, name) is not None:
+                raise UsageError(
+                    f"{as_flag(name)} is both Hostler's option and a field of {self.cls.__name__}: "
+                    "give it after the target to set the field, or rename the field to use the option"
+                )
+        experiment = self.arguments.call(self.cls, current().strategy)
         own = [each.name for each in dataclasses.fields(experiment) if each.name in _SHARED and each.init]
         if given := {name: value for name in own if (value := getattr(settings, name)) is not None}:
             experiment = dataclasses.replace(experiment, **given)

@@ -134,7 +134,7 @@ class Engine(ABC):
 
     def export(self, batch: Any, folder: Path) -> Path:
         """Write the model into a folder, for inputs like this batch's but of any number. Return what to load."""
-        raise UsageError("this kind of Experiment has no format to export to: write your own action `export`")
+        raise UsageError("this kind of Experiment has no format to export to: write an action of your own")
 
     def hyperparameters(self) -> dict[str, Any]:
         """Return, as JSON and by paths such as `0/lr`, the optimizer's settings that `load` overwrites to resume."""

@@ -9,7 +9,7 @@ import dataclasses
 import inspect
 import typing
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from hostler._core.errors import UsageError
 
@@ -26,24 +26,13 @@ else:
 Mode = Literal["train", "eval", "infer"]
 
 
-class CurrentStep:
-    """`Experiment.step`: the number of training steps so far, over all runs.
+# The engine of the action that this process performs. Kept on the Experiment, it would be pickled with that.
+_engine: Engine | None = None
 
-    It is no `property`, because it must yield to a field, an attribute or a method of the user's by that name.
-    """
 
-    # A process performs one action at a time. Kept on the Experiment, the engine would be pickled with it.
-    engine: ClassVar[Engine | None] = None
-
-    def __get__(self, instance: Experiment | None, owner: type[Experiment]) -> Any:
-        with suppress(AttributeError):  # A later base class may have one.
-            return super(Experiment, owner if instance is None else instance).step  # type: ignore[misc]
-        if instance is None:  # `dataclass` would take this object for the default of a field `step`.
-            raise AttributeError("step")
-        step = self.engine.step if self.engine else 0
-        if step is None:
-            raise AttributeError("a Keras step cannot read the Experiment's step: use optimizer.iterations")
-        return step
+def set_current_engine(engine: Engine | None) -> None:
+    global _engine
+    _engine = engine
 
 
 @dataclass_transform(kw_only_default=True, eq_default=False)
@@ -59,11 +48,25 @@ class Experiment:
     batch_size: int = 32
     """Examples in one step, over all workers together."""
 
-    step = typing.cast("Any", CurrentStep())
-    """The number of training steps so far, over all runs: 0 in the first. Within JAX's steps it is a traced array."""
+    @property
+    def step(self) -> Any:
+        """The number of training steps so far, over all runs: 0 in the first. In JAX's steps it is a traced array."""
+        step = _engine.step if _engine else 0
+        if step is None:
+            raise AttributeError("a Keras step cannot read the Experiment's step: use optimizer.iterations")
+        return step
+
+    @step.setter
+    def step(self, value: Any) -> None:
+        raise UsageError(f"{type(self).__name__} sets self.step, which Hostler counts: give yours another name")
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
+        others = [base for base in cls.__mro__ if base is not Experiment]
+        if inspect.getattr_static(cls, "step") is vars(Experiment)["step"] and any(
+            "step" in (*vars(base), *inspect.get_annotations(base)) for base in others
+        ):
+            raise UsageError(f"{cls.__name__} has a `step` that Hostler's own would hide: give it another name")
         _annotate_overridden_defaults(cls)
         declared = {name: value for name, value in vars(cls).items() if isinstance(value, dataclasses.Field)}
         dataclasses.dataclass(kw_only=True, eq=False)(cls)

@@ -31,9 +31,6 @@ class Action:
     trains: bool = False  # Only one such action runs in a model folder at a time.
     workers: Literal["none", "one", "any"] = "any"  # With `one`, there is nothing to shard.
     loads: bool = False  # It uses the weights of `--checkpoint`.
-    # A user's action of this name replaces it. The launcher cannot tell which will run, so such an action must ask
-    # nothing of it: it neither trains nor limits its workers.
-    yields: bool = False
 
 
 _BUILT_IN = (
@@ -60,8 +57,8 @@ _BUILT_IN = (
         ("periodic-eval",),
         loads=True,
     ),
-    Action("predict", "write the model's outputs for all examples", "serving:predict", loads=True, yields=True),
-    Action("export", "write the model in its framework's serving format", "serving:export", loads=True, yields=True),
+    Action("predict", "write the model's outputs for all examples", "serving:predict", loads=True),
+    Action("export", "write the model in its framework's serving format", "serving:export", loads=True),
     Action("vis-inputs", "draw a batch of examples", "pictures:vis_inputs", workers="one"),
     Action(
         "vis-predictions", "draw a batch with its predictions", "pictures:vis_predictions", workers="one", loads=True
@@ -111,7 +108,7 @@ def action(target: Any = None, /, *, trains: bool = False) -> Any:
         name = spelling(target if isinstance(target, str) else function.__name__)
         if not re.fullmatch(r"\w[\w-]*", name):
             raise UsageError(f'"{name}" cannot name an action: use letters, digits and dashes')
-        if name in _by_name and not _by_name[name].yields and not _is_reloaded(_by_name[name].function, function):
+        if name in _by_name and not _is_reloaded(_by_name[name].function, function):
             raise UsageError(f'the action name "{name}" is taken: give another, as @hostler.action("NAME")')
         parameters = inspect.signature(function).parameters
         for parameter in parameters.values():

@@ -74,7 +74,7 @@ def export(ctx: ActionContext) -> dict[str, Any]:
         except Exception as error:
             reason = " ".join(f"{type(error).__name__}: {error}".split())[:600]
             raise FatalRunError(
-                f"the framework cannot export this model ({reason}): write your own action `export`"
+                f"the framework cannot export this model ({reason}): write an action of your own"
             ) from error
         if ctx.is_chief:
             shutil.rmtree(folder, ignore_errors=True)

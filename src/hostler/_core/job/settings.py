@@ -161,12 +161,6 @@ class _DeviceSettings:
     framework_log_level: str | None = option(
         None, _log_level, "LEVEL", ", ".join(LOG_LEVELS), "--tf-verbosity", choices=LOG_LEVELS
     )
-
-
-@dataclass(frozen=True, init=False, eq=False, repr=False)
-class PinningSettings:
-    help_group = _DeviceSettings.help_group
-
     pin_cpus: bool = switch(True, "keep each worker on the CPUs near its GPU")
 
 
@@ -186,7 +180,7 @@ class _SupervisionSettings:
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
-class ScriptSettings:
+class _ScriptSettings:
     help_group = "code that does not know Hostler"
 
     integrations: bool = switch(True, "hook into Trainer, Lightning, Keras, W&B and their like")
@@ -196,9 +190,9 @@ class ScriptSettings:
 
 @dataclass(frozen=True)
 class RunOptions:
-    """The options of `run` alone. A defaults file holds those of the same names for `sweep` and `do`."""
+    """The options of `run` alone. It takes none from the defaults, where these names are for `sweep` and `do`."""
 
-    help_group = ScriptSettings.help_group
+    help_group = _ScriptSettings.help_group
 
     metric: tuple[str, ...] = option((), names, "NAME", "record this printed value as a metric")
     metric_regex: str | None = option(None, text, "REGEX", "read the metrics from the output with this")
@@ -224,7 +218,7 @@ class _ClusterSettings:
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
-class SharingSettings:
+class _SharingSettings:
     help_group = _SHARING_GROUP
 
     queue: bool = switch(False, "wait for free devices, here or on whichever host has them first")
@@ -237,12 +231,11 @@ class SharingSettings:
 class Settings(
     _WorkerSettings,
     _DeviceSettings,
-    PinningSettings,
     _SupervisionSettings,
-    ScriptSettings,
+    _ScriptSettings,
     _WarmStartSettings,
     _ClusterSettings,
-    SharingSettings,
+    _SharingSettings,
     TpuSettings,
 ):
     """The options that are kept with a job, and that mean the same on every back end.
@@ -303,18 +296,12 @@ class OutputOptions(ChainOptions, RootOptions):
 
 
 @dataclass(frozen=True)
-class TagOptions:
-    help_group = _OUTPUT_GROUP
-
-    tag: tuple[str, ...] = option((), tag_names, "TAG", "a tag to find it by, as in ls --where tag=TAG")
-
-
-@dataclass(frozen=True)
-class Invocation(TagOptions, OutputOptions):
+class Invocation(OutputOptions):
     """The options of one launch, which are not kept with its job."""
 
     help_group = _OUTPUT_GROUP
 
     name: str | None = option(None, run_name, "NAME", "the run's folder is ROOT/NAME")
+    tag: tuple[str, ...] = option((), tag_names, "TAG", "a tag to find it by, as in ls --where tag=TAG")
     config: str | None = option(None, _path, "FILE", "ARGS from a YAML, JSON or TOML file", is_path=True)
     dry_run: bool = switch(False, "print the plan, and start nothing")
