@@ -21,7 +21,7 @@ from measuring import Row, cpu_seconds, main, medians
 
 sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
 from clusters.ssh import SshCluster
-from sharing.wheels import BARE_PYTHON, as_options, make_wheel, offline
+from project.wheels import BARE_PYTHON, as_options, make_wheel, offline
 from support import Project, build_driver, wait_for
 
 GPUS, WAITING_JOBS, WATCHED_SECONDS = 4, 100, 30

@@ -32,10 +32,10 @@ def tables(text):
     ]
 
 
-def rows(page, heading):
-    """Return the rows of the page's tables whose first column has this heading. There must be some."""
-    found = [row for table in tables(PAGES[page]) if table[0][0] == heading for row in table[1:]]
-    assert found, f'{page} has no table headed "{heading}"'
+def rows(page, *headings):
+    """Return the rows of the page's tables whose first columns have these headings. There must be some."""
+    found = [row for table in tables(PAGES[page]) if tuple(table[0][: len(headings)]) == headings for row in table[1:]]
+    assert found, f"{page} has no table headed {headings}"
     return found
 
 

@@ -12,9 +12,9 @@ import pytest
 
 from clusters.base import LocalCluster
 from clusters.ssh import SshCluster
-from sharing.receiver import receiving_on
-from sharing.wheels import BARE_PYTHON, repack
-from sharing.wheels import offline as without_an_index
+from project.wheels import BARE_PYTHON, repack
+from project.wheels import offline as without_an_index
+from start.receiver import receiving_on
 from support import REPOSITORY, wait_for
 
 pytestmark = pytest.mark.slow

@@ -55,12 +55,13 @@ def test_the_names_exist(project):
 @pytest.mark.slow
 def test_the_frameworks_names_and_methods_exist(project):
     names = [name for name in NAMES if name.startswith(FRAMEWORKS)]
-    names += [f"hostler.tpu.{name}" for row in rows("tpu.md", "name") for name in first_names(row[0])]
+    names += [f"hostler.tpu.{name}" for row in rows("tpu.md", "name", "does") for name in first_names(row[0])]
     heading, *methods = tables(PAGES["experiments.md"])[0]
     for column, base in enumerate(heading[1:], 1):
         cells = " ".join(row[column] for row in methods)
         names += [f"{base.strip('`')}.{method}" for method in re.findall(r"`(\w+)\(", cells)]
     optional = [name for row in rows("experiments.md", "method") for name in first_names(row[0])]
+    optional.remove("collate")  # The bases have none of their own. The tests of the loaders override it.
     names += [f"hostler.{framework}.Experiment.{name}" for framework in ("torch", "jax") for name in optional]
     assert len(names) > 30
     assert missing(project, names) == []

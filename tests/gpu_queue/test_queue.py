@@ -8,7 +8,7 @@ import sys
 import psutil
 import pytest
 
-from sharing.holding import HOLD, finish, gpus_of, started, submit, waiting
+from gpu_queue.holding import HOLD, finish, gpus_of, started, submit, waiting
 from support import wait_for
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the queue is Linux's")

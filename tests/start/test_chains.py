@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from sharing.holding import HOLD, finish, gpus_of, started
-from sharing.receiver import receiving
+from gpu_queue.holding import HOLD, finish, gpus_of, started
+from start.receiver import receiving
 
 slow = pytest.mark.slow
 TRAIN = """

@@ -11,9 +11,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from sharing.holding import HOLD
-from sharing.receiver import receiving_on
-from sharing.wheels import BARE_PYTHON, as_options, make_wheel, offline
+from gpu_queue.holding import HOLD
+from project.wheels import BARE_PYTHON, as_options, make_wheel, offline
+from start.receiver import receiving_on
 from support import REPOSITORY, wait_for
 
 pytestmark = pytest.mark.slow

@@ -9,7 +9,7 @@ from hostler._core.errors import UsageError
 from hostler._core.job.job import Job
 from hostler._core.job.target import Target
 from hostler._core.project.environment_spec import find_recipe
-from sharing.wheels import make_wheel, offline
+from project.wheels import make_wheel, offline
 
 slow = pytest.mark.slow
 SCRIPT = """

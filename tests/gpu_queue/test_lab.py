@@ -13,9 +13,9 @@ import psutil
 import pytest
 
 from clusters.lab import GPUS, USERS, Lab
+from gpu_queue.holding import HOLD, finish, gpus_of, submit, waiting
 from hostler._core.store.folder import Folder
 from hostler._core.store.state import final_status
-from sharing.holding import HOLD, finish, gpus_of, submit, waiting
 from support import wait_for
 
 pytestmark = pytest.mark.slow
