@@ -35,6 +35,6 @@ def test_outputs_are_named_and_those_of_different_lengths_stay_apart(torch, fold
 @pytest.mark.slow
 def test_a_model_that_cannot_be_exported_says_so_and_leaves_nothing(torch, folder):
     torch.do("train", folder, max_steps=1)
-    with pytest.raises(FatalRunError, match=r"cannot export this model.*your own action"):
+    with pytest.raises(FatalRunError, match=r"cannot export this model.*an action of your own"):
         torch.do("export", folder, target="experiment.toy_torch:BranchesOnData")
     assert list((folder / "exports").iterdir()) == []

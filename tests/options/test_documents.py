@@ -18,7 +18,6 @@ SAVINGS = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "utf-16": lambda text: text.encode("utf-16"),
-    "tabs": lambda text: text.replace("  ", "\t").encode(),
     "no last newline": lambda text: text.rstrip().encode(),
 }
 
@@ -46,7 +45,8 @@ LONG_ALIASES = f"a: &a {'x' * 100_000}\nb: [{'*a,' * 30_000}]\n"
         ("c.yaml", b"a: &a [*a]\n", "nested deeper"),
         ("c.yaml", BOMB.encode(), "more than the limit"),
         ("c.yaml", MERGES.encode(), "more than the limit of 100,000 values"),
-        ("c.yaml", b"z:\n\tb: 1\n" + MERGES.encode(), "more than the limit of 100,000 values"),
+        ("c.yaml", b"z:\n\tb: 1\n", "line 2: a tab cannot stand here: indent with spaces"),
+        ("c.yaml", b"z:\n  a: 1\n\tb: 1\n", "line 3: a tab cannot stand here"),
         ("c.yaml", b"a: &a {<<: *a}\n", "nested deeper"),
         ("c.yaml", LONG_ALIASES.encode(), "more than the limit of 4,000,000 characters"),
         ("c.yaml", b"a:\n\tb: x\ty\n", "line 2: a tab cannot stand here"),
@@ -58,6 +58,7 @@ LONG_ALIASES = f"a: &a {'x' * 100_000}\nb: [{'*a,' * 30_000}]\n"
         ("c.json", b"[" * 100_000, "nested deeper"),
         ("c.toml", b"a = " + b"[" * 100_000, "nest"),
         ("c.toml", b"a = \n", "line 1"),
+        ("c.yaml", "a:\xa01\nb: 2".encode(), "line 1 has a no-break space"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -67,20 +68,15 @@ def test_a_bad_file_is_refused_with_its_name_and_cause(tmp_path, name, content, 
         read_document(tmp_path / name)
 
 
-@pytest.mark.parametrize(
-    ("written", "value"),
-    [
-        ('"\t"', "\t"),
-        ("\t'a\t\tb'\t# c", "a\t\tb"),
-        ('&x\t["\t",\t1]', ["\t", 1]),
-        ('"a\tb\n\t\tc"', "a\tb c"),
-        ("a\n\t\tb", "a b"),
-        ("|\n\t\tall:\n\t\t\tcc\ta.c\n\t\n\t\tend", "all:\n\tcc\ta.c\n\nend\n"),
-    ],
-)
-def test_tabs_within_a_value_stay_in_a_file_that_is_indented_with_tabs(tmp_path, written, value):
-    (tmp_path / "c.yaml").write_text(f"data:\n\tsep: {written}\n\tnext: 1\n")
-    assert read_document(tmp_path / "c.yaml") == {"data": {"sep": value, "next": 1}}
+def test_a_tab_stays_in_a_quoted_or_block_value_and_may_indent_json_and_toml(tmp_path):
+    files = {
+        "c.yaml": 'a: "\t"\nb: |\n  x\ty',
+        "c.json": '{\n\t"a": "\\t", "b": "x\\ty"}',
+        "c.toml": '\ta = "\t"\n\tb = "x\ty"',
+    }
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+        assert read_document(tmp_path / name) == {"a": "\t", "b": "x\ty"}
 
 
 def test_merges_and_dots_within_the_limits_are_read(tmp_path):

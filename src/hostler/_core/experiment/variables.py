@@ -8,6 +8,7 @@ from typing import Any
 
 from hostler._core.experiment.action_context import ActionContext
 from hostler._core.experiment.engine import Variable
+from hostler._core.job.text import table
 
 
 def count_trainable(ctx: ActionContext) -> dict[str, Any]:
@@ -17,9 +18,8 @@ def count_trainable(ctx: ActionContext) -> dict[str, Any]:
 def list_trainable(ctx: ActionContext) -> dict[str, Any]:
     variables = _trainable(ctx)
     listed = within(variables, ctx.settings.scope)
-    width = max((len(variable.name) for variable in listed), default=0)
-    for variable in listed:
-        ctx.print_result(f"{variable.name:<{width}}  {variable.shape!s:<20}  {variable.dtype}")
+    if listed:
+        ctx.print_result(table([(one.name, one.shape, one.dtype) for one in listed]))
     rows = [{"name": one.name, "shape": list(one.shape), "dtype": one.dtype} for one in listed]
     return {**_count(ctx, variables), "variables": rows}
 

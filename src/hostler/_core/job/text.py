@@ -17,8 +17,20 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 def table(rows: Sequence[Sequence[Any]]) -> str:
     cells = [[printable(str(cell)) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    widths = [max(map(text_width, column)) for column in zip(*cells, strict=True)]
+    padded = (
+        [cell + " " * (width - text_width(cell)) for cell, width in zip(row, widths, strict=True)] for row in cells
+    )
+    return "\n".join("  ".join(row).rstrip() for row in padded)
+
+
+def text_width(text: str) -> int:
+    """Return how many columns of a terminal a text takes. A Chinese character takes two, and an accent none."""
+    if text.isascii():  # The usual case, which saves the import.
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
 
 
 def csv_text(rows: Iterable[Iterable[Any]]) -> str:

@@ -52,7 +52,10 @@ def read_document(path: Path) -> dict[str, Any]:
     except RecursionError:
         raise UsageError(f"{path}: nested deeper than the limit of {MAX_DEPTH} levels") from None
     except ValueError as error:
-        raise UsageError(f"{path}: {error}") from None
+        # Text that was copied from a web page has these, and no parser names them.
+        line = next((number for number, each in enumerate(text.split("\n"), 1) if "\xa0" in each), None)
+        hint = f"; line {line} has a no-break space, which may have to be a plain one" if line else ""
+        raise UsageError(f"{path}: {error}{hint}") from None
     if document is None:
         return {}
     if not isinstance(document, dict):
@@ -61,18 +64,9 @@ def read_document(path: Path) -> dict[str, Any]:
 
 
 def as_toml(document: dict[str, Any]) -> str:
-    """Return what was read from a TOML file as TOML again, with each table on one line."""
+    import tomlkit
 
-    def spell(value: Any) -> str:
-        if isinstance(value, dict):
-            return "{" + ", ".join(f"{spell(key)} = {spell(item)}" for key, item in value.items()) + "}"
-        if isinstance(value, list):
-            return "[" + ", ".join(map(spell, value)) + "]"
-        if isinstance(value, str | bool):
-            return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
-        return str(value)  # Python writes numbers, dates and times as TOML does.
-
-    return "".join(f"{spell(key)} = {spell(value)}\n" for key, value in document.items())
+    return tomlkit.dumps(document)
 
 
 def _parse_json(text: str) -> Any:
@@ -104,37 +98,59 @@ def _parse_yaml(text: str) -> Any:
     from ruamel.yaml.constructor import SafeConstructor
     from ruamel.yaml.error import YAMLError
 
-    from hostler._core.options import yaml_text
-
     class DatesStayText(SafeConstructor):
         pass
 
     DatesStayText.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
 
-    def check(source: str) -> None:
-        yaml_text.check_growth(source, MAX_DEPTH, MAX_VALUES, MAX_CHARACTERS)
-
-    def load(source: str) -> Any:
-        check(source)
-        yaml = YAML(typ="safe", pure=True)
-        yaml.Constructor = DatesStayText
-        return yaml.load(source)
-
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor = DatesStayText
     try:
-        try:
-            return load(text)
-        except YAMLError:
-            # YAML forbids tabs as indentation, but editors insert them.
-            if "\t" not in text:
-                raise
-            check(yaml_text.with_spaces(text))
-            return load(yaml_text.with_spaces_between_values(text))
+        _check_yaml_growth(text)
+        return yaml.load(text)
     except (YAMLError, TypeError) as error:
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or str(error).splitlines()[0]
         if "'\\t'" in problem:
             problem = "a tab cannot stand here: indent with spaces, and quote a value that has a tab"
         raise ValueError(f"line {mark.line + 1}: {problem}" if mark else problem) from None
+
+
+def _check_yaml_growth(text: str) -> None:
+    """Raise RecursionError for text that is nested too deeply, and ValueError if its aliases stand for too much.
+
+    It counts as the parser goes, and stops at the limit. Measuring the loaded value would be too late, since
+    loading copies the entries of every `<<` merge.
+    """
+    from ruamel.yaml import YAML
+    from ruamel.yaml.events import AliasEvent, CollectionEndEvent, CollectionStartEvent, ScalarEvent
+
+    nodes = characters = 0
+    unclosed: list[tuple[str | None, int, int]] = []  # Each collection's anchor, and the counts at its start.
+    sizes: dict[str | None, tuple[int, int] | None] = {}  # By anchor; None until its collection is closed.
+    for event in YAML(typ="safe", pure=True).parse(text):
+        if isinstance(event, CollectionStartEvent):
+            unclosed.append((event.anchor, nodes, characters))
+            sizes[event.anchor] = None
+            nodes += 1
+        elif isinstance(event, CollectionEndEvent):
+            anchor, nodes_before, characters_before = unclosed.pop()
+            # An anchor that was defined again within the collection keeps that later meaning.
+            sizes[anchor] = sizes[anchor] or (nodes - nodes_before, characters - characters_before)
+        elif isinstance(event, ScalarEvent):
+            sizes[event.anchor] = 1, len(event.value)
+            nodes, characters = nodes + 1, characters + len(event.value)
+        elif isinstance(event, AliasEvent):
+            size = sizes.get(event.anchor, (0, 0))  # Loading reports an unknown anchor.
+            if size is None:  # The collection holds itself.
+                raise RecursionError
+            nodes, characters = nodes + size[0], characters + size[1]
+        if len(unclosed) > MAX_DEPTH:
+            raise RecursionError
+        if nodes > 2 * MAX_VALUES:  # A value may have a key.
+            raise ValueError(f"holds more than the limit of {MAX_VALUES:,} values; use fewer aliases")
+        if characters > MAX_CHARACTERS:
+            raise ValueError(f"holds more than the limit of {MAX_CHARACTERS:,} characters; use fewer aliases")
 
 
 def _check_size(document: Any) -> None:

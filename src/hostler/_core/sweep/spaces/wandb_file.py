@@ -120,7 +120,7 @@ def _boolean_warnings(path: Path) -> Iterator[str]:
 
     if path.suffix.lower() not in (".yaml", ".yml") or not path.is_file():
         return
-    top = YAML(typ="safe", pure=True).compose(read_text(path).expandtabs(8))
+    top = YAML(typ="safe", pure=True).compose(read_text(path))
     parameters = next((value for key, value in top.value if key.value == "parameters"), None)
     lines = {
         node.start_mark.line + 1: node.value

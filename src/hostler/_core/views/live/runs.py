@@ -5,7 +5,7 @@ from __future__ import annotations
 from rich.console import Console, Group, RenderableType
 from rich.text import Text
 
-from hostler._core.job.text import brief, pairs, printable
+from hostler._core.job.text import brief, pairs, printable, text_width
 from hostler._core.protocol.events import PlannedWorker
 from hostler._core.store.folder import Folder
 from hostler._core.views.history import History
@@ -56,7 +56,7 @@ class RunView:
         names = {name: printable(name) for name, value in metrics.items() if value is not None}
         latest = {name: brief(metrics[name]) for name in names}
         taken = sum(
-            min(max(map(len, [title, *cells.values()])), _LONGEST_NAME) + 2
+            min(max(map(text_width, [title, *cells.values()])), _LONGEST_NAME) + 2
             for title, cells in (("metric", names), ("latest", latest))
         )
         width, is_ascii = max(console.width - taken, 1), console.options.ascii_only

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from hostler._core.job.text import brief, csv_text, table
+from hostler._core.job.text import brief, csv_text, table, text_width
 from hostler._core.options.durations import format_duration
 from hostler._core.views.table.expressions import is_number
 from hostler._core.views.table.groups import COUNT, Group, Spread, identity
@@ -115,7 +115,7 @@ def _fitting(is_needed: dict[str, bool], rows: Sequence[Row], keys: Keys, width:
     """Return the cells of the needed columns, and of each further one that there is still room for."""
     shown, used = {}, -_GAP
     for key in list(is_needed)[:_MOST_DEFAULT_COLUMNS]:
-        if is_needed[key] or used + len(keys.short(key)) + _GAP <= width:
+        if is_needed[key] or used + text_width(keys.short(key)) + _GAP <= width:
             column = _row_column(rows, keys, key, is_cut=key != "name")
             if is_needed[key] or used + _width(column) <= width:
                 shown[key], used = column, used + _width(column)
@@ -152,7 +152,7 @@ def _spread_cell(spread: Spread | None, rows: int) -> str:
 
 
 def _width(column: Sequence[str]) -> int:
-    return max(map(len, column)) + _GAP
+    return max(map(text_width, column)) + _GAP
 
 
 def _joined(columns: Sequence[Sequence[str]]) -> str:
