@@ -112,19 +112,6 @@ def test_a_resume_on_another_back_end_keeps_its_options_and_drops_the_hosts():
     assert [moved[name] for name in ("on", "hosts", "partition", "nodes")] == ["slurm", (), "gpu", 2]
 
 
-@pytest.mark.parametrize("command", ["run", "sweep", "do", "resume", "main"])
-def test_help_shows_the_common_options_first_and_the_rest_in_groups(project, command):
-    project.write("train.py", "import hostler\nhostler.main(lambda: None)")
-    shown = (project.python("train.py", "-h") if command == "main" else project.hostler(command, "-h")).stdout
-    groups = dict(re.findall(r"^(\S.*):\n((?:  .*\n)+)", shown[shown.index("common options:") :], re.M))
-    flags = {heading: re.findall(r"^  (?:-\w, )?(--\S+)", lines, re.M) for heading, lines in groups.items()}
-    assert next(iter(flags)) == "common options"
-    assert 10 <= len(flags["common options"]) <= 13
-    assert "--on" in flags["common options"]
-    assert flags["Slurm"] == ["--partition", "--account", "--wall-time", "--sbatch"]
-    assert set(flags["other options"]) <= {"--help", "--version", "--module"}
-
-
 @pytest.mark.parametrize(
     ("code", "unwanted"),
     [

@@ -51,7 +51,7 @@ def test_its_option_is_a_keyword(project, base):
 
 
 def test_help_doctor_and_the_note_know_it(project, base):
-    assert re.search(r"\nnice:\n  --niceness N", project.hostler("run", "--help").stdout)
+    assert re.search(r"^nice:\n  --niceness N", project.hostler("run", "--help", "nice").stdout)
     assert "nice" in project.hostler("completion", "words", "run", "--on", "").stdout.split()
     assert any(row["name"] == "back end nice" and row["found"] for row in project.json("doctor"))
     assert "ignores --niceness (for nice)" in project.hostler("run", "--dry-run", "--niceness=1", "train.py").stderr

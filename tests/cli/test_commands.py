@@ -4,7 +4,6 @@ import shutil
 import pytest
 
 import hostler
-from hostler._core.cli.main import COMMANDS
 from support import wait_for
 
 WAITING = """
@@ -72,11 +71,6 @@ def test_a_dry_run_prints_the_plan_and_starts_nothing(project):
     assert plan["request"] is None
     assert "RANK" in project.hostler("--dry-run", "run", "a.py").stdout
     assert [path.name for path in project.path.iterdir()] == ["a.py"]
-
-
-@pytest.mark.parametrize("command", COMMANDS)
-def test_every_command_has_help(project, command):
-    assert project.hostler(command, "--help").stdout.startswith(f"usage: hostler {command}")
 
 
 def test_a_run_says_that_a_default_metric_is_for_sweeps(project):

@@ -100,7 +100,7 @@ _account = matching(r"[a-z0-9][\w.@-]{0,252}", "a name, or on Vertex AI an email
 class RemoteOptions(BackendOptions):
     """For a back end whose agents run in another Python than the launcher's."""
 
-    help_group = "several hosts"
+    help_group = "hosts"
 
     python: str | None = option(None, text, "PATH", "the hosts' interpreter", accepts="FilePath")
 
@@ -109,7 +109,7 @@ class RemoteOptions(BackendOptions):
 class HostOptions(RemoteOptions):
     """For a back end whose hosts the user names."""
 
-    help_group = "several hosts"
+    help_group = "hosts"
 
     hosts: tuple[str, ...] = option((), _hosts, "LIST", "hosts and their slots, as in a:2,b:4; implies --on ssh")
     hostfile: str | None = option(None, text, "FILE", "--hosts from a file, one host a line", is_path=True)
@@ -119,7 +119,7 @@ class HostOptions(RemoteOptions):
 class NodeOptions(RemoteOptions):
     """For a back end that chooses the hosts itself."""
 
-    help_group = "several hosts"
+    help_group = "hosts"
 
     nodes: int | None = option(None, whole_number(1, 10_000), "N", "how many machines to ask a scheduler for")
 
@@ -128,7 +128,7 @@ class NodeOptions(RemoteOptions):
 class GpuNodeOptions(NodeOptions):
     """For a back end that can also be asked for GPUs."""
 
-    help_group = "several hosts"
+    help_group = "hosts"
 
     gpus_per_node: int | None = option(None, whole_number(0, 4096), "N", "how many GPUs to ask for on each machine")
 
@@ -137,7 +137,7 @@ class GpuNodeOptions(NodeOptions):
 class ImageOptions(RemoteOptions):
     """For a back end that runs containers."""
 
-    help_group = "container images"
+    help_group = "images for containers"
 
     image: str | None = option(None, _image, "IMAGE", "the container image")
     build: bool = switch(False, "first build the image, from the project's requirements")

@@ -66,7 +66,15 @@ def _named(name: str) -> BackendSpec:
 def job_options() -> list[Option]:
     """Return every option that is kept with a job: those of `Settings`, `--on`, and those of all back ends."""
     backends = all_backends()
-    on = Option("on", None, _backend_name, "BACKEND", f"where to run: {', '.join(backends)}", choices=tuple(backends))
+    on = Option(
+        "on",
+        None,
+        _backend_name,
+        "BACKEND",
+        f"where to run: {', '.join(backends)}",
+        choices=tuple(backends),
+        group="hosts",
+    )
     return [*options_of(Settings), on, *options_of_backends(backends)]
 
 

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import re
 import sys
+import textwrap
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hostler._core.errors import UsageError
+from hostler._core.errors import UsageError, did_you_mean
 from hostler._core.job.settings import RootOptions
 from hostler._core.options.durations import format_duration, parse_duration
-from hostler._core.options.fields import Option, boolean, options_of, read_flags, switch
+from hostler._core.options.fields import Option, boolean, by_flag, options_of, read_flags, switch
 
 if TYPE_CHECKING:
     from hostler._core.store.folder import Folder
@@ -38,7 +40,7 @@ class Command:
     most_arguments: int | None = None
     target_position: int | None = None  # Every argument after this positional one is the user's.
     takes_args: bool = False  # Any number of further arguments may follow `--`.
-    common: Sequence[str] = ()  # The options that `--help` shows first. With these, it shows the rest in groups.
+    common: Sequence[str] = ()  # The options that `--help` shows. With these, the rest are shown by topic.
 
     @property
     def options(self) -> list[Option]:
@@ -52,7 +54,7 @@ class Command:
         given, rest = read_flags(arguments, self.options, self.target_position)
         if given.pop("help", False):
             about = self.about if isinstance(self.about, str) else self.about(rest)
-            print(f"usage: hostler {self.usage}\n\n{about}\n\n{options_help(self.options, self.common)}")
+            print(help_text(f"hostler {self.usage}", about, self.options, self.common, arguments))
             return 0
         if len(rest) < self.least_arguments:
             raise UsageError(f"something is missing: hostler {self.usage}")
@@ -62,20 +64,50 @@ class Command:
         return self.act(given, rest)
 
 
-def options_help(options: Sequence[Option], common: Sequence[str] = ()) -> str:
-    """Return the options' part of a help text: the common ones first, and the rest by their groups."""
+def help_text(
+    usage: str, about: str, options: Sequence[Option], common: Sequence[str], arguments: Sequence[str]
+) -> str:
+    """Return what `--help` prints, or `--help TOPIC` if the arguments end so.
+
+    It shows the `common` options and names the topics. Without common ones it shows all, and has no topics.
+    """
+    head, topic, known = f"usage: {usage}\n\n{about}", _topic_in(arguments), topics(options) if common else {}
+    if topic in known:
+        return _topic_text(known[topic])
+    if topic not in ("", "all"):
+        choices = f"; use one of {', '.join(known)}, or all" if known else "; give just --help"
+        raise UsageError(f'there is no help topic "{topic}"{did_you_mean(topic, known) or choices}')
     if not common:
-        return f"options:\n{_option_lines(options)}"
+        return f"{head}\n\noptions:\n{_option_lines(options)}"
+    if topic == "all":
+        return "\n\n".join([head, *map(_topic_text, known.values())])
     by_name = {option.name: option for option in options}
-    groups = {"common options": [by_name.pop(name) for name in common]}
-    for option in sorted(by_name.values(), key=lambda option: not option.group):
-        groups.setdefault(option.group or "other options", []).append(option)
-    return "\n\n".join(f"{heading}:\n{_option_lines(members)}" for heading, members in groups.items())
+    names = textwrap.fill(", ".join([*known, "all"]), 100, initial_indent="  ", subsequent_indent="  ")
+    return (
+        f"{head}\n\ncommon options:\n{_option_lines([by_name[name] for name in common])}\n\n"
+        f"topics, whose options `--help TOPIC` shows:\n{names}"
+    )
+
+
+def topics(options: Sequence[Option]) -> dict[str, list[Option]]:
+    """Return the options by topic, which is the first word of their heading."""
+    found: dict[str, list[Option]] = {}
+    for option in sorted(options, key=lambda option: not option.group):
+        found.setdefault(re.split(r"[ ,]", option.group.lower())[0] or "other", []).append(option)
+    return found
+
+
+def _topic_in(arguments: Sequence[str]) -> str:
+    """Return the last argument if it follows `--help`, and is no path or TARGET."""
+    follows_help = len(arguments) > 1 and arguments[-2] in by_flag([HELP])
+    return arguments[-1].lower() if follows_help and re.fullmatch(r"\w[\w -]*", arguments[-1]) else ""
+
+
+def _topic_text(options: Sequence[Option]) -> str:
+    return f"{options[0].group or 'other options'}:\n{_option_lines(options)}"
 
 
 def _option_lines(options: Sequence[Option]) -> str:
-    import textwrap
-
     lines = []
     for option in options:
         flag = f"--[no-]{option.flag[2:]}" if option.default is True else option.flag

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from hostler._core.cli import tpu
-from hostler._core.cli.command import Command, root_of
+from hostler._core.cli.command import HELP, Command, root_of, topics
 from hostler._core.cli.main import COMMANDS
 from hostler._core.errors import UsageError
 from hostler._core.experiment.registry import all_actions
@@ -55,6 +55,8 @@ def _completion(_given: dict[str, Any], arguments: list[str]) -> int:
 def _candidates(before: list[str], typed: str) -> list[str]:
     if not before:
         return list(COMMANDS)
+    if before[0] == "help":
+        return _candidates([*before[1:], "--help"], typed) if before[1:] else list(COMMANDS)
     if before[0] not in COMMANDS:
         return []
     if before == ["completion"]:
@@ -68,6 +70,8 @@ def _candidates(before: list[str], typed: str) -> list[str]:
         return []
     if awaited and takes_value:
         return list(awaited.choices)
+    if awaited is HELP:
+        return [*topics(command.options), "all"] if command.common else []
     if typed.startswith("-"):
         return [option.flag for option in command.options]
     if command is tpu.COMMAND:
@@ -77,7 +81,7 @@ def _candidates(before: list[str], typed: str) -> list[str]:
     takes_a_run = "NAME" in command.usage and not (positionals and "TAG" in command.usage)
     if not takes_a_run:
         return []
-    return [*(folder.name for folder in list_folders(root_of(given))), *["@last"] * typed.startswith("@")]
+    return [*(folder.name for folder in list_folders(root_of(given))), *(["@last"] if typed.startswith("@") else [])]
 
 
 COMMAND = Command("completion bash|zsh|fish", _ABOUT, (), _completion, 1, target_position=1)

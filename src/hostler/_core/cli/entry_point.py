@@ -7,7 +7,7 @@ import enum
 import os
 from dataclasses import dataclass
 
-from hostler._core.cli.command import HELP, options_help, say
+from hostler._core.cli.command import HELP, help_text, say
 from hostler._core.errors import UsageError
 from hostler._core.job.job import Job
 from hostler._core.job.outside_cluster import parse_tf_config
@@ -54,7 +54,9 @@ def run_task(command_line: list[str]) -> int:
             args.append(command_line.pop(0))
     given = pick(_Options, reader.values)
     if reader.values.get("help"):
-        print(f"usage: {_USAGE}\n\n{options_help(options)}")
+        print(
+            help_text(_USAGE, "Call a function as the task of the cluster that TF_CONFIG describes.", options, (), ())
+        )
         return 0
     if not (given.module_name and given.function_name):
         raise UsageError(f"name the module and the function: {_USAGE}")

@@ -66,7 +66,7 @@ def guarded(command: Callable[[], int]) -> int:
 
 def _dispatch(arguments: list[str]) -> int:
     if arguments[:1] == ["help"]:
-        arguments = [*arguments[1:2], "--help"]
+        arguments = [*arguments[1:2], "--help", *arguments[2:]]
     if not arguments or arguments[0] in ("-h", "--help"):
         print(_overview(), file=sys.stdout if arguments else sys.stderr)
         return 0 if arguments else 2
@@ -106,5 +106,5 @@ def _overview() -> str:
         "usage: hostler COMMAND [OPTIONS] ...\n\n"
         "Run, resume, sweep and queue the training code that you have, on the machines that you have.\n\n"
         f"commands:\n{lines}\n\n"
-        "`hostler COMMAND --help` gives a command's options; `hostler --version` the version."
+        "`hostler help COMMAND [TOPIC]` gives a command's options; `hostler --version` the version."
     )

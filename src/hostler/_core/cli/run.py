@@ -41,7 +41,7 @@ COMMON_OPTIONS = (
 
 @dataclass(frozen=True)
 class _Watching:
-    help_group = "warm start"
+    help_group = "warm-start options"
 
     watch: bool = switch(False, "run again, warm, each time a source file is saved")
 

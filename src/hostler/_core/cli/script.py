@@ -9,7 +9,7 @@ from contextlib import nullcontext
 from typing import Any, NoReturn
 
 from hostler import __version__
-from hostler._core.cli.command import HELP, options_help
+from hostler._core.cli.command import HELP, help_text
 from hostler._core.cli.do import COMMON_ACTION_OPTIONS, actions_text, launch_action
 from hostler._core.cli.main import guarded
 from hostler._core.cli.run import COMMON_OPTIONS, launch
@@ -51,17 +51,16 @@ def main(function: Callable[..., Any], /, argv: Sequence[str] | None = None, **d
 def _launch(function: Callable[..., Any], command_line: list[str], defaults: dict[str, Any]) -> int:
     signature, performs = read_signature(function), is_experiment(function)
     options = [*action_options(), *launch_options()] if performs else launch_options()
-    given, args = _split(command_line, signature, [*options, _VERSION, HELP])
+    given, args = _split(list(command_line), signature, [*options, _VERSION, HELP])
     if given.pop("version", False):
         print(f"hostler {__version__}")
         return 0
     if given.pop("help", False):
-        print(f"usage: {os.path.basename(sys.argv[0])} [OPTIONS] [ARGS...]\n\n{describe(function)}\n")
-        if performs:
-            print(f"{actions_text()}\n")
-        print(f"Write {_PREFIX}NAME for an option below where an argument has the same name.\n")
+        about = [describe(function), actions_text()] if performs else [describe(function)]
+        about.append(f"Write {_PREFIX}NAME for an option below where an argument has the same name.")
+        usage = f"{os.path.basename(sys.argv[0])} [OPTIONS] [ARGS...]"
         common = ("action", *COMMON_ACTION_OPTIONS) if performs else COMMON_OPTIONS
-        print(options_help([*options, _VERSION, HELP], common))
+        print(help_text(usage, "\n\n".join(about), [*options, _VERSION, HELP], common, command_line))
         return 0
     preset = read_mapping(defaults, options, "hostler.main")
     values = {"action": "train"} | preset | complete(given)

@@ -24,7 +24,7 @@ def action_options(*, with_choice: bool = True) -> list[Option]:
     from hostler._core.experiment.settings import ActionChoice, ActionSettings
 
     classes = (ActionChoice, ActionSettings) if with_choice else (ActionSettings,)
-    return options_of(*classes, group="an Experiment's actions")
+    return options_of(*classes, group="actions of an Experiment")
 
 
 def sweep_options() -> list[Option]:

@@ -20,8 +20,7 @@ TRACKERS = ("mlflow", "none")
 # The settings that a sweep gives each trial for its slot, with their defaults. A trial that is run alone has none.
 SET_BY_A_SWEEP: Mapping[str, Any] = {"time_limit": None, "devices": (), "memory_fraction": None}
 
-_OUTPUT_GROUP = "folders and output"
-_SHARING_GROUP = "shared machines and chains"
+_OUTPUT_GROUP = "output and folders"
 _MOST_PRIORITY = 1_000_000
 
 
@@ -181,7 +180,7 @@ class _SupervisionSettings:
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
 class _ScriptSettings:
-    help_group = "code that does not know Hostler"
+    help_group = "scripts that do not use Hostler"
 
     integrations: bool = switch(True, "hook into Trainer, Lightning, Keras, W&B and their like")
     resume_args: str | None = option(None, _arguments, "ARGS", "added to ARGS on every attempt but the first")
@@ -203,7 +202,7 @@ class RunOptions:
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
 class _WarmStartSettings:
-    help_group = "warm start"
+    help_group = "warm-start options"
 
     cold: bool = switch(False, "start every worker as a new interpreter")
     preload: tuple[str, ...] = option((), names, "MODULES", "more modules for the warm template to import")
@@ -211,7 +210,7 @@ class _WarmStartSettings:
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
 class _ClusterSettings:
-    help_group = "several hosts"
+    help_group = "hosts"
 
     interface: str | None = option(None, text, "NAME", "the network interface that workers reach each other by")
     min_workers: int | None = option(None, whole_number(1), "N", "continue without lost hosts while N workers are left")
@@ -219,7 +218,7 @@ class _ClusterSettings:
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
 class _SharingSettings:
-    help_group = _SHARING_GROUP
+    help_group = "sharing machines"
 
     queue: bool = switch(False, "wait for free devices, here or on whichever host has them first")
     priority: int = option(0, _priority, "N", "in the queue, higher goes first")
@@ -275,7 +274,7 @@ class RootOptions:
 
 @dataclass(frozen=True)
 class ChainOptions:
-    help_group = _SHARING_GROUP
+    help_group = "chains and messages"
 
     after: tuple[str, ...] = option(
         (), _one_text, "NAME", "start when that run has succeeded", accepts="str | Handle | Sequence[str | Handle]"

@@ -73,7 +73,7 @@ class SweepLimits:
 class SearchOptions:
     """The options of a sweep that are fixed once it has started."""
 
-    help_group = "the search"
+    help_group = "search"
 
     sampler: Any = option(
         None,
