@@ -16,17 +16,12 @@ REMOTE_AGENT = "agent.remote_main"
 TEMPLATE = "agent.template"
 WORKER = "worker_main.worker"
 FROZEN_SCRIPT = "worker.frozen_subprocess"
-DETACHED_LAUNCHER = "start.launcher_main"
-DORMANT_LAUNCHER = "gpu_queue.host.waiting_main"
-QUEUED_LAUNCHER = "start.queued"
+LAUNCHER = "start.launcher_main"
+QUEUE_WAITER = "gpu_queue.host.waiting_main"
 CONTAINER = "backends.cloud.container_main"
 VIA_HOST = "via.host_main"
-VIA_LAUNCHER = "start.via_launcher"
 MLFLOW_TRACKER = "tracking.mlflow_main"
 NOTIFIER = "notices.apprise_main"
-
-# A Slurm script that an earlier release submitted names this file and the old module, so neither may go.
-_MOVED = {"cli.queued": QUEUED_LAUNCHER}
 
 
 def command(module: str, *args: object) -> list[str]:
@@ -42,5 +37,4 @@ if __name__ == "__main__":
     del sys.path[0]
     if home not in sys.path:
         sys.path.append(home)
-    module = _MOVED.get(sys.argv[1], sys.argv[1])
-    sys.exit(__import__(f"hostler._core.{module}", fromlist=["main"]).main(*sys.argv[2:]))
+    sys.exit(__import__(f"hostler._core.{sys.argv[1]}", fromlist=["main"]).main(*sys.argv[2:]))

@@ -144,8 +144,8 @@ class Agent:
                 self._leases.join(message)
             case messages.LeaveQueue():
                 self._leases.leave(message.gang)
-            case messages.DropMarks():
-                self._leases.drop_marks()
+            case messages.StopReportingGpuUse():
+                self._leases.stop_reporting_use()
             case messages.CountStopCalls():
                 self._launcher.send(message.reply(sum(each.calls() for each in self._controls(message.gang))))
             case messages.ReadStacks():

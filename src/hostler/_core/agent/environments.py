@@ -1,4 +1,4 @@
-"""Build a project's environment with uv, in the user's cache, once for each recipe and interpreter."""
+"""Build a project's environment with uv, in the user's cache, once for each spec and interpreter."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from hostler._core.store import lock
 from hostler._core.store.files import replacing
 
 if TYPE_CHECKING:
-    from hostler._core.protocol.specs import Recipe
+    from hostler._core.protocol.specs import EnvironmentSpec
 
 Say = Callable[[str], object]
 
@@ -55,33 +55,33 @@ def keep_uv(program: bytes) -> None:
         draft.chmod(0o755)
 
 
-def find_built(recipe: Recipe) -> Path | None:
+def find_built(spec: EnvironmentSpec) -> Path | None:
     """Return the environment's Python, if it is complete."""
-    home = _home_of(recipe)
+    home = _home_of(spec)
     python = home / "venv/bin/python"
     return python if (home / _READY).exists() and python.exists() else None
 
 
-def build(recipe: Recipe, say: Say) -> Path:
+def build(spec: EnvironmentSpec, say: Say) -> Path:
     """Return the environment's Python. Of several processes that ask at once, one builds it and the others wait."""
-    home = _home_of(recipe)
+    home = _home_of(spec)
     home.parent.mkdir(parents=True, exist_ok=True)
     with open(home.with_suffix(".lock"), "ab") as held:
         if lock.is_held(Path(held.name)):
-            say(f"waiting for another job, which builds the environment of {recipe['source']}")
+            say(f"waiting for another job, which builds the environment of {spec['source']}")
         lock.flock(held.fileno(), fcntl.LOCK_EX, home)
-        if not find_built(recipe):
-            say(f"building the environment of {recipe['source']} in {home}")
+        if not find_built(spec):
+            say(f"building the environment of {spec['source']} in {home}")
             shutil.rmtree(home, ignore_errors=True)
-            _fill(home, recipe, say, held.fileno())
+            _fill(home, spec, say, held.fileno())
             (home / _READY).touch()
     return home / "venv/bin/python"
 
 
-def _home_of(recipe: Recipe) -> Path:
+def _home_of(spec: EnvironmentSpec) -> Path:
     """Hosts of several kinds may share one cache."""
     sources = {name: value for name, value in os.environ.items() if _CHOOSES_PACKAGES.fullmatch(name)}
-    key = [recipe["files"], sources, platform(), os.path.realpath(sys.executable), sys.version_info[:2]]
+    key = [spec["files"], sources, platform(), os.path.realpath(sys.executable), sys.version_info[:2]]
     return cache_folder() / "envs" / hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:20]
 
 
@@ -89,11 +89,11 @@ def _own_uv() -> Path:
     return cache_folder() / f"uv-{platform()}" / "bin/uv"
 
 
-def _fill(home: Path, recipe: Recipe, say: Say, held: int) -> None:
+def _fill(home: Path, spec: EnvironmentSpec, say: Say, held: int) -> None:
     # uv takes the first Python on PATH that the project allows, and this one is what the user has chosen.
     (home / "first").mkdir(parents=True)
     (home / "first/python3").symlink_to(os.path.realpath(sys.executable))
-    files = recipe["files"]
+    files = spec["files"]
     for name, text in files.items():
         (home / name).write_bytes(text.encode())
     variables = {"UV_PYTHON_PREFERENCE": "system", **os.environ, "NO_COLOR": "1"}

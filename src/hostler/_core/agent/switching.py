@@ -19,7 +19,7 @@ def prepare_environment(
     on_ready: Callable[[Path], None],
 ) -> None:
     """Call `on_ready` with the Python, or else reply. A child does the building, so that the agent goes on pinging."""
-    if python := environments.find_built(request.recipe):
+    if python := environments.find_built(request.spec):
         on_ready(python)
         return
     if not (request.is_last_offer or environments.find_uv()):
@@ -40,7 +40,7 @@ def prepare_environment(
 
     def on_end() -> None:
         os.close(reading)
-        if python := environments.find_built(request.recipe):
+        if python := environments.find_built(request.spec):
             on_ready(python)
         else:
             send(request.refuse(f"--install: {problem}", usage=True))
@@ -55,7 +55,7 @@ def _build(request: messages.EnterEnvironment, writing: int) -> None:
                 if request.data:
                     environments.keep_uv(request.data)
                 environments.build(
-                    request.recipe,
+                    request.spec,
                     lambda text: agent.write(messages.encode(messages.Progress(id=request.id, text=text))),
                 )
             except (OSError, UsageError) as error:

@@ -13,7 +13,7 @@ from hostler._core.api.keywords import FilePath, read_keywords, with_keywords
 from hostler._core.cluster.agent_cache import AgentCache
 from hostler._core.cluster.failures import Failure
 from hostler._core.errors import RunFailed, UsageError
-from hostler._core.follow.polling import refresh, request_stop, wait_for_end
+from hostler._core.follow.polling import refresh, wait_for_end
 from hostler._core.invocation.actions import asks_for_action, with_action, with_own_model
 from hostler._core.invocation.jobs import AnyTarget, check_run_defaults, complete, job_from_python, with_printed_metrics
 from hostler._core.invocation.options import action_options, run_options
@@ -22,6 +22,7 @@ from hostler._core.job.settings import Invocation, RootOptions
 from hostler._core.options.fields import Option, pick
 from hostler._core.options.fields import names as split_names
 from hostler._core.start import states
+from hostler._core.start.request import LaunchRequest
 from hostler._core.store.folder import Folder, find_in_any_root
 from hostler._core.store.state import read_state, read_status
 from hostler._core.store.tags import read_tags
@@ -82,7 +83,7 @@ class Handle:
     def stop(self: H) -> H:
         """Ask a detached one to stop, and wait until it has."""
         if self._folder.is_alive():
-            request_stop(self._folder)
+            self._folder.request_stop()
         return self.wait()
 
 
@@ -198,7 +199,8 @@ def run(
         job = with_action(job, values, _model_name(target, job))
     else:
         job = with_own_model(job, given, values)
-    folder, outcome = states.start(RunWorkload(job, call, pickles=True), pick(Invocation, values), _AGENT_CACHE)
+    request = LaunchRequest(RunWorkload(job, call, pickles=True), pick(Invocation, values), agent_cache=_AGENT_CACHE)
+    folder, outcome = states.launch(request)
     if outcome.failure:
         raise_failure(folder, outcome.failure)
     pass_on(outcome.signals)

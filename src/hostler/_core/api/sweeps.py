@@ -18,6 +18,7 @@ from hostler._core.invocation.sweeps import search_options
 from hostler._core.job.settings import Invocation
 from hostler._core.options.fields import pick
 from hostler._core.start import states
+from hostler._core.start.request import LaunchRequest
 from hostler._core.store.folder import Folder
 from hostler._core.sweep.adapting import adapt
 from hostler._core.sweep.earlier import with_earlier_sweep
@@ -108,7 +109,7 @@ def sweep(
     if objects := spec.objects():
         pickles[OBJECTS_FILE] = pickle_for_workers(objects, space, "the space, sampler or pruner")[0]
     workload = SweepWorkload(job, spec, limits, display, pickles, earlier)
-    folder, outcome = states.start(workload, invocation)
+    folder, outcome = states.launch(LaunchRequest(workload, invocation))
     if outcome.failure:
         raise_failure(folder, outcome.failure)
     pass_on([number for number in outcome.signals if number != signal.SIGINT])

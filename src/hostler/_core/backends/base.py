@@ -1,6 +1,6 @@
 """The interfaces that a back end implements, `Backend` and `Scheduler`, and `backend_for`, which makes a job's.
 
-A back end finds hosts and starts an agent on each. It knows no framework. The driver and the cluster in `launch/` call
+A back end finds hosts and starts an agent on each. It knows no framework. `start/hosts.py` and the `Cluster` call
 it, in the launcher's process.
 """
 
@@ -76,7 +76,7 @@ class ResourceRequest:
 class Backend:
     """Base class of back ends: finds hosts, and starts an agent on each.
 
-    The driver makes one for each launch, and calls `prepare`. It then submits the job to `scheduler()` if
+    Each launch makes one, and calls `prepare`. It then submits the job to `scheduler()` if
     `must_submit()`, or else calls `acquire`, `start_agent` for each host, and at the end `release`. All that is on the
     launcher's main thread, but `start_agent` is also called on a background thread, for a host that was lost or added.
 
@@ -178,13 +178,12 @@ class JobStatus:
     successor: JobHandle | None = None  # Of a job that was submitted in the place of this one.
 
 
-class Scheduler(Protocol):
-    """Submits a launcher as a job to a cluster's scheduler, and follows and stops that job.
+class Submitter(Protocol):
+    """Starts a launcher somewhere else, and follows and stops it: a `Scheduler`, or the `Relay` of `--via`.
 
-    The job runs `mains/queued.py` on the folder, and appends that program's output to `Folder.launcher_log`.
-    `launch/submit.py` calls these methods, which block: `submit` on the main thread, and `poll` and `stop` in any later
-    command too, often on its polling thread. They raise `UnavailableError` if the scheduler cannot be reached, and
-    `UsageError` if it refuses.
+    That launcher runs `start/launcher_main.py` on the folder, and its output is appended to `Folder.launcher_log`.
+    `submissions.py` calls these methods, which block: `submit` on the main thread, and `poll` and `stop` in any later
+    command too, often on its polling thread. They raise `UnavailableError` in an outage, and `UsageError` at a refusal.
     """
 
     def describe(self, folder: Folder, variables: Mapping[str, str]) -> Any:
@@ -204,6 +203,10 @@ class Scheduler(Protocol):
 
     def cancel(self, handle: JobHandle, folder: Folder) -> None:
         """End the job now."""
+
+
+class Scheduler(Submitter, Protocol):
+    """A cluster's scheduler, which runs the launcher as a job."""
 
     def requeue(self, handle: JobHandle) -> None:
         """Have the job started again. Its own launcher calls this, after the scheduler's warning has stopped it."""

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from hostler._core.backends.base import Backend, ResourceRequest, backend_for
+from hostler._core.backends.base import Backend, ResourceRequest, Submitter, backend_for
 from hostler._core.backends.options import GpuNodeOptions, read_options
 from hostler._core.backends.registry import note_ignored_options
 from hostler._core.cli.command import say
@@ -92,11 +92,12 @@ def _assumptions(job: Job, hosts: Sequence[Host]) -> list[str]:
 
 
 def _request(backend: Backend, invocation: Invocation) -> Any:
-    scheduler, job = backend.scheduler() if backend.must_submit() else None, backend.request.job
+    job = backend.request.job
+    scheduler: Submitter | None = backend.scheduler() if backend.must_submit() else None
     if job.settings.via:
-        from hostler._core.via.relay import ViaScheduler
+        from hostler._core.via.relay import Relay
 
-        scheduler = ViaScheduler(job.settings)
+        scheduler = Relay(job.settings)
     if scheduler is None:
         return backend.describe()
     name = invocation.name or job.target.stem

@@ -47,6 +47,7 @@ def _rerun(given: dict[str, Any], arguments: list[str]) -> int:
     from hostler._core.rerun.original_run import OriginalRun
     from hostler._core.rerun.workload import RerunWorkload
     from hostler._core.start import states
+    from hostler._core.start.request import LaunchRequest
     from hostler._core.store.files import shown_path
     from hostler._core.views.names import BEST
 
@@ -75,7 +76,7 @@ def _rerun(given: dict[str, Any], arguments: list[str]) -> int:
             say(note)
         if invocation.dry_run:
             return run.launch(job, invocation)
-        return run.report(*states.start(workload, invocation), invocation)
+        return run.report(*states.launch(LaunchRequest(workload, invocation)), invocation)
     finally:
         if copy and not (workload and workload.folder and workload.folder.exists()):
             copy.remove()

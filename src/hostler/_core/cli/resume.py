@@ -13,6 +13,7 @@ from hostler._core.invocation.jobs import complete, settle_hosts
 from hostler._core.job.settings import Invocation, OutputOptions
 from hostler._core.options.fields import Option, boolean, options_of, pick
 from hostler._core.start import states
+from hostler._core.start.request import LaunchRequest
 from hostler._core.store.state import read_status
 from hostler._core.supervisor.workload import RunWorkload
 from hostler._core.sweep.settings import SweepLimits
@@ -63,7 +64,7 @@ def _resume(given: dict[str, Any], arguments: list[str]) -> int:
         from hostler._core.views.sweep_progress import choose_display
 
         workload = SweepWorkload.resumed(folder, changes, choose_display(), given.get("retry_failed", False))
-        return sweep.report(folder, states.resume(workload, folder, invocation), invocation)
+        return sweep.report(*states.launch(LaunchRequest(workload, invocation, folder)), invocation)
     if kind == "trial":
         raise UsageError(f"{folder.name} is a trial: `hostler resume {folder.name.partition('/')[0]}` continues it")
     if for_sweeps := [option.flag for option in (*options_of(SweepLimits), _RETRY_FAILED) if option.name in given]:
@@ -72,7 +73,7 @@ def _resume(given: dict[str, Any], arguments: list[str]) -> int:
         say("there is nothing to resume")
         return run.report(folder, Outcome("succeeded"), invocation)
     job = stored_job(folder, changes)
-    return run.report(folder, states.resume(RunWorkload.stored(folder, job), folder, invocation), invocation)
+    return run.report(*states.launch(LaunchRequest(RunWorkload.stored(folder, job), invocation, folder)), invocation)
 
 
 COMMAND = Command(

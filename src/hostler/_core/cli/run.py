@@ -79,9 +79,10 @@ def launch(job: Job, invocation: Invocation, call: bytes | None = None) -> int:
 
         return dry_run(job, invocation)
     from hostler._core.start import states
+    from hostler._core.start.request import LaunchRequest
     from hostler._core.supervisor.workload import RunWorkload
 
-    return report(*states.start(RunWorkload(job, call), invocation), invocation)
+    return report(*states.launch(LaunchRequest(RunWorkload(job, call), invocation)), invocation)
 
 
 def report(folder: Folder, outcome: Outcome, invocation: Invocation) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 
 from hostler._core.cli.command import Command, find_run, say
 from hostler._core.errors import UsageError
-from hostler._core.follow.polling import request_stop, wait_for_end
+from hostler._core.follow.polling import wait_for_end
 from hostler._core.job.settings import RootOptions
 from hostler._core.store.state import read_status
 
@@ -18,7 +18,7 @@ def _stop(given: dict[str, Any], arguments: list[str]) -> int:
         if folder.record()["kind"] == "standalone":
             raise UsageError(f"Hostler did not start {folder.name}, and so cannot stop it; press Ctrl-C there")
     for folder in running:
-        request_stop(folder)
+        folder.request_stop()
     for folder in folders:
         wait_for_end(folder, lambda problem: say(f"warning: {problem}; the request is kept, also after Ctrl-C"))
         say(f"{folder.name}: {read_status(folder)}" + ("" if folder in running else "; it was not running"))

@@ -42,6 +42,7 @@ def _sweep(given: dict[str, Any], arguments: list[str]) -> int:
     from hostler._core.invocation.actions import with_own_model
     from hostler._core.invocation.sweeps import sweep_from_arguments
     from hostler._core.start import states
+    from hostler._core.start.request import LaunchRequest
     from hostler._core.sweep.adapting import adapt
     from hostler._core.sweep.earlier import with_earlier_sweep
     from hostler._core.sweep.workload import SweepWorkload
@@ -64,7 +65,7 @@ def _sweep(given: dict[str, Any], arguments: list[str]) -> int:
 
         return dry_sweep(job, spec, limits, earlier, invocation)
     workload = SweepWorkload(job, spec, limits, choose_display(), earlier=earlier)
-    return report(*states.start(workload, invocation), invocation)
+    return report(*states.launch(LaunchRequest(workload, invocation)), invocation)
 
 
 def report(folder: Folder, outcome: Outcome, invocation: Invocation) -> int:

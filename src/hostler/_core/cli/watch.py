@@ -19,6 +19,7 @@ from hostler._core.job.job import Job
 from hostler._core.job.settings import Invocation
 from hostler._core.protocol.endings import CLOSED_OUTPUT
 from hostler._core.start import states
+from hostler._core.start.request import LaunchRequest
 from hostler._core.store.files import shown_path
 from hostler._core.store.folder import Folder
 from hostler._core.supervisor.file_watcher import FileWatcher
@@ -42,7 +43,7 @@ def watch(job: Job, invocation: Invocation, remake: Callable[[], Job], report: R
             outcome = Outcome()
             try:
                 workload = RunWorkload(job if this_run is invocation else remake(), watcher=watcher)
-                folder, outcome = states.start(workload, this_run, cache)
+                folder, outcome = states.launch(LaunchRequest(workload, this_run, agent_cache=cache))
                 report(folder, outcome, this_run)
             except UsageError as error:
                 if this_run is invocation:

@@ -103,7 +103,7 @@ class Cluster:
         return self._settings.queue and not self._has_devices
 
     @property
-    def marks_gpus(self) -> bool:
+    def reports_gpu_use(self) -> bool:
         """Whether the job starts at once on GPUs that others may be waiting for."""
         return not (self._settings.queue or self._has_devices)
 
@@ -316,10 +316,10 @@ class Cluster:
         if library := STRATEGIES[self._settings.strategy].library:
             packages.append(library)
         describe = partial(messages.DescribeHost, packages=packages, addresses=not self.is_local)
-        if recipe := self.prepared.recipe:
+        if spec := self.prepared.environment_spec:
             from hostler._core.cluster.installing import install_then
 
-            reports = [install_then(agent, host, recipe, self._say, describe()) for host, agent in started]
+            reports = [install_then(agent, host, spec, self._say, describe()) for host, agent in started]
         else:
             reports = [agent.request(describe()) for _, agent in started]
         return [self._judge(host, agent, report) for (host, agent), report in zip(started, reports, strict=True)]

@@ -12,13 +12,13 @@ from hostler._core.cluster.agent_connection import AgentConnection
 from hostler._core.errors import UsageError
 from hostler._core.job.hosts import LOCAL_HOST, Host
 from hostler._core.protocol import messages
-from hostler._core.protocol.specs import Recipe
+from hostler._core.protocol.specs import EnvironmentSpec
 
 R = TypeVar("R")
 
 
 def install_then(
-    agent: AgentConnection, host: Host, recipe: Recipe, say: Callable[[str], None], request: messages.Request[R]
+    agent: AgentConnection, host: Host, spec: EnvironmentSpec, say: Callable[[str], None], request: messages.Request[R]
 ) -> Callable[[], R]:
     """Like `agent.request`, but the agent first enters the environment. So all hosts build theirs at once."""
     agent.on_progress = say if host is LOCAL_HOST else lambda text: say(f"{host.name}: {text}")
@@ -26,8 +26,8 @@ def install_then(
 
     def work() -> None:
         try:
-            if platform := agent.ask(messages.EnterEnvironment(recipe=recipe, is_last_offer=False)):
-                agent.ask(messages.EnterEnvironment(recipe=recipe, is_last_offer=True, data=uv_for(platform)))
+            if platform := agent.ask(messages.EnterEnvironment(spec=spec, is_last_offer=False)):
+                agent.ask(messages.EnterEnvironment(spec=spec, is_last_offer=True, data=uv_for(platform)))
             result.set_result(agent.ask(request))
         except (OSError, UsageError) as error:
             result.set_exception(error)

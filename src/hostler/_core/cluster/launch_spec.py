@@ -8,8 +8,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
+from hostler._core.cluster.agent_connection import AgentConnection
 from hostler._core.cluster.cluster import Node
 from hostler._core.job.environment import LOOPBACK, NodeResources, WorkerEnvironment, ports_needed, worker_environments
 from hostler._core.job.hardware import APPLE_GPU, NVIDIA_VARIABLE, TPU, Hardware
@@ -25,10 +26,19 @@ from hostler._core.sync.scratch import RUNS, WORK
 from hostler._core.warm.preload import Preload, Step, without_rank_readers
 from hostler._core.worker.runtime import RankInfo
 
-if TYPE_CHECKING:
-    from hostler._core.gpu_queue.client.leases import Claim
-
 Ports = Sequence[Sequence[int]]  # By node.
+
+
+class HeldDevices(Protocol):
+    """What an attempt needs to know of a `Lease` of the queue."""
+
+    number: int | None
+
+    @property
+    def agents(self) -> list[AgentConnection]: ...
+
+    @property
+    def is_intact(self) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -53,8 +63,8 @@ class LaunchSpec:
     is_trial: bool = False
     shares_host: bool = False  # With other trials, or with the other jobs of a queue.
     awaits_devices: bool = False  # It only shows what a run under `--queue` is likely to get.
-    claim: Claim | None = None  # It holds the devices, under `--queue`.
-    marks_gpus: bool = False
+    lease: HeldDevices | None = None  # Under `--queue`.
+    reports_gpu_use: bool = False
     # The rest is for trials.
     argv: Sequence[str] | None = None  # A script's arguments, in place of those that its params would give.
     variables: Mapping[str, str] = field(default_factory=dict)  # Its own, which no template has.
@@ -92,8 +102,10 @@ class LaunchSpec:
 
     def device_uses(self, run: str) -> list[DeviceUse]:
         """Return one for each node."""
-        lease = self.claim.number if self.claim else None
-        return [{"lease": lease, "gpus": self._marked_gpus(node), "run": run} for node in range(len(self.allocations))]
+        lease = self.lease.number if self.lease else None
+        return [
+            {"lease": lease, "gpus": self._unleased_gpus(node), "run": run} for node in range(len(self.allocations))
+        ]
 
     def template_specs(self) -> list[TemplateSpec]:
         """Return one for each node."""
@@ -155,11 +167,11 @@ class LaunchSpec:
         own = [node.address.ip for node in self.nodes if node.address and self._spans_hosts]
         return list(dict.fromkeys([LOOPBACK, "localhost", *own]))
 
-    def _marked_gpus(self, node: int) -> list[int]:
+    def _unleased_gpus(self, node: int) -> list[int]:
         """Return the positions of those that the run computes on without a lease."""
         workers = sum(each.computes for each in self._workers_by_node[node])
         count = None if self.is_trial else gpus_needed(self.plan.job, workers)
-        gpus = self.allocations[node].hardware.gpus[:count] if self.marks_gpus else ()
+        gpus = self.allocations[node].hardware.gpus[:count] if self.reports_gpu_use else ()
         return [gpu.position for gpu in gpus if gpu.position is not None]
 
     def _cold_reason(self, node: int) -> str | None:
@@ -204,8 +216,8 @@ class LaunchSpec:
             snapshot = outermost.code if self.is_trial else folder.snapshots()[-1]
             frozen = {"top": str(self.top), "snapshot": str(snapshot), "uses_hydra": self.preload.uses_hydra}
         has_proxy = any(name in node.report["inherited"] for name in PROXY_VARIABLES)
-        gpus, marked = self.allocations[index].hardware.gpus, self._marked_gpus(index)
-        holds = {HOLDS_DEVICES: "1"} if self.claim or (gpus and len(marked) == len(gpus)) else {}
+        gpus, marked = self.allocations[index].hardware.gpus, self._unleased_gpus(index)
+        holds = {HOLDS_DEVICES: "1"} if self.lease or (gpus and len(marked) == len(gpus)) else {}
         return {
             "rank": -1,
             "serves": False,

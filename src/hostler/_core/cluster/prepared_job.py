@@ -17,10 +17,10 @@ from hostler._core.project import snapshot
 from hostler._core.project.changes import ChangeWatch
 from hostler._core.project.relocate import relative_to_snapshot, relocated
 from hostler._core.project.sources import Sources
-from hostler._core.protocol.specs import Recipe
+from hostler._core.protocol.specs import EnvironmentSpec
 from hostler._core.store.files import replace_file
 from hostler._core.store.folder import Folder
-from hostler._core.store.layout import INSTALL_RECIPE, OUTSIDE_CODE
+from hostler._core.store.layout import ENVIRONMENT_SPEC, OUTSIDE_CODE
 from hostler._core.warm.preload import Preload, choose_preload
 
 
@@ -31,15 +31,15 @@ class PreparedJob:
     """
 
     def __init__(self, job: Job, submitted: Folder | None = None) -> None:
-        """With the folder that it was `submitted` as, the source and the recipe are those of that time."""
+        """With the folder that it was `submitted` as, the source and the environment spec are those of that time."""
         self.job, self._submitted = job, submitted
-        self.recipe: Recipe | None = None
-        if job.settings.install and submitted and (submitted.path / INSTALL_RECIPE).exists():
-            self.recipe = json.loads((submitted.path / INSTALL_RECIPE).read_bytes())
+        self.environment_spec: EnvironmentSpec | None = None
+        if job.settings.install and submitted and (submitted.path / ENVIRONMENT_SPEC).exists():
+            self.environment_spec = json.loads((submitted.path / ENVIRONMENT_SPEC).read_bytes())
         elif job.settings.install:
-            from hostler._core.project.environment_spec import find_recipe
+            from hostler._core.project.environment_spec import find_environment_spec
 
-            self.recipe, package = find_recipe(job)
+            self.environment_spec, package = find_environment_spec(job)
             if package and str(package) not in job.target.sys_path:
                 target = dataclasses.replace(job.target, sys_path=(*job.target.sys_path, str(package)))
                 self.job = dataclasses.replace(job, target=target)
@@ -77,9 +77,9 @@ class PreparedJob:
             files.append(os.path.abspath(os.path.join(cwd, target.location)))
         return [path for path in files if os.path.isfile(path)]
 
-    def keep_recipe(self, folder: Folder) -> None:
-        if self.recipe:
-            replace_file(folder.path / INSTALL_RECIPE, json.dumps(self.recipe).encode())
+    def store_environment_spec(self, folder: Folder) -> None:
+        if self.environment_spec:
+            replace_file(folder.path / ENVIRONMENT_SPEC, json.dumps(self.environment_spec).encode())
 
     def take_snapshot(self, destination: Path, say: Callable[[str], None]) -> None:
         named = [path for path in self.named_files if os.path.getsize(path) <= snapshot.MAX_FILE_BYTES]

@@ -57,7 +57,7 @@ class Follower:
             raise SystemExit(request.exit_status)
         if not self.is_stopping:
             self._stop = request
-            polling.request_stop(self._folder)
+            self._folder.request_stop()
             self._console.say(f"stopping, by {request.reason}; Ctrl-C cancels the job")
 
     def kill(self) -> None:

@@ -12,9 +12,9 @@ from typing import Any
 
 from hostler._core import boot
 from hostler._core.errors import UsageError
+from hostler._core.job.settings import ChainOptions
 from hostler._core.job.text import pairs
 from hostler._core.protocol.endings import describe_status, error_line
-from hostler._core.start.request import Handover
 from hostler._core.store.files import replace_file
 from hostler._core.store.folder import Folder
 from hostler._core.store.layout import NOTICE_PROBLEMS
@@ -29,8 +29,6 @@ _MOST_METRICS = 12
 
 def check_urls(urls: Sequence[str]) -> None:
     """Refuse a URL that Apprise cannot read, now, while somebody is watching."""
-    if not urls:
-        return
     if not find_spec("apprise"):
         raise UsageError("--notify needs Apprise, which is not installed: pip install apprise")
     if unread := _run_notifier({"urls": urls, "message": None}):
@@ -40,9 +38,8 @@ def check_urls(urls: Sequence[str]) -> None:
         )
 
 
-def send_notices(handover: Handover, folder: Folder, outcome: Outcome, say: Callable[[str], None]) -> None:
-    if not (handover.notify or handover.on_end):
-        return
+def send_notices(options: ChainOptions, folder: Folder, outcome: Outcome, say: Callable[[str], None]) -> None:
+    """Tell of a launch's ending in each way that its options ask for."""
 
     def warn(text: str) -> None:
         """It goes to the folder too, since nobody sees what a detached launcher says."""
@@ -52,16 +49,16 @@ def send_notices(handover: Handover, folder: Folder, outcome: Outcome, say: Call
 
     (folder.path / NOTICE_PROBLEMS).unlink(missing_ok=True)
     summary, text = _describe(folder, outcome)
-    if handover.notify:
+    if options.notify:
         message = {"title": f"{folder.name} {outcome.status}", "body": text, "status": outcome.status}
-        for url in _run_notifier({"urls": handover.notify, "message": message}):
+        for url in _run_notifier({"urls": list(dict.fromkeys(options.notify)), "message": message}):
             warn(f"the message to {url} could not be sent; `apprise -v -b test URL` says why")
-    if handover.on_end:
+    if options.on_end:
         # Its output goes to stderr, since stdout may be taken by `--json`.
         variables = {**os.environ, "HOSTLER_RUN_NAME": folder.name}
         try:
             data = json.dumps(summary).encode() + b"\n"
-            status = subprocess.run(handover.on_end, shell=True, input=data, stdout=2, env=variables).returncode
+            status = subprocess.run(options.on_end, shell=True, input=data, stdout=2, env=variables).returncode
         except OSError as error:
             warn(f"the command of --on-end could not be started: {error.strerror}")
         else:

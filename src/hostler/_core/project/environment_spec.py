@@ -14,7 +14,7 @@ from hostler._core.options.documents import as_toml, parse_toml, read_document, 
 from hostler._core.project.requirements import MAX_BYTES, Requirements, read_requirements, without_hostler
 
 if TYPE_CHECKING:
-    from hostler._core.protocol.specs import Recipe
+    from hostler._core.protocol.specs import EnvironmentSpec
 
 _MAX_LOCK_BYTES = 32 * 1024 * 1024
 _OPENING, _CLOSING = "# /// script", "# ///"
@@ -22,8 +22,8 @@ _DECIDING_KEYS = ("name", "requires-python", "dependencies", "optional-dependenc
 _FIND_LINKS = re.compile(r"(?:-f|--find-links)[\s=]*(?!\w+://)(\S.*)")
 
 
-def find_recipe(job: Job) -> tuple[Recipe, Path | None]:
-    """Return the recipe, and the folder to import the project's own package from, if it has one.
+def find_environment_spec(job: Job) -> tuple[EnvironmentSpec, Path | None]:
+    """Return the environment spec, and the folder to import the project's own package from, if it has one.
 
     A script's own metadata comes first. Then, in the nearest folder that has any: `uv.lock`, the dependencies in
     `pyproject.toml`, and `requirements.txt`.
@@ -49,7 +49,7 @@ def _folders_up(start: Path) -> Iterator[Path]:
     yield from folders[: next((count for count, each in enumerate(folders, 1) if (each / ".git").exists()), 1)]
 
 
-def _recipe_in(folder: Path) -> Recipe | None:
+def _recipe_in(folder: Path) -> EnvironmentSpec | None:
     project, lock, listed = folder / "pyproject.toml", folder / "uv.lock", folder / "requirements.txt"
     document = read_document(project) if project.is_file() else {}
     files = {name: read_text(folder / name) for name in ("uv.toml", ".python-version") if (folder / name).is_file()}

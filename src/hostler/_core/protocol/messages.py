@@ -24,10 +24,10 @@ if TYPE_CHECKING:
     from hostler._core.protocol.events import ResourceUse
     from hostler._core.protocol.specs import (  # noqa: F401
         DeviceUse,
+        EnvironmentSpec,
         ExceptionReport,
         HostReport,
         QueueReport,
-        Recipe,
         TemplateSpec,
         TreeEntry,
         WorkerSpec,
@@ -198,7 +198,7 @@ class LeaveQueue(GangMessage):
     """Withdraw the ticket, or give back the devices."""
 
 
-class DropMarks(Message):
+class StopReportingGpuUse(Message):
     """A launch has ended, and this agent lives on: it no longer uses the GPUs that it has marked."""
 
 
@@ -211,7 +211,7 @@ class EnterEnvironment(Request[str | None]):
     A host without uv replies with its platform instead, and is asked again, with the program in `data` if it fits.
     """
 
-    recipe: Recipe
+    spec: EnvironmentSpec
     is_last_offer: bool
 
 
@@ -603,7 +603,7 @@ LauncherToAgent = (
     | ReleaseGang
     | JoinQueue
     | LeaveQueue
-    | DropMarks
+    | StopReportingGpuUse
     | EnterEnvironment
     | CountStopCalls
     | ReadStacks

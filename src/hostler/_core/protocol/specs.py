@@ -73,7 +73,7 @@ class WorkerSpec(TypedDict):
     runtime: RuntimeSpec
 
 
-class Recipe(TypedDict):
+class EnvironmentSpec(TypedDict):
     """What an environment is built from."""
 
     source: str  # The user's file, to name it by.
@@ -159,10 +159,9 @@ class TreeEntry(_EntryKind, total=False):
     target: str  # A link's.
 
 
-class DetachSpec(TypedDict):
-    """What a launcher in the background takes over."""
+class LauncherSpec(TypedDict):
+    """What `start/launcher_main.py` needs besides the run's folder."""
 
-    path: str
-    name: str
     job: dict[str, Any]
     limits: dict[str, Any] | None  # A sweep's.
+    variables: dict[str, str]  # To add to its environment.

@@ -25,7 +25,7 @@ from hostler._core.rerun.original_run import OriginalRun
 from hostler._core.store.files import link_tree, shown_path
 from hostler._core.store.folder import Folder, create_folder
 from hostler._core.supervisor.workload import RunWorkload
-from hostler._core.workload.base import Launch
+from hostler._core.workload.base import LaunchContext
 
 _MOST_NAMED = 8
 
@@ -63,14 +63,14 @@ class RerunWorkload(RunWorkload):
             return super().initial_checkpoints(root)
         return lambda folder: shutil.copytree(kept, folder.checkpoints.initial.path, symlinks=True)
 
-    def create_folder(self, launch: Launch, root: Path, name: str | None) -> Folder:
+    def create_folder(self, root: Path, name: str | None) -> Folder:
         if model_of(self.job):
-            self.folder = super().create_folder(launch, root, name)
+            self.folder = super().create_folder(root, name)
         else:
             self.folder = create_folder(root, name, self._original.stem)
         return self.folder
 
-    def take_snapshot(self, launch: Launch, folder: Folder) -> None:
+    def take_snapshot(self, context: LaunchContext, folder: Folder) -> None:
         link_tree(self._original.snapshot, folder.code)
         for path in self._new_sources:
             snapshot.add_file(path, self._original.top, folder.code)

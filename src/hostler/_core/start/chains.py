@@ -11,8 +11,7 @@ from typing import Any
 from hostler._core.errors import UsageError, naming
 from hostler._core.experiment.model_folder import model_of
 from hostler._core.job.job import ActionRequest, Job
-from hostler._core.job.settings import Invocation
-from hostler._core.start.request import Handover
+from hostler._core.start.request import LaunchRequest
 from hostler._core.store.files import shown_path
 from hostler._core.store.folder import Folder, find_in_any_root
 from hostler._core.store.initial import is_of_an_experiment
@@ -22,10 +21,12 @@ from hostler._core.workload.base import Workload
 from hostler._core.workload.console import Console
 
 
-def new_handover(workload: Workload, invocation: Invocation, console: Console) -> Handover:
-    """Check a new launch's `--after` and `--notify`, and decide when its `--init-from` is looked up."""
-    root, via = Path(invocation.root), workload.job.settings.via
-    after = _predecessors(root, invocation.after, via)
+def with_runs_resolved(request: LaunchRequest, console: Console) -> LaunchRequest:
+    """Return a command's request with the real names of the runs that it depends on."""
+    if request.folder:
+        return _for_resume(request, request.folder, console)
+    workload, root, via = request.workload, request.root, request.workload.job.settings.via
+    after = _predecessors(root, request.invocation.after, via)
     source = _source_of(workload.job, root)
     is_on_host = bool(via and source and _host_of(source) == via)
     init_from = _init_from(workload.job)
@@ -38,32 +39,27 @@ def new_handover(workload: Workload, invocation: Invocation, console: Console) -
                 find_in_any_root(root, name)
     if model := model_of(workload.job):
         _fetch_for(workload.job, model, console)
-    return _with_notices(Handover(after, finds_inputs), invocation)
+    return request.with_runs_to_wait_for(after, finds_inputs)
 
 
-def resumed_handover(workload: Workload, folder: Folder, invocation: Invocation, console: Console) -> Handover:
-    """A run that never got past waiting waits for the same runs again, unless others are given."""
-    root, record = folder.outermost.path.parent, folder.record()
+def _for_resume(request: LaunchRequest, folder: Folder, console: Console) -> LaunchRequest:
+    """Return the request of a resume. A run that never started waits for the same runs, unless others are given."""
+    job, record = request.workload.job, folder.record()
     waits = record["waits"] if "waits" in record and not has_been_launched(folder) else {}
-    after = _predecessors(root, invocation.after or waits.get("after", ()), workload.job.settings.via)
+    after = _predecessors(request.root, request.invocation.after or waits.get("after", ()), job.settings.via)
     if folder.name in after:
         raise UsageError(f"--after: {folder.name} would wait for itself; name another run")
-    _fetch_for(workload.job, folder.outermost, console)
-    if (host := _host_of(folder)) not in (None, workload.job.settings.via) and (folder.path / f"from-{host}").exists():
+    _fetch_for(job, folder.outermost, console)
+    if (host := _host_of(folder)) not in (None, job.settings.via) and (folder.path / f"from-{host}").exists():
         kept = shown_path(folder.path / f"from-{host}")
         console.say(f"warning: the code will not find what it wrote in its working folder on {host}; that is in {kept}")
-    return _with_notices(Handover(after, waits.get("finds_inputs", False)), invocation)
+    return request.with_runs_to_wait_for(after, waits.get("finds_inputs", False))
 
 
-def record_of(handover: Handover) -> dict[str, Any]:
-    """Return what `run.json` keeps of it."""
-    return {"waits": {"after": handover.after, "finds_inputs": handover.finds_inputs}} if handover.delays_start else {}
-
-
-def waiting_reason(handover: Handover) -> str | None:
-    from hostler._core.start.waiting import runs_text
-
-    return runs_text(handover.after) if handover.after else None
+def record_of(request: LaunchRequest) -> dict[str, Any]:
+    """Return what `run.json` keeps of the wait for other runs."""
+    waits = {"after": request.invocation.after, "finds_inputs": request.finds_inputs}
+    return {"waits": waits} if request.waits_for_runs else {}
 
 
 def find_inputs(workload: Workload, folder: Folder, console: Console) -> None:
@@ -76,14 +72,6 @@ def find_inputs(workload: Workload, folder: Folder, console: Console) -> None:
             shutil.rmtree(folder.checkpoints.initial.path, ignore_errors=True)  # An earlier try may have been stopped.
             copy_initial(folder)
     workload.update_inputs(folder)
-
-
-def _with_notices(handover: Handover, invocation: Invocation) -> Handover:
-    if invocation.notify:
-        from hostler._core.notices.sending import check_urls
-
-        check_urls(invocation.notify)
-    return dataclasses.replace(handover, notify=tuple(dict.fromkeys(invocation.notify)), on_end=invocation.on_end)
 
 
 def _predecessors(root: Path, names: tuple[str, ...], via: str | None) -> tuple[str, ...]:

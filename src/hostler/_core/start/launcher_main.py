@@ -1,41 +1,73 @@
-"""The entry point of a launcher in the background. `detach` in `launch/submit.py` starts it."""
+"""The entry point of every launcher that is not the user's own command. It makes the request, and runs the loop."""
 
 from __future__ import annotations
 
 import json
 import os
+import sys
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from hostler._core.job.job import Job
-from hostler._core.protocol.specs import DetachSpec
-from hostler._core.start import states
-from hostler._core.start.request import Handover
+from hostler._core.protocol.endings import RUN_AGAIN
+from hostler._core.protocol.specs import LauncherSpec
+from hostler._core.start.request import LaunchRequest, Origin
+from hostler._core.start.states import launch, record_failure
+from hostler._core.store import lock
 from hostler._core.store.folder import Folder
-from hostler._core.store.lock import Lock
 from hostler._core.supervisor.workload import RunWorkload
 from hostler._core.worker.control_file import read_payload
 from hostler._core.workload.base import Workload
 
 
-def main(payload: str, *locks: str) -> None:
-    """The arguments are descriptors: of the `DetachSpec`, and of the locks, which are held until this process ends."""
-    spec: DetachSpec = json.loads(read_payload(int(payload)))
-    os.close(int(payload))
-    for lock in locks:
-        os.set_inheritable(int(lock), False)
-    folder = Folder(Path(spec["path"]), spec["name"])
-    handover = Handover.received()
+def main(origin: Origin, path: str, name: str, *descriptors: str) -> int:
+    """Take over the folder at `path`, and return the exit status.
+
+    The descriptors are those of a `LauncherSpec` and of the folder's locks. A scheduler's job inherits none, and reads
+    the submission in the folder.
+    """
+    folder = Folder(Path(path), name)
+    if not folder.exists() and origin == "scheduler":
+        sys.exit(f"error: {path} is not on this machine: give a --root that the cluster's nodes share")
     try:
-        workload = stored_workload(folder, Job.from_json(spec["job"]), spec["limits"])
+        request = _read_request(origin, folder, list(map(int, descriptors)))
+        status = launch(request)[1].status if request else "stopped"
     except Exception as error:
-        states.record_failure(folder, error)
+        record_failure(folder, error)
+        if origin == "via":  # Its parent shows the user what it prints as the reason why the job cannot start.
+            with suppress(OSError):
+                os.write(1, str(error).encode(errors="replace"))
+        return 1
+    return {"pending": RUN_AGAIN, "failed": 1}.get(status, 0)
+
+
+def _read_request(origin: Origin, folder: Folder, descriptors: list[int]) -> LaunchRequest | None:
+    """Return None if the job has been withdrawn."""
+    spec: LauncherSpec | None
+    if descriptors:
+        spec, locks = json.loads(read_payload(descriptors[0])), list(map(lock.Lock, descriptors[1:]))
     else:
-        states.take_over(workload, folder, handover, [Lock(int(lock)) for lock in locks])
-    handover.place.give_up()
+        from hostler._core.start.requeueing import submitted_spec
+
+        while not (held := lock.acquire(folder.path / "lock")):
+            pass  # Whoever submitted the job is still writing the submission. Each try waits a while.
+        spec, locks = submitted_spec(folder), [held]
+    if spec is None:
+        return None
+    os.environ.update(spec["variables"])
+    job = Job.from_json(spec["job"])
+    if origin == "via":
+        from hostler._core.via.host_folder import job_on_host
+
+        job = job_on_host(folder, job)
+    if origin != "background":  # That one has inherited its working folder, which may have been renamed since.
+        os.chdir(job.cwd)
+    for descriptor in descriptors:  # Only now, since `job_on_host` may have started this process again.
+        os.set_inheritable(descriptor, False)
+    return LaunchRequest.received(_stored_workload(folder, job, spec), folder, origin, locks)
 
 
-def stored_workload(folder: Folder, job: Job, limits: dict[str, Any] | None) -> Workload:
+def _stored_workload(folder: Folder, job: Job, spec: LauncherSpec) -> Workload:
     if folder.record()["kind"] != "sweep":
         return RunWorkload.stored(folder, job)
     from hostler._core.sweep.settings import SweepLimits
@@ -43,4 +75,4 @@ def stored_workload(folder: Folder, job: Job, limits: dict[str, Any] | None) -> 
     from hostler._core.sweep.workload import SweepWorkload
     from hostler._core.views.sweep_progress import PlainLines
 
-    return SweepWorkload(job, stored_spec(folder), SweepLimits(**limits or {}), PlainLines())
+    return SweepWorkload(job, stored_spec(folder), SweepLimits(**spec["limits"] or {}), PlainLines())

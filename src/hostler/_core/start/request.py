@@ -1,49 +1,71 @@
-"""What one launch asks for besides its job. It passes from launcher to launcher, and is never written to a file."""
+"""`LaunchRequest`: everything that one launch is asked to do."""
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
+from hostler._core.cluster.agent_cache import AgentCache
 from hostler._core.gpu_queue.client.place import Place
-from hostler._core.options.fields import pick
+from hostler._core.job.settings import Invocation
+from hostler._core.store.folder import Folder
+from hostler._core.store.lock import Lock
+from hostler._core.workload.base import Workload
 
-# A variable reaches a launcher under every scheduler, and only its own user can read it.
-_VARIABLE = "HOSTLER_HANDOVER"
+# Who has started the launcher: the user's command or Python call, `--detach`, a scheduler, or the host of `--via`.
+Origin = Literal["command", "background", "scheduler", "via"]
+
+# Notices go to the next launcher in a variable and never in a file, since their URLs hold secrets.
+_VARIABLE = "HOSTLER_LAUNCH_OPTIONS"
+_PASSED_ON = ("after", "notify", "on_end")
 
 
 @dataclass(frozen=True)
-class Handover:
-    after: tuple[str, ...] = ()  # The names of the runs that are still to succeed.
-    finds_inputs: bool = False  # `--init-from` and `--from` are still to be looked up.
-    notify: tuple[str, ...] = ()
-    on_end: str | None = None
-    place: Place = field(default_factory=Place)
+class LaunchRequest:
+    """A run or a sweep to start, to resume, or to take over from another launcher."""
+
+    workload: Workload
+    invocation: Invocation
+    folder: Folder | None = None  # None for a new one.
+    origin: Origin = "command"
+    locks: Sequence[Lock] = ()  # Those that the process has already: the folder's, and its model's.
+    finds_inputs: bool = False  # `--init-from` and `--from` are looked up only after the wait for other runs.
+    place: Place = field(default_factory=Place)  # In the queue of `--queue`.
+    agent_cache: AgentCache | None = None
 
     @classmethod
-    def received(cls) -> Handover:
-        """Take it out of this process's environment, so that no worker inherits it."""
+    def received(cls, workload: Workload, folder: Folder, origin: Origin, locks: Sequence[Lock]) -> LaunchRequest:
+        """Return the request that another launcher has passed on. Its variable is removed, so no worker inherits it."""
         values: dict[str, Any] = json.loads(os.environ.pop(_VARIABLE, "{}"))
-        handover = pick(cls, {**values, "place": Place(**values.get("place", {}))})
-        for descriptor in handover.place.descriptors:
+        after, notify, place = tuple(values.get("after", ())), tuple(values.get("notify", ())), values.get("place", {})
+        # The connection of `--via` may break at any time, so its launcher never stays attached to it.
+        invocation = Invocation(after=after, notify=notify, on_end=values.get("on_end"), detach=origin == "via")
+        request = cls(workload, invocation, folder, origin, locks, values.get("finds_inputs", False), Place(**place))
+        for descriptor in request.place.descriptors:
             os.set_inheritable(descriptor, False)
-        return handover
-
-    @staticmethod
-    def notifies(variables: Mapping[str, str]) -> bool:
-        """Tell whether the launcher that gets these variables is to send a message."""
-        return "notify" in json.loads(variables.get(_VARIABLE, "{}"))
+        return request
 
     @property
-    def delays_start(self) -> bool:
-        return bool(self.after) or self.finds_inputs
+    def root(self) -> Path:
+        return self.folder.outermost.path.parent if self.folder else Path(self.invocation.root)
+
+    @property
+    def waits_for_runs(self) -> bool:
+        return bool(self.invocation.after) or self.finds_inputs
+
+    def with_runs_to_wait_for(self, after: tuple[str, ...], finds_inputs: bool) -> LaunchRequest:
+        invocation = dataclasses.replace(self.invocation, after=after)
+        return dataclasses.replace(self, invocation=invocation, finds_inputs=finds_inputs)
 
     def variables(self, with_place: bool) -> dict[str, str]:
-        """Return it for the next launcher. A place is of use only on this machine."""
-        values = {name: value for name, value in vars(self).items() if value and name != "place"}
+        """Return the variables from which the next launcher reads it. A place is of use only on this machine."""
+        values = {name: getattr(self.invocation, name) for name in _PASSED_ON} | {"finds_inputs": self.finds_inputs}
+        values = {name: value for name, value in values.items() if value}
         if with_place:
             values["place"] = vars(self.place)
         return {_VARIABLE: json.dumps(values)} if values else {}

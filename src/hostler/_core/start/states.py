@@ -1,111 +1,428 @@
-"""The driver: the one way to start, resume, detach or submit a run or a sweep.
+"""The life of every run and sweep: one loop, over one class for each state.
 
-    start:      new folder      --+--> run it here
-    resume:     existing folder --+--> wait for the runs of `--after` ------+
-                                  +--> detach it: `mains/detached.py` ------+
-                                  +--> submit it: `mains/queued.py` --------+--> take_over: run it, or submit it
-                                  +--> `--via`: `mains/via_launcher.py` --> pass_on_from_here: detach or submit it there
+    Checking --> Creating, or Reopening --+--> Starting --> WaitingForDevices --> Running --> CopyingBack --> Ending
+    (command)                             +--> Submitted, or Relayed --> Following
+                                          +--> Detached
+                                          +--> WaitingForRuns --> Acquiring --+--> Starting ...
+                                                     ^                ^  |    +--> Submitted ...
+    TakenOver ---------------------------------------+                |  v
+    (background, scheduler)                                      WaitingForHosts
 
-A `Workload` supplies what differs between a run and a sweep. All of this runs on the caller's thread, which
-is also the one that runs the loop.
+`Submitted`, `Relayed` and `Detached` pass the request on to another process, which runs this same loop from
+`launcher_main.py`. That begins at `TakenOver`, or on the host of `--via` at `Checking`. A `Workload` supplies what
+differs between a run and a sweep. Everything here runs on the caller's thread.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
+from hostler._core.backends.base import Submitter
 from hostler._core.backends.registry import note_ignored_options
-from hostler._core.cluster.agent_cache import AgentCache
+from hostler._core.cluster.cluster import Cluster
 from hostler._core.cluster.failures import Failure
 from hostler._core.cluster.prepared_job import PreparedJob
 from hostler._core.errors import UnavailableError, UsageError
 from hostler._core.experiment.model_folder import drop_if_unused, holding_model, model_of
-from hostler._core.job.settings import Invocation
 from hostler._core.project.provenance import provenance
-from hostler._core.start import chains
-from hostler._core.start.request import Handover
-from hostler._core.start.running import make_controller, run_here
-from hostler._core.start.setting_up import setting_up
+from hostler._core.protocol.endings import CLOSED_OUTPUT
+from hostler._core.start import chains, hosts, waiting
+from hostler._core.start.request import LaunchRequest
 from hostler._core.store.events import append_event
 from hostler._core.store.files import replace_file
 from hostler._core.store.folder import Folder
-from hostler._core.store.lock import Lock
 from hostler._core.store.tags import add_tags
-from hostler._core.workload.base import Launch, Workload
+from hostler._core.tracking.tracker import tracking
+from hostler._core.workload.base import LaunchContext
 from hostler._core.workload.console import Console
+from hostler._core.workload.controller import Controller
 from hostler._core.workload.outcome import Outcome
-from hostler._core.workload.signals import pass_on
+from hostler._core.workload.signals import Signals, pass_on
 
-_RETRY_SECONDS = 10.0  # For a job in a queue, when none of its hosts can be reached.
+_RETRY_SECONDS = 10.0  # For a job under `--queue`, when none of its hosts can be reached.
 
 
-def start(workload: Workload, invocation: Invocation, cache: AgentCache | None = None) -> tuple[Folder, Outcome]:
-    """Make a new folder, and return it when the workload has ended or has been detached."""
-    root, console = Path(invocation.root), Console(invocation.json, invocation.verbose)
-    handover = chains.new_handover(workload, invocation, console)
-    request = workload.request(root, stdin=True)
-    launch = Launch(PreparedJob(workload.job), console, handover, detaches=invocation.detach)
-    with setting_up(request, launch, cache) as launch, ExitStack() as held:
-        note_ignored_options(workload.job.settings, console.say)
-        workload.plan(launch)
-        copy_initial = None if handover.finds_inputs else workload.initial_checkpoints(root)
-        model_locks = held.enter_context(holding_model(workload.job, trains_now=not handover.delays_start))
-        folder = workload.create_folder(launch, root, invocation.name)
-        with _removed_on_error(folder):
-            lock = held.enter_context(folder.claim())
-            if copy_initial:
-                copy_initial(folder)
-            add_tags(folder.path, invocation.tag)
-            _fill_new_folder(launch, workload, folder)
-            wait = _dispatch(launch, workload, folder, [lock, *model_locks], held)
-        if model := model_of(workload.job):
-            add_tags(model.path, invocation.tag)
-        outcome = wait()
-    if outcome.failure and outcome.failure.usage and not workload.has_results(folder, outcome):
-        folder.remove()  # Its name is wanted for the corrected command.
-        if model := model_of(workload.job):
+def launch(request: LaunchRequest) -> tuple[Folder, Outcome]:
+    """Take a request through its states. Return when the workload has ended, or has been left to another process."""
+    state: State | Outcome = Checking() if request.origin in ("command", "via") else TakenOver()
+    this = Launch(request)
+    with this.held, this.acquired, this.running:
+        this.held.callback(request.place.give_up)
+        while isinstance(state, State):
+            state = _advance(this, state)
+    outcome = state
+    if (
+        this.is_new
+        and outcome.failure
+        and outcome.failure.usage
+        and not this.workload.has_results(this.folder, outcome)
+    ):
+        this.folder.remove()  # Its name is wanted for the corrected command.
+        if model := model_of(this.workload.job):
             drop_if_unused(model)
         pass_on(outcome.signals)
         raise UsageError(outcome.failure.message)
-    return folder, outcome
+    return this.folder, outcome
 
 
-def resume(workload: Workload, folder: Folder, invocation: Invocation) -> Outcome:
-    """Continue in an existing folder, and return when the workload has ended or has been detached."""
-    console = Console(invocation.json, invocation.verbose)
-    handover = chains.resumed_handover(workload, folder, invocation, console)
-    prepared = PreparedJob(workload.job, folder if workload.keeps_first_code else None)
-    request = workload.request(folder.outermost.path.parent, stdin=True)
-    launch = Launch(prepared, console, handover, detaches=invocation.detach)
-    with setting_up(request, launch) as launch, ExitStack() as held:
-        note_ignored_options(workload.job.settings, console.say)
-        model = holding_model(workload.job, trains_now=not handover.delays_start)
-        locks = [held.enter_context(folder.claim()), *held.enter_context(model)]
-        workload.plan(launch)
-        workload.on_resume(launch, folder)
-        return _dispatch(launch, workload, folder, locks, held)()
+class Launch:
+    """What the states of one launch share."""
+
+    context: LaunchContext  # From `set_up`.
+    submitter: Submitter | None  # From `set_up`, in place of a cluster.
+
+    def __init__(self, request: LaunchRequest) -> None:
+        self.request, self.workload, self.is_new = request, request.workload, request.folder is None
+        self.console = Console(request.invocation.json, request.invocation.verbose)
+        self.locks = list(request.locks)
+        # The command has accepted the job, and time has passed since. So the workers run the snapshot, since the files
+        # may have been edited, and an error is recorded as the run's, since nobody may be watching.
+        self.has_waited = False
+        self.progress_before: object = None  # Under a scheduler: how far the run had come when its job started.
+        self.held = ExitStack()  # The locks, until the end.
+        self.acquired = ExitStack()  # The hosts.
+        self.running = ExitStack()  # The controller, the tracker and the signal handlers.
+
+    @property
+    def folder(self) -> Folder:
+        assert self.request.folder
+        return self.request.folder
+
+    @property
+    def cluster(self) -> Cluster:
+        assert self.context.cluster
+        return self.context.cluster
+
+    def set_up(self) -> None:
+        """Check the job, and find where to submit it or acquire its hosts."""
+        request = self.request
+        # Only a command that starts something new, or resumes a run, reads the files as they are now.
+        is_stored = self.has_waited or request.origin != "command" or self.workload.keeps_first_code
+        prepared = PreparedJob(self.workload.job, request.folder if is_stored else None)
+        context = LaunchContext(prepared, self.console, request.place, self.has_waited)
+        self.context, self.submitter = self.acquired.enter_context(hosts.set_up(request, context))
+
+    def hold_model(self) -> None:
+        """Lock an Experiment's model folder. A job that is still to wait leaves the training in it to others."""
+        model = holding_model(self.workload.job, trains_now=not self.request.waits_for_runs)
+        self.locks += self.held.enter_context(model)
 
 
-def pass_on_from_here(workload: Workload, folder: Folder, handover: Handover, lock: Lock) -> None:
-    """Check a workload that `--via` has brought to this machine, and detach or submit it."""
-    launch = Launch(PreparedJob(workload.job, folder), Console(), handover, detaches=True, is_relayed=True)
-    with setting_up(workload.request(folder.outermost.path.parent, stdin=False), launch) as launch, ExitStack() as held:
-        locks = [lock, *held.enter_context(holding_model(workload.job, trains_now=not handover.delays_start))]
-        workload.plan(launch)
-        _dispatch(launch, workload, folder, locks, held)()
+class State:
+    """A state of a launch."""
+
+    is_preparation = False  # Nothing has run yet, and no other process has the run.
+    can_fail_the_run = True
+
+    def step(self, launch: Launch) -> State | Outcome:
+        """Do this state's work, and return the next state, or the outcome that the launch ends with."""
+        raise NotImplementedError
 
 
-def take_over(
-    workload: Workload, folder: Folder, handover: Handover, locks: Sequence[Lock], *, under_scheduler: bool = False
-) -> Outcome:
-    """Run a workload that another process has detached or submitted. The caller holds the folder's locks."""
-    launch = Launch(PreparedJob(workload.job, folder), Console(), handover, under_scheduler=under_scheduler)
-    return _start_later(launch, workload, folder, locks, follows=False)
+class Checking(State):
+    """Refuses a job that cannot run, before anything is written."""
+
+    def step(self, launch: Launch) -> State:
+        request = launch.request
+        if request.origin == "command":
+            request = launch.request = chains.with_runs_resolved(request, launch.console)
+            if request.invocation.notify:
+                from hostler._core.notices.sending import check_urls
+
+                check_urls(request.invocation.notify)
+        launch.set_up()
+        if request.origin == "via":  # The command has made the folder.
+            launch.hold_model()
+            launch.workload.plan(launch.context)
+            return _route(launch)
+        note_ignored_options(launch.workload.job.settings, launch.console.say)
+        return Creating() if launch.is_new else Reopening()
+
+
+class Creating(State):
+    """Makes the new folder, with the snapshot of the code."""
+
+    is_preparation = True
+
+    def step(self, launch: Launch) -> State:
+        request, workload, context, then = launch.request, launch.workload, launch.context, _plan(launch)
+        copy_initial = None if request.finds_inputs else workload.initial_checkpoints(request.root)
+        launch.hold_model()
+        folder = workload.create_folder(request.root, request.invocation.name)
+        launch.request = dataclasses.replace(request, folder=folder)
+        launch.locks.append(launch.held.enter_context(folder.claim()))
+        if copy_initial:
+            copy_initial(folder)
+        for name, data in workload.first_files().items():
+            replace_file(folder.path / name, data)
+        add_tags(folder.path, request.invocation.tag)
+        workload.take_snapshot(context, folder)
+        context.prepared.store_environment_spec(folder)
+        job = context.prepared.job
+        about = {"job": job.to_json(), "top": str(context.prepared.top), **provenance(job.cwd)}
+        folder.write_record(about | chains.record_of(request) | workload.record())  # This file makes the folder a run.
+        workload.on_folder_created(folder, starts_here=isinstance(then, Starting))
+        if model := model_of(workload.job):
+            add_tags(model.path, request.invocation.tag)
+        return then
+
+
+class Reopening(State):
+    """Locks the folder of a run or a sweep that is resumed."""
+
+    def step(self, launch: Launch) -> State:
+        launch.locks.append(launch.held.enter_context(launch.folder.claim()))
+        launch.hold_model()
+        then = _plan(launch)
+        launch.workload.on_resume(launch.context, launch.folder)
+        return then
+
+
+def _plan(launch: Launch) -> State:
+    """Fit the job to its hosts, and return the state that is to follow when its folder is ready."""
+    launch.workload.plan(launch.context)
+    if isinstance(then := _route(launch), Starting):
+        launch.workload.warm_up(launch.context)  # The templates import while the folder is made.
+    return then
+
+
+def _route(launch: Launch) -> State:
+    """Decide where a job that has been checked goes on."""
+    request = launch.request
+    if launch.workload.job.settings.via:
+        return Relayed()  # Any waiting is done on the host.
+    if launch.submitter and not request.waits_for_runs:
+        return Submitted()
+    if request.invocation.detach:
+        return Detached()
+    return WaitingForRuns() if request.waits_for_runs else Starting()
+
+
+class Detached(State):
+    """Leaves the run to a launcher in the background."""
+
+    is_preparation = True
+
+    def step(self, launch: Launch) -> Outcome:
+        from hostler._core.start.detaching import detach
+
+        request, context, reason = launch.request, launch.context, None
+        if request.invocation.after:
+            reason = waiting.runs_text(request.invocation.after)
+        elif context.cluster and context.cluster.queues and not request.waits_for_runs:
+            placements = launch.workload.placements(context, context.cluster.usable_nodes)
+            reason = request.place.hold(placements, context.prepared.job.settings.priority, launch.folder.name)
+        launch.acquired.close()  # A scheduler may not have room for both launchers' agents.
+        detach(request, launch.folder, launch.locks, context.prepared, reason)
+        return Outcome("running")
+
+
+class Submitted(State):
+    """Leaves the run to a launcher in a scheduler's job."""
+
+    is_preparation = True
+
+    def step(self, launch: Launch) -> State | Outcome:
+        from hostler._core.backends.submissions import submit
+        from hostler._core.follow.follower import Follower
+
+        assert launch.submitter
+        request, folder, prepared = launch.request, launch.folder, launch.context.prepared
+        follower = Follower(folder, launch.console)
+        variables = prepared.variables | request.variables(with_place=False)
+        submission = submit(launch.submitter, folder, prepared.job, variables, launch.workload.limits())
+        for lock in launch.locks:
+            lock.release()
+        announcement = f"{folder.name} is {submission.describe()}"
+        if request.origin == "command" and not request.invocation.detach:
+            return Following(partial(follower.follow, announcement))
+        launch.console.say(announcement)
+        return Outcome("running")
+
+
+class Relayed(Submitted):
+    """Leaves the run to a launcher on the host of `--via`, which gets a copy of the folder."""
+
+
+@dataclass
+class Following(State):
+    """Shows the output of the launcher that has the run now, and passes on Ctrl-C, until that launcher has ended."""
+
+    follow: Callable[[], Outcome]
+    can_fail_the_run = False
+
+    def step(self, launch: Launch) -> Outcome:
+        return self.follow()
+
+
+class TakenOver(State):
+    """The first state of a launcher that `--detach` or a scheduler has started."""
+
+    def step(self, launch: Launch) -> State:
+        launch.has_waited = True
+        if launch.request.origin == "scheduler":
+            from hostler._core.start.requeueing import progress
+
+            launch.progress_before = progress(launch.folder)
+            launch.hold_model()
+        return WaitingForRuns()
+
+
+class WaitingForRuns(State):
+    """Waits for the runs of `--after`, with no host held, and then looks up what it takes from them."""
+
+    def step(self, launch: Launch) -> State:
+        request = launch.request
+        if not launch.has_waited:
+            launch.workload.job = launch.context.prepared.job  # Its image has been built.
+            launch.acquired.close()
+            launch.has_waited = True
+        if outcome := waiting.wait_for_runs(launch.folder, request.invocation.after, launch.console):
+            return Ending(outcome)
+        if request.waits_for_runs:
+            launch.request = request.with_runs_to_wait_for((), finds_inputs=False)
+            launch.hold_model()
+        if request.finds_inputs:
+            chains.find_inputs(launch.workload, launch.folder, launch.console)
+        return Acquiring()
+
+
+class Acquiring(State):
+    """Gets the hosts, or finds the scheduler, of a job that has waited."""
+
+    is_preparation = True
+
+    def step(self, launch: Launch) -> State:
+        launch.set_up()
+        try:
+            return _plan(launch)
+        except UsageError as error:
+            # The job fitted when it was checked. If it does not now, the cause is a host that cannot be reached.
+            if launch.context.cluster and launch.cluster.has_hosts_away:
+                raise UnavailableError(str(error)) from None
+            raise
+
+
+class WaitingForHosts(State):
+    """Pauses a job under `--queue` whose hosts cannot be reached."""
+
+    def step(self, launch: Launch) -> State:
+        outcome = waiting.pause(launch.folder, "a host that can be reached", _RETRY_SECONDS, launch.console)
+        return Ending(outcome) if outcome else Acquiring()
+
+
+class Starting(State):
+    """Gives the code to the hosts that do not see the folder, and makes the controller."""
+
+    is_preparation = True
+
+    def step(self, launch: Launch) -> State:
+        cluster, folder = launch.cluster, launch.folder
+        cluster.deliver(folder, folder.snapshots()[-1])
+        controller = launch.running.enter_context(launch.workload.controller(launch.context, cluster, folder))
+        return WaitingForDevices(controller, Signals(cluster.agents, controller))
+
+
+@dataclass
+class WaitingForDevices(State):
+    """Starts the controller, and waits until it has its first devices. Without `--queue` it has them at once."""
+
+    controller: Controller
+    signals: Signals
+
+    def step(self, launch: Launch) -> State:
+        controller, loop, prepared = self.controller, launch.cluster.loop, launch.context.prepared
+        # The tracker is left after the signal handlers, so that a Ctrl-C can cut short the wait for it.
+        tracker = launch.running.enter_context(ExitStack())
+        launch.running.enter_context(self.signals.catching(under_scheduler=launch.request.origin == "scheduler"))
+        launch.console.on_closed = partial(loop.post, partial(controller.stop, CLOSED_OUTPUT))
+        controller.start()
+        tracker.enter_context(tracking(launch.folder, prepared.job.settings, prepared.environment, launch.console.say))
+        loop.run_until(lambda: controller.is_launched or controller.has_ended)
+        return Running(controller, self.signals)
+
+
+@dataclass
+class Running(State):
+    """Runs the event loop, on which a `Supervisor` or a `SweepLoop` starts workers, until that has ended."""
+
+    controller: Controller
+    signals: Signals
+
+    def step(self, launch: Launch) -> State:
+        launch.cluster.loop.run_until(lambda: self.controller.has_ended)
+        return CopyingBack(self.controller, self.signals)
+
+
+@dataclass
+class CopyingBack(State):
+    """Copies back what workers wrote in their working folders on other hosts, and gives the hosts back."""
+
+    controller: Controller
+    signals: Signals
+
+    def step(self, launch: Launch) -> State:
+        from hostler._core.supervisor.mirrors import copy_back_working_folders
+
+        if cleanup := copy_back_working_folders(launch.cluster, launch.folder, launch.console.say):
+            self.signals.target = cleanup
+            if self.controller.stop_request:
+                cleanup.stop(self.controller.stop_request)
+            launch.cluster.loop.run_until(lambda: cleanup.has_ended)
+        launch.acquired.close()
+        launch.running.close()
+        launch.console.end_line()
+        return Ending(dataclasses.replace(self.controller.outcome, signals=tuple(self.signals.received)))
+
+
+@dataclass
+class Ending(State):
+    """Has a scheduler start the job again if it can get further, and else sends the notices."""
+
+    outcome: Outcome
+    can_fail_the_run = False
+
+    def step(self, launch: Launch) -> Outcome:
+        outcome, invocation, say = self.outcome, launch.request.invocation, launch.console.say
+        if launch.request.origin == "scheduler":
+            from hostler._core.start.requeueing import requeue_if_due
+
+            try:
+                if requeue_if_due(launch.folder, outcome, launch.progress_before, say):
+                    return Outcome("pending")
+            except (UsageError, OSError) as error:
+                outcome = record_failure(launch.folder, error)
+        if invocation.notify or invocation.on_end:
+            from hostler._core.notices.sending import send_notices
+
+            send_notices(invocation, launch.folder, outcome, say)
+        return outcome
+
+
+def _advance(launch: Launch, state: State) -> State | Outcome:
+    """Take one step. An error is the caller's until the launch has waited, and the run's from then on."""
+    try:
+        return state.step(launch)
+    except BaseException as error:
+        if not launch.has_waited:
+            if launch.is_new and launch.request.folder and state.is_preparation:
+                launch.folder.remove()
+                if isinstance(error, OSError):
+                    path = launch.folder.path
+                    raise UsageError(f"cannot write in {path}: {error.strerror}; use another --root") from None
+            raise
+        if not (state.can_fail_the_run and isinstance(error, Exception)):
+            raise
+        launch.running.close()
+        launch.acquired.close()
+        if state.is_preparation and isinstance(error, UnavailableError) and launch.workload.job.settings.queue:
+            return WaitingForHosts()
+        return Ending(record_failure(launch.folder, error))
 
 
 def record_failure(folder: Folder, error: Exception) -> Outcome:
@@ -115,123 +432,4 @@ def record_failure(folder: Folder, error: Exception) -> Outcome:
     outcome = Outcome("failed", failure=failure)
     with suppress(OSError):  # The folder may have been removed.
         append_event(folder.events, outcome.event())
-    return outcome
-
-
-@contextmanager
-def _removed_on_error(folder: Folder) -> Iterator[None]:
-    try:
-        yield
-    except BaseException as error:
-        folder.remove()
-        if isinstance(error, OSError):
-            raise UsageError(f"cannot write in {folder.path}: {error.strerror}; use another --root") from None
-        raise
-
-
-def _fill_new_folder(launch: Launch, workload: Workload, folder: Folder) -> None:
-    prepared = launch.prepared
-    for name, data in workload.first_files().items():
-        replace_file(folder.path / name, data)
-    workload.take_snapshot(launch, folder)
-    prepared.keep_recipe(folder)
-    # Last, since this file makes the folder a run.
-    about = {"job": prepared.job.to_json(), "top": str(prepared.top), **provenance(prepared.job.cwd)}
-    folder.write_record(about | chains.record_of(launch.handover) | workload.record())
-    workload.on_folder_created(launch, folder)
-
-
-def _dispatch(
-    launch: Launch, workload: Workload, folder: Folder, locks: Sequence[Lock], held: ExitStack
-) -> Callable[[], Outcome]:
-    """Get ready to run here, or detach or submit. Return the function that waits for the outcome.
-
-    The caller removes a new folder if this function fails, and keeps it if the wait does. Hence the two steps.
-    """
-    if launch.runs_here:
-        run = partial(run_here, launch, folder, make_controller(launch, workload, folder, held))
-        return lambda: _with_notices(launch, folder, run())
-    # Imported late, so that a run that stays here starts its agents sooner.
-    from hostler._core.follow import polling
-    from hostler._core.follow.follower import Follower
-
-    prepared, handover, limits = launch.prepared, launch.handover, workload.limits_to_pass_on(launch)
-    if launch.scheduler and (prepared.job.settings.via or not handover.delays_start):
-        follower = Follower(folder, launch.console)
-        variables = prepared.variables | handover.variables(with_place=False)
-        submission = polling.submit(launch.scheduler, folder, prepared.job, variables, limits)
-        for lock in locks:
-            lock.release()
-        announcement = f"{folder.name} is {submission.describe()}"
-        if launch.detaches:
-            launch.console.say(announcement)
-            return lambda: Outcome("running")
-        return partial(follower.follow, announcement)
-    reason = chains.waiting_reason(handover)
-    if launch.detaches and launch.cluster and launch.cluster.queues and not handover.delays_start:
-        ways = workload.ways_to_fit(launch, launch.cluster.usable_nodes)
-        reason = handover.place.hold(ways, prepared.job.settings.priority, folder.name)
-    launch.release()  # A scheduler may not have room for both launchers' agents.
-    if launch.detaches:
-        polling.detach(folder, locks, prepared, handover, limits, reason, keeps_output=launch.is_relayed)
-        return lambda: Outcome("running")
-    workload.job = prepared.job  # Its image has been built.
-    later = Launch(PreparedJob(workload.job, folder), launch.console, handover)
-    return partial(_start_later, later, workload, folder, locks, follows=True)
-
-
-def _start_later(launch: Launch, workload: Workload, folder: Folder, locks: Sequence[Lock], follows: bool) -> Outcome:
-    """Wait for what has to come first, and then run or submit a workload whose folder is complete.
-
-    `follows` tells whether the command that was given is still waiting for the outcome.
-    """
-    from hostler._core.start import waiting
-
-    handover, console, root = launch.handover, launch.console, folder.outermost.path.parent
-    try:
-        with ExitStack() as held:
-            outcome = waiting.wait_for_runs(folder, handover.after, console)
-            if handover.delays_start and not outcome:
-                locks = [*locks, *held.enter_context(holding_model(workload.job))]
-                if handover.finds_inputs:
-                    chains.find_inputs(workload, folder, console)
-            ready = dataclasses.replace(handover, after=(), finds_inputs=False)
-            has_waited = launch.under_scheduler or handover.delays_start or workload.job.settings.queue
-            while not outcome:
-                launch = dataclasses.replace(
-                    launch, prepared=PreparedJob(workload.job, folder), handover=ready, has_waited=has_waited
-                )
-                with ExitStack() as acquired:
-                    try:
-                        set_up = acquired.enter_context(setting_up(workload.request(root, stdin=follows), launch))
-                        set_up = dataclasses.replace(set_up, detaches=bool(set_up.scheduler) and not follows)
-                        _plan_on_hosts_that_answer(set_up, workload)
-                        wait = _dispatch(set_up, workload, folder, locks, acquired)
-                    except UnavailableError:
-                        if not workload.job.settings.queue:
-                            raise
-                    else:
-                        return wait()
-                outcome = waiting.pause(folder, "a host that can be reached", _RETRY_SECONDS, console)
-    except Exception as error:
-        outcome = record_failure(folder, error)
-    return _with_notices(launch, folder, outcome)
-
-
-def _plan_on_hosts_that_answer(launch: Launch, workload: Workload) -> None:
-    """The job has fitted its hosts before, so if it does not now, that is for lack of those that are away."""
-    try:
-        workload.plan(launch)
-    except UsageError as error:
-        if launch.cluster and launch.cluster.has_hosts_away:
-            raise UnavailableError(str(error)) from None
-        raise
-
-
-def _with_notices(launch: Launch, folder: Folder, outcome: Outcome) -> Outcome:
-    """Send those that were asked for. Under a scheduler the caller does, unless the job is queued again."""
-    if (launch.handover.notify or launch.handover.on_end) and not launch.under_scheduler:
-        from hostler._core.notices.sending import send_notices
-
-        send_notices(launch.handover, folder, outcome, launch.console.say)
     return outcome

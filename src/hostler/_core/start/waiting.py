@@ -1,4 +1,7 @@
-"""Waiting before any host is acquired: for the runs of `--after`, and for hosts that cannot be reached."""
+"""Waiting with no host held: for the runs of `--after`, and for hosts that cannot be reached.
+
+Each reason to wait is a function here that gives `_Wait` a text and a check, and a state in `states.py` that calls it.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,6 @@ from hostler._core.cluster.agent_connection import Agents
 from hostler._core.cluster.event_loop import EventLoop
 from hostler._core.cluster.failures import Failure
 from hostler._core.errors import UsageError
-from hostler._core.follow.polling import polling_scheduler
 from hostler._core.protocol.endings import MOVED_FOLDER, Stop
 from hostler._core.store.folder import Folder, find_in_any_root
 from hostler._core.store.state import final_status
@@ -33,6 +35,8 @@ def runs_text(names: Sequence[str]) -> str:
 
 def wait_for_runs(folder: Folder, names: Sequence[str], console: Console) -> Outcome | None:
     """Return None once all have succeeded, or else the outcome that the folder has ended with."""
+    from hostler._core.follow.polling import polling_scheduler
+
     root = folder.outermost.path.parent
     with ExitStack() as polling:
         others = [_predecessor(root, name) for name in names]
@@ -47,13 +51,13 @@ def wait_for_runs(folder: Folder, names: Sequence[str], console: Console) -> Out
                     return Failure(None, "NotStarted", f"it was to start after {name}, which {ending}", explained=True)
             return None not in statuses.values()
 
-        return _Delay(folder, console, runs_text(names), check).run()
+        return _Wait(folder, console, runs_text(names), check).run()
 
 
 def pause(folder: Folder, reason: str, seconds: float, console: Console) -> Outcome | None:
     """Return None after this long, or the outcome if the folder has been stopped meanwhile."""
     end = time.monotonic() + seconds
-    return _Delay(folder, console, reason, lambda: time.monotonic() >= end).run()
+    return _Wait(folder, console, reason, lambda: time.monotonic() >= end).run()
 
 
 def _predecessor(root: Path, name: str) -> Folder:
@@ -63,7 +67,7 @@ def _predecessor(root: Path, name: str) -> Folder:
         return Folder(root / name, name)
 
 
-class _Delay(Controller):
+class _Wait(Controller):
     """Keeps a folder pending, and ends it at a stop request or a signal."""
 
     def __init__(self, folder: Folder, console: Console, reason: str, check: Check) -> None:

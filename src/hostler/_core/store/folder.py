@@ -180,6 +180,14 @@ class Folder:
         self.stop_request.unlink(missing_ok=True)
         return held
 
+    def request_stop(self, kills: bool = False) -> None:
+        """Ask the launcher to stop or to kill the run, wherever that launcher is."""
+        try:
+            with self.stop_request.open("ab") as file:
+                file.write(b"kill\n" * kills)
+        except OSError as error:
+            raise UsageError(f"cannot write {self.stop_request}: {error.strerror}; signal its launcher") from None
+
     def remove(self) -> None:
         if self.path.is_symlink():
             self.path.unlink()

@@ -18,7 +18,7 @@ STACKS_REQUEST, STACKS_REPLY = ".stacks-request", ".stacks.json"  # Of `show --s
 # In a snapshot: imported and named files from outside the project, by how many folders up they begin.
 OUTSIDE_CODE = ".outside"
 WORKING_COPIES = ".hostler-reruns"  # Where `hostler rerun` was given: the folders that its runs work in.
-INSTALL_RECIPE = "install.json"  # What `--install` builds the environment from.
+ENVIRONMENT_SPEC = "install.json"  # What `--install` builds the environment from.
 NOTICE_PROBLEMS = "notices.err"  # Why a message was not sent, or how the command of `--on-end` failed.
 ON_HOST = ".on-host.json"  # Where `--via` keeps the folder, and which of its files are only there.
 VIA_LOCK = ".via.lock"
@@ -29,7 +29,7 @@ INDEX = ".index"  # In the root: the cache of `ls`.
 FIRST_FILES = (
     NEW_FOLDER_MARK,
     EARLIER_TRIALS,
-    INSTALL_RECIPE,
+    ENVIRONMENT_SPEC,
     TAGS,
     "lock",
     "code",

@@ -17,7 +17,7 @@ from hostler._core.store.folder import Folder
 CONTAINERS_ROOT = "runs"  # In the working folder of a launcher in a cloud.
 
 _CHUNK = 1024 * 1024
-# The keys of `queue.json` that differ from the fields' names. A job may have been submitted by an earlier release.
+# Format 1's keys in `queue.json`, where they differ from the fields' names.
 _KEYS = {"limits": "budget", "handle": "receipt"}
 
 

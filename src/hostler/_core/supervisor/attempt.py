@@ -76,7 +76,7 @@ class Attempt:
         self._run, self._spec, self._restarts, self._on_end = run, spec, restarts, on_end
         self._loop, self._folder, self._settings = run.agents.loop, run.folder, spec.plan.job.settings
         # As they are now: a reconnection gives a node another agent, which knows nothing of this gang.
-        self._agents = spec.claim.agents if spec.claim else [node.agent for node in spec.nodes]
+        self._agents = spec.lease.agents if spec.lease else [node.agent for node in spec.nodes]
         self._node_of = {agent: node for node, agent in enumerate(self._agents)}
         self._result = AttemptResult()
         self._stalls: StallWatch | None = None

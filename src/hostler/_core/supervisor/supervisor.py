@@ -34,8 +34,8 @@ from hostler._core.supervisor.metrics import (
     printed_metrics,
     scrapers_by_name,
 )
+from hostler._core.supervisor.mirrors import RunMirrors
 from hostler._core.supervisor.restarts import counts_as_progress, pause_before_restart, should_restart_attempt
-from hostler._core.supervisor.run_mirrors import RunMirrors
 from hostler._core.supervisor.stacks import write_reply
 from hostler._core.workload.console import Console
 from hostler._core.workload.controller import Controller
@@ -189,7 +189,7 @@ class Supervisor(Controller):
         workers = self._spec.plan.workers
         text = "1 worker" if len(workers) == 1 else f"{len(workers)} workers"
         text += f" on {self._devices()}"
-        if self._spec.claim and len(self._spec.nodes) == 1 and (host := self._spec.nodes[0].host) is not LOCAL_HOST:
+        if self._spec.lease and len(self._spec.nodes) == 1 and (host := self._spec.nodes[0].host) is not LOCAL_HOST:
             text += f" of {host.name}"
         if self._spec.steps():
             text += ", from a warm template"

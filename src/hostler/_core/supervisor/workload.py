@@ -1,4 +1,4 @@
-"""A run, as a `Workload` for the driver."""
+"""A run, as a `Workload` for `start/states.py`."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from hostler._core.cluster.launch_spec import Allocation, LaunchSpec
 from hostler._core.cluster.prepared_job import watch_for_changes
 from hostler._core.errors import UsageError
 from hostler._core.experiment.model_folder import create_action_folder, model_of
-from hostler._core.gpu_queue.client.placements import Way
-from hostler._core.gpu_queue.client.queued_run import QueuedRun, likely_parts, plan_on, ways_of_run
+from hostler._core.gpu_queue.client.placements import Placement
+from hostler._core.gpu_queue.client.queued_run import QueuedRun, likely_parts, placements_of_run, plan_on
 from hostler._core.job.job import Job
 from hostler._core.job.plan import plan
 from hostler._core.job.strategies import STRATEGIES
@@ -25,7 +25,7 @@ from hostler._core.store.folder import Folder, create_folder
 from hostler._core.store.state import read_state
 from hostler._core.supervisor.file_watcher import FileWatcher
 from hostler._core.sync.pieces import list_tree
-from hostler._core.workload.base import Launch, Workload
+from hostler._core.workload.base import LaunchContext, Workload
 from hostler._core.workload.outcome import Outcome
 
 if TYPE_CHECKING:
@@ -50,32 +50,34 @@ class RunWorkload(Workload):
     def stored(cls, folder: Folder, job: Job) -> RunWorkload:
         return cls(job, pickles=folder.record()["pickles"])
 
-    def request(self, root: Path, stdin: bool) -> ResourceRequest:
+    def resources(self, root: Path, stdin: bool) -> ResourceRequest:
         return ResourceRequest.of_run(self.job, root, stdin)
 
-    def plan(self, launch: Launch) -> None:
+    def plan(self, context: LaunchContext) -> None:
         if self._watcher:
-            self._watcher.watch(launch.prepared.sources.files)
-        if (cluster := launch.cluster) is None:
+            self._watcher.watch(context.prepared.sources.files)
+        if (cluster := context.cluster) is None:
             return
-        spec = self._spec = self._plan_on(launch, cluster)
+        spec = self._spec = self._plan_on(context, cluster)
         for note in spec.plan.notes:
-            launch.console.say(f"note: {note}")
+            context.console.say(f"note: {note}")
         strategy = STRATEGIES[spec.plan.job.settings.strategy]
         if strategy.library:
             cluster.require(strategy.library, f"-s {strategy.name}", spec.nodes)
         if cluster.queues:
-            return  # Its hosts are not known yet, and a template would try a GPU that is somebody else's.
+            return  # Its hosts are not known yet.
         if len(cluster.nodes) > 1:
             for node, address in cluster.choose_addresses(cluster.nodes).items():
                 node.address = address
-        if launch.runs_here:
-            spec.prepare_templates()  # They import while the folder is made.
 
-    def ways_to_fit(self, launch: Launch, nodes: Sequence[Node]) -> list[Way]:
-        return ways_of_run(launch.prepared.job, nodes)
+    def warm_up(self, context: LaunchContext) -> None:
+        if self._spec and not self._spec.awaits_devices:  # A template would try a GPU that is somebody else's.
+            self._spec.prepare_templates()
 
-    def create_folder(self, launch: Launch, root: Path, name: str | None) -> Folder:
+    def placements(self, context: LaunchContext, nodes: Sequence[Node]) -> list[Placement]:
+        return placements_of_run(context.prepared.job, nodes)
+
+    def create_folder(self, root: Path, name: str | None) -> Folder:
         if self.job.action and (model := model_of(self.job)):
             return create_action_folder(model, str(self.job.action.name))
         return create_folder(root, name, self.job.target.stem)
@@ -86,39 +88,39 @@ class RunWorkload(Workload):
     def record(self) -> dict[str, Any]:
         return {"kind": "run", "pickles": self._pickles}
 
-    def on_folder_created(self, launch: Launch, folder: Folder) -> None:
+    def on_folder_created(self, folder: Folder, starts_here: bool) -> None:
         folder.write_config(to_json(script_params(self.job.params, self.job.args), exact=True))
 
-    def on_resume(self, launch: Launch, folder: Folder) -> None:
+    def on_resume(self, context: LaunchContext, folder: Folder) -> None:
         """Take another snapshot: a run continues with the code as it is now, since that may have been fixed."""
         with suppress(OSError):
-            launch.prepared.take_snapshot(folder.path / f"code-{len(folder.snapshots())}", launch.console.say)
-            launch.prepared.keep_recipe(folder)
+            context.prepared.take_snapshot(folder.path / f"code-{len(folder.snapshots())}", context.console.say)
+            context.prepared.store_environment_spec(folder)
 
-    def limits_to_pass_on(self, launch: Launch) -> None:
+    def limits(self) -> None:
         return None
 
     @contextmanager
-    def controller(self, launch: Launch, cluster: Cluster, folder: Folder) -> Iterator[Supervisor]:
+    def controller(self, context: LaunchContext, cluster: Cluster, folder: Folder) -> Iterator[Supervisor]:
         # Imported only now, while the templates start.
         from hostler._core.supervisor.supervisor import Observer, Supervisor
 
         assert self._spec
         folder.checkpoints.discard_drafts()
         changes = None
-        if launch.is_frozen:
-            changes = watch_for_changes(launch.prepared, launch.prepared.top, folder.snapshots()[-1])
-        make = partial(Supervisor, cluster.agents, folder, self._spec, launch.console)
+        if context.is_frozen:
+            changes = watch_for_changes(context.prepared, context.prepared.top, folder.snapshots()[-1])
+        make = partial(Supervisor, cluster.agents, folder, self._spec, context.console)
         if cluster.queues:
-            queued = QueuedRun(self.device_queue(launch, cluster, folder))
+            queued = QueuedRun(self.device_queue(context, cluster, folder))
             supervisor = make(queued.replan, read_state(folder), changes, Observer(on_end=queued.release))
             queued.on_waiting = supervisor.note_waiting
         else:
-            supervisor = make(partial(self._replan, launch, cluster), read_state(folder), changes)
-            cluster.on_node_added = partial(self._on_node_added, launch, supervisor)
+            supervisor = make(partial(self._replan, context, cluster), read_state(folder), changes)
+            cluster.on_node_added = partial(self._on_node_added, context, supervisor)
         if self._watcher:
             # A module that is imported by a computed name is among these.
-            top = launch.prepared.top
+            top = context.prepared.top
             self._watcher.watch(str(top / name) for name in list_tree(folder.code) if name.endswith(".py"))
             cluster.loop.post(partial(_stop_at_a_save, supervisor, self._watcher))
         yield supervisor
@@ -126,20 +128,20 @@ class RunWorkload(Workload):
     def has_results(self, folder: Folder, outcome: Outcome) -> bool:
         return outcome.has_begun
 
-    def _on_node_added(self, launch: Launch, supervisor: Supervisor, node: Node) -> None:
+    def _on_node_added(self, context: LaunchContext, supervisor: Supervisor, node: Node) -> None:
         wanted = self.job.settings.workers
         if not isinstance(wanted, int) or sum(each.slots for each in self._planned_on) < wanted:
-            launch.console.say(f"{node.host.name} is there, and is used from the next checkpoint or restart")
+            context.console.say(f"{node.host.name} is there, and is used from the next checkpoint or restart")
             supervisor.grow()
 
-    def _plan_on(self, launch: Launch, cluster: Cluster) -> LaunchSpec:
+    def _plan_on(self, context: LaunchContext, cluster: Cluster) -> LaunchSpec:
         """Plan the run on all nodes that can be used, or under `--queue` on devices like those that it will get."""
-        prepared, nodes = launch.prepared, cluster.usable_nodes
+        prepared, nodes = context.prepared, cluster.usable_nodes
         job, workers = prepared.job, prepared.job.settings.workers
         if cluster.queues:
-            way = self.ways_to_fit(launch, nodes)[0]
-            parts = likely_parts(way)
-            planned = plan_on(job, way, parts)
+            placement = self.placements(context, nodes)[0]
+            parts = likely_parts(placement)
+            planned = plan_on(job, placement, parts)
         else:
             if cluster.has_shrunk and isinstance(workers, int):
                 job = job.with_settings(workers=min(workers, sum(node.slots for node in nodes)))
@@ -153,15 +155,15 @@ class RunWorkload(Workload):
             prepared.preload,
             prepared.top,
             self._pickles,
-            launch.keeps_agent,
-            launch.is_frozen,
+            context.keeps_agent,
+            context.is_frozen,
             shares_host=cluster.queues,
             awaits_devices=cluster.queues,
-            marks_gpus=cluster.marks_gpus,
+            reports_gpu_use=cluster.reports_gpu_use,
         )
 
     def _replan(
-        self, launch: Launch, cluster: Cluster, spec: LaunchSpec, then: Callable[[LaunchSpec | None], None]
+        self, context: LaunchContext, cluster: Cluster, spec: LaunchSpec, then: Callable[[LaunchSpec | None], None]
     ) -> None:
         """Before a restart: reconnect lost nodes, and plan anew if any is given up or has been added."""
 
@@ -173,7 +175,7 @@ class RunWorkload(Workload):
                 then(spec)
 
         def wait_for_enough() -> None:
-            cluster.wait_for_hosts(partial(self._has_enough_slots, cluster, spec), launch.console.say, after_all_nodes)
+            cluster.wait_for_hosts(partial(self._has_enough_slots, cluster, spec), context.console.say, after_all_nodes)
 
         def after_all_nodes() -> None:
             nodes = cluster.usable_nodes
@@ -184,8 +186,8 @@ class RunWorkload(Workload):
 
         def after_addresses(problem: str | None) -> None:
             if problem:
-                launch.console.say(f"there is no restart: {problem}")
-            then(None if problem else self._plan_again(launch, cluster, spec))
+                context.console.say(f"there is no restart: {problem}")
+            then(None if problem else self._plan_again(context, cluster, spec))
 
         cluster.reconnect(spec.nodes, after_own_nodes)
 
@@ -193,13 +195,13 @@ class RunWorkload(Workload):
         before = sum(worker.computes for worker in spec.plan.workers)
         return sum(node.slots for node in cluster.usable_nodes) >= min(self.job.settings.min_workers or before, before)
 
-    def _plan_again(self, launch: Launch, cluster: Cluster, spec: LaunchSpec) -> LaunchSpec | None:
-        say, before = launch.console.say, sum(worker.computes for worker in spec.plan.workers)
+    def _plan_again(self, context: LaunchContext, cluster: Cluster, spec: LaunchSpec) -> LaunchSpec | None:
+        say, before = context.console.say, sum(worker.computes for worker in spec.plan.workers)
         if not self._has_enough_slots(cluster, spec):
             say(f"too few slots are left for a restart; --min-workers lets one go on with fewer than {before}")
             return None
         try:
-            again = self._plan_on(launch, cluster)
+            again = self._plan_on(context, cluster)
         except UsageError as error:
             say(f"there is no restart: {error}")
             return None

@@ -350,8 +350,8 @@ class SweepLoop(Controller):
     def _replan_trial(self, spec: LaunchSpec, then: Callable[[LaunchSpec | None], None]) -> None:
         """A trial restarts in its own slot, if that slot's nodes are there or can be reconnected."""
         nodes = spec.nodes
-        if spec.claim:  # A new agent would not hold its devices.
-            then(spec if spec.claim.is_intact else None)
+        if spec.lease:  # A new agent would not hold its devices.
+            then(spec if spec.lease.is_intact else None)
             return
         self._cluster.reconnect(nodes, lambda: then(None if any(node.is_given_up for node in nodes) else spec))
 

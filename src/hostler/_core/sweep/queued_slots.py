@@ -11,8 +11,8 @@ from functools import partial
 from hostler._core.cluster.cluster import Node
 from hostler._core.cluster.launch_spec import LaunchSpec
 from hostler._core.errors import UsageError
-from hostler._core.gpu_queue.client.leases import Claim, DeviceQueue
-from hostler._core.gpu_queue.client.placements import Way, ways_to_fit
+from hostler._core.gpu_queue.client.leases import DeviceQueue, Lease
+from hostler._core.gpu_queue.client.placements import Placement, placements_of
 from hostler._core.job.hardware import Hardware
 from hostler._core.job.job import Job
 from hostler._core.job.strategies import STRATEGIES
@@ -21,37 +21,37 @@ from hostler._core.sweep.slot_pool import SlotPool
 from hostler._core.sweep.slots import Slot, spread
 
 
-def ways_of_trial(job: Job, limits: SweepLimits, nodes: Sequence[Node]) -> list[Way]:
+def placements_of_trial(job: Job, limits: SweepLimits, nodes: Sequence[Node]) -> list[Placement]:
     """`--devices` and `--num-gpus` are of the whole sweep, and a part of a GPU is waited for as the whole of it."""
     workers = job.settings.workers if isinstance(job.settings.workers, int) else 1
     gpus = workers if limits.gpus_per_trial is None else math.ceil(limits.gpus_per_trial)
     if gpus > (job.settings.num_gpus or gpus):
         raise UsageError(f"a trial needs {gpus} GPUs, and --num-gpus gives the sweep {job.settings.num_gpus}: raise it")
-    return ways_to_fit(job, gpus, nodes)
+    return placements_of(job, gpus, nodes)
 
 
-def slots_on(job: Job, limits: SweepLimits, way: Way, parts: Mapping[Node, Hardware]) -> list[Slot]:
-    """Return the slots that one claim's devices make: one, or several on a GPU that trials share."""
+def slots_on(job: Job, limits: SweepLimits, placement: Placement, parts: Mapping[Node, Hardware]) -> list[Slot]:
+    """Return the slots that one lease's devices make: one, or several on a GPU that trials share."""
     hardware = list(parts.values())
-    if len(way) > 1:
-        hosts = [(each, need.count) for each, need in zip(hardware, way, strict=True)]
+    if len(placement) > 1:
+        hosts = [(each, request.count) for each, request in zip(hardware, placement, strict=True)]
         slots = spread(job, replace(limits, parallel=1), hosts)
     else:
         slots = spread(job, replace(limits, parallel=None), [(hardware[0], None)])
     return [replace(slot, shares_host=True) for slot in slots]
 
 
-def most_trials(job: Job, limits: SweepLimits, ways: Sequence[Way], slots_of_a_claim: int) -> int:
+def most_trials(job: Job, limits: SweepLimits, placements: Sequence[Placement], slots_of_a_lease: int) -> int:
     """Return how many trials may run at a time: as many as idle hosts have room for, unless an option says fewer."""
     if STRATEGIES[job.settings.strategy].why_not_parallel_trials:
         return 1
-    claims = 0
-    for need, *others in ways:
-        room = min(len(need.positions), need.node.host.slots or len(need.positions))
-        claims += 1 if others else max(room // need.count, 1)
+    leases = 0
+    for request, *others in placements:
+        room = min(len(request.positions), request.node.host.slots or len(request.positions))
+        leases += 1 if others else max(room // request.count, 1)
     if job.settings.num_gpus:
-        claims = min(claims, max(job.settings.num_gpus // sum(need.count for need in ways[0]), 1))
-    return min(claims * slots_of_a_claim, limits.parallel or claims * slots_of_a_claim)
+        leases = min(leases, max(job.settings.num_gpus // sum(request.count for request in placements[0]), 1))
+    return min(leases * slots_of_a_lease, limits.parallel or leases * slots_of_a_lease)
 
 
 class QueuedSlotPool(SlotPool):
@@ -60,11 +60,11 @@ class QueuedSlotPool(SlotPool):
     So the sweep grows into devices that come free, and each of its trials stands behind the jobs that came before it.
     """
 
-    def __init__(self, queue: DeviceQueue, most: int, specs_on: Callable[[Claim], list[LaunchSpec]]) -> None:
+    def __init__(self, queue: DeviceQueue, most: int, specs_on: Callable[[Lease], list[LaunchSpec]]) -> None:
         super().__init__(queue.cluster, ())
         self._queue, self._most, self._specs_on = queue, most, specs_on
-        self._claims: dict[int, Claim] = {}  # By slot. Trials that share a GPU share its claim.
-        self._next: Claim | None = None
+        self._leases: dict[int, Lease] = {}  # By slot. Trials that share a GPU share its lease.
+        self._next: Lease | None = None
         self._is_wanted = False
 
     @property
@@ -86,32 +86,32 @@ class QueuedSlotPool(SlotPool):
             if self._next:
                 self._next.release()
                 self._next = None
-        elif not (self.free or self._next) and len(self._claims) < self._most:
-            self._next = self._queue.claim(self._on_claimed)
+        elif not (self.free or self._next) and len(self._leases) < self._most:
+            self._next = self._queue.lease(self._on_leased)
 
     def give_back(self, slot: int) -> None:
-        claim = self._claims[slot]
-        if claim.is_intact and any(each is claim for other, each in self._claims.items() if other != slot):
+        lease = self._leases[slot]
+        if lease.is_intact and any(each is lease for other, each in self._leases.items() if other != slot):
             own = [self._next.id] if self._next else []
-            claim.is_wanted_by_others(own, partial(self._after_asking, slot))
+            lease.is_wanted_by_others(own, partial(self._after_asking, slot))
         else:
             self._drop(slot)
 
     def set_aside_disconnected(self) -> None:
-        for slot in [slot for slot in self.free if not self._claims[slot].is_intact]:
+        for slot in [slot for slot in self.free if not self._leases[slot].is_intact]:
             self.free.remove(slot)
             self._drop(slot)
 
-    def _on_claimed(self, claim: Claim | None) -> None:
-        self._next, self.is_hopeless = None, claim is None
-        if claim:
-            for spec in self._specs_on(claim)[: self._most - len(self._claims)]:
-                slot = next(index for index in itertools.count() if index not in self._claims)
+    def _on_leased(self, lease: Lease | None) -> None:
+        self._next, self.is_hopeless = None, lease is None
+        if lease:
+            for spec in self._specs_on(lease)[: self._most - len(self._leases)]:
+                slot = next(index for index in itertools.count() if index not in self._leases)
                 self.specs[slot : slot + 1] = [spec]
-                self._claims[slot] = claim
+                self._leases[slot] = lease
                 self.free.append(slot)
-            if claim not in self._claims.values():
-                claim.release()
+            if lease not in self._leases.values():
+                lease.release()
         self.on_change()
 
     def _after_asking(self, slot: int, others_wait: bool) -> None:
@@ -123,6 +123,6 @@ class QueuedSlotPool(SlotPool):
         self.on_change()
 
     def _drop(self, slot: int) -> None:
-        claim = self._claims.pop(slot)
-        if claim not in self._claims.values():
-            claim.release()
+        lease = self._leases.pop(slot)
+        if lease not in self._leases.values():
+            lease.release()

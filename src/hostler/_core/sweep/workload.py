@@ -1,4 +1,4 @@
-"""A sweep, as a `Workload` for the driver."""
+"""A sweep, as a `Workload` for `start/states.py`."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from hostler._core.cluster.cluster import Cluster, Node
 from hostler._core.cluster.launch_spec import Allocation, LaunchSpec
 from hostler._core.cluster.prepared_job import PreparedJob, watch_for_changes
 from hostler._core.errors import UsageError
-from hostler._core.gpu_queue.client.leases import Claim
-from hostler._core.gpu_queue.client.placements import Way
+from hostler._core.gpu_queue.client.leases import Lease
+from hostler._core.gpu_queue.client.placements import Placement
 from hostler._core.gpu_queue.client.queued_run import likely_parts
 from hostler._core.job.hardware import Hardware
 from hostler._core.job.job import Job
@@ -33,7 +33,7 @@ from hostler._core.sweep.earlier import with_earlier_sweep
 from hostler._core.sweep.journal import SweepState, has_any_trial_begun, read_sweep
 from hostler._core.sweep.loop import SweepLoop
 from hostler._core.sweep.progress import Display
-from hostler._core.sweep.queued_slots import QueuedSlotPool, most_trials, slots_on, ways_of_trial
+from hostler._core.sweep.queued_slots import QueuedSlotPool, most_trials, placements_of_trial, slots_on
 from hostler._core.sweep.recovery import recover
 from hostler._core.sweep.settings import SweepLimits
 from hostler._core.sweep.slot_pool import SlotPool
@@ -41,7 +41,7 @@ from hostler._core.sweep.slots import Slot, spread, sweep_request
 from hostler._core.sweep.spec import SweepSpec, stored_spec
 from hostler._core.sweep.study import open_search
 from hostler._core.warm.preload import Preload
-from hostler._core.workload.base import Launch, Workload, stored_job
+from hostler._core.workload.base import LaunchContext, Workload, stored_job
 from hostler._core.workload.outcome import Outcome
 
 _JAX_CACHE = ".jax-cache"
@@ -86,26 +86,30 @@ class SweepWorkload(Workload):
             display.say(f"note: {note}")
         return cls(job, stored_spec(folder), limits, display)
 
-    def request(self, root: Path, stdin: bool) -> ResourceRequest:
+    def resources(self, root: Path, stdin: bool) -> ResourceRequest:
         return sweep_request(self.job, self._limits, root)
 
-    def plan(self, launch: Launch) -> None:
-        if launch.cluster and launch.cluster.queues:
-            job, ways = self._trials_job(launch.prepared), self.ways_to_fit(launch, launch.cluster.nodes)
-            likely = slots_on(job, self._limits, ways[0], likely_parts(ways[0]))
-            self._slots = likely[:1] * most_trials(job, self._limits, ways, len(likely))
-            _allow_open_files(self._slots, launch.cluster.is_local)
-        elif launch.cluster:
-            nodes, seeds = launch.cluster.nodes, self._spec.seeds(self.job)
-            self._slots = spread(self._trials_job(launch.prepared), self._limits, _capacities(nodes))
+    def plan(self, context: LaunchContext) -> None:
+        if not context.cluster and _without_password(self._limits) != vars(self._limits):
+            raise UsageError(
+                "a queued sweep would keep the password of --storage in a file: give it as a variable, by --env"
+            )
+        if context.cluster and context.cluster.queues:
+            job, placements = self._trials_job(context.prepared), self.placements(context, context.cluster.nodes)
+            likely = slots_on(job, self._limits, placements[0], likely_parts(placements[0]))
+            self._slots = likely[:1] * most_trials(job, self._limits, placements, len(likely))
+            _allow_open_files(self._slots, context.cluster.is_local)
+        elif context.cluster:
+            nodes, seeds = context.cluster.nodes, self._spec.seeds(self.job)
+            self._slots = spread(self._trials_job(context.prepared), self._limits, _capacities(nodes))
             most = seeds.trials_for(self._limits.trials + len(self._limits.enqueue)) if self._limits.trials else None
-            _allow_open_files(self._slots[:most], launch.cluster.is_local)
+            _allow_open_files(self._slots[:most], context.cluster.is_local)
             if any(slot.hosts for slot in self._slots):
-                for node, address in launch.cluster.choose_addresses(nodes).items():
+                for node, address in context.cluster.choose_addresses(nodes).items():
                     node.address = address
 
-    def ways_to_fit(self, launch: Launch, nodes: Sequence[Node]) -> list[Way]:
-        return ways_of_trial(launch.prepared.job, self._limits, nodes)
+    def placements(self, context: LaunchContext, nodes: Sequence[Node]) -> list[Placement]:
+        return placements_of_trial(context.prepared.job, self._limits, nodes)
 
     def update_inputs(self, folder: Folder) -> None:
         root = folder.outermost.path.parent
@@ -113,7 +117,7 @@ class SweepWorkload(Workload):
             _, earlier = with_earlier_sweep(self.job, self._spec, root, lambda _: None)
             replace_file(folder.path / EARLIER_TRIALS, json.dumps(earlier).encode())
 
-    def create_folder(self, launch: Launch, root: Path, name: str | None) -> Folder:
+    def create_folder(self, root: Path, name: str | None) -> Folder:
         return create_folder(root, name, self.job.target.stem)
 
     def first_files(self) -> Mapping[str, bytes]:
@@ -122,31 +126,27 @@ class SweepWorkload(Workload):
     def record(self) -> dict[str, Any]:
         return {"kind": "sweep", "search": self._spec.to_json(self.job), "budget": _without_password(self._limits)}
 
-    def on_folder_created(self, launch: Launch, folder: Folder) -> None:
-        if not launch.runs_here:
+    def on_folder_created(self, folder: Folder, starts_here: bool) -> None:
+        if not starts_here:
             # A bad sampler or `--storage` is refused now, while somebody is watching.
             open_search(self.job, self._spec, self._limits, SweepState.before_events(folder), self._display.say).close()
 
-    def on_resume(self, launch: Launch, folder: Folder) -> None:
+    def on_resume(self, context: LaunchContext, folder: Folder) -> None:
         """Take no snapshot: all trials of a sweep run its first, so that they can be compared."""
-        launch.prepared.keep_recipe(folder)
+        context.prepared.store_environment_spec(folder)
 
-    def limits_to_pass_on(self, launch: Launch) -> dict[str, Any]:
-        if launch.scheduler and _without_password(self._limits) != vars(self._limits):
-            raise UsageError(
-                "a queued sweep would keep the password of --storage in a file: give it as a variable, by --env"
-            )
+    def limits(self) -> dict[str, Any]:
         return vars(self._limits)
 
     @contextmanager
-    def controller(self, launch: Launch, cluster: Cluster, folder: Folder) -> Iterator[SweepLoop]:
+    def controller(self, context: LaunchContext, cluster: Cluster, folder: Folder) -> Iterator[SweepLoop]:
         remove_jax_cache = partial(shutil.rmtree, folder.path / _JAX_CACHE, ignore_errors=True)
         remove_jax_cache()  # A kill may have left half an entry.
         top = Path(folder.record()["top"])
         slots: SlotPool
         if cluster.queues:
             specs_on = partial(self._specs_on, cluster, folder, top)
-            slots = QueuedSlotPool(self.device_queue(launch, cluster, folder), len(self._slots), specs_on)
+            slots = QueuedSlotPool(self.device_queue(context, cluster, folder), len(self._slots), specs_on)
         else:  # The templates import while Optuna is imported here.
             slots = SlotPool(cluster, self._prepare_slots(cluster, folder, cluster.nodes, self._slots))
         state = read_sweep(folder)
@@ -157,7 +157,7 @@ class SweepWorkload(Workload):
             cluster.loop.post(partial(self._display.say, text))
 
         search = open_search(self.job, self._spec, self._limits, state, say_later)
-        changes = watch_for_changes(launch.prepared, top, folder.code)
+        changes = watch_for_changes(context.prepared, top, folder.code)
         with closing(search), closing(self._display):
             sweep = SweepLoop(cluster, state, self._spec, search, slots, self._display, changes)
             del state  # A long sweep's history is large, and the loop has taken what it needs.
@@ -184,11 +184,11 @@ class SweepWorkload(Workload):
             spec.prepare_templates()
         return specs
 
-    def _specs_on(self, cluster: Cluster, folder: Folder, top: Path, claim: Claim) -> list[LaunchSpec]:
-        """Return the spec of each slot that a claim's devices have room for."""
-        slots = slots_on(self._trials_job(cluster.prepared), self._limits, claim.way, claim.parts)
-        specs = (self._spec_of(cluster, folder, top, list(claim.parts), slot) for slot in slots)
-        return [dataclasses.replace(spec, claim=claim) for spec in specs]
+    def _specs_on(self, cluster: Cluster, folder: Folder, top: Path, lease: Lease) -> list[LaunchSpec]:
+        """Return the spec of each slot that a lease's devices have room for."""
+        slots = slots_on(self._trials_job(cluster.prepared), self._limits, lease.placement, lease.parts)
+        specs = (self._spec_of(cluster, folder, top, list(lease.parts), slot) for slot in slots)
+        return [dataclasses.replace(spec, lease=lease) for spec in specs]
 
     def _spec_of(self, cluster: Cluster, folder: Folder, top: Path, nodes: Sequence[Node], slot: Slot) -> LaunchSpec:
         prepared = cluster.prepared
@@ -200,7 +200,7 @@ class SweepWorkload(Workload):
             is_trial=True,
             is_frozen=True,
             shares_host=slot.shares_host,
-            marks_gpus=cluster.marks_gpus,
+            reports_gpu_use=cluster.reports_gpu_use,
             awaits_pruner=self._spec.options.pruner not in (None, "none"),
         )
 

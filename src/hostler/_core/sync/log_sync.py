@@ -135,4 +135,4 @@ def _take(receiver: SyncReceiver, batch: bytes) -> bool:
     }
     changed = {name: entry for name, entry in read_index(head["changed"]).items() if name in parts}
     receiver.take(changed, head["gone"], parts.__getitem__)
-    return bool(head.get("last", True))  # A job of an earlier release does not say, so any may be.
+    return bool(head["last"])

@@ -10,10 +10,17 @@ import filecmp
 import os
 import re
 import shutil
+import sys
 from collections.abc import Collection
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
+from hostler._core.agent import environments
+from hostler._core.errors import UsageError
+from hostler._core.job.job import Job
+from hostler._core.project.relocate import relocated
+from hostler._core.protocol.specs import EnvironmentSpec
 from hostler._core.store.files import replacing
 from hostler._core.store.folder import Folder
 from hostler._core.store.submission import CONTAINERS_ROOT
@@ -28,6 +35,8 @@ _FILLED_FROM = ".hostler-snapshot"  # In a working folder: the name of the snaps
 _SMALL_BYTES = 64 * 1024
 _ALWAYS_SENT = re.compile(r"([^/]+/)?(result-\d+\.pickle|earlier-trials\.json|run\.json)")
 _IN_A_LIBRARYS_CHECKPOINT = re.compile(r"(.*/)?(library-checkpoints/[^/]+|checkpoint-\d+)(?=/)")
+# The one package of a sweep's launcher that is compiled, and so cannot be sent.
+_NUMPY: EnvironmentSpec = {"source": "the sweep's launcher", "files": {"requirements.txt": "numpy\n"}}
 
 
 def folder_on_host(project: str, name: str) -> Folder:
@@ -39,7 +48,24 @@ def working_folder(folder: Folder) -> Path:
     return folder.outermost.path.parent.with_name("work") / folder.name
 
 
-def fill_working_folder(folder: Folder) -> Path:
+def job_on_host(folder: Folder, job: Job) -> Job:
+    """Fill the working folder, and return the job with this host's paths.
+
+    If a sweep's launcher lacks NumPy, this process starts again in an environment that has it.
+    """
+    if folder.record()["kind"] == "sweep" and not find_spec("numpy"):
+        if not job.settings.install:
+            raise UsageError(f"a sweep needs numpy, which {sys.executable} lacks: give --install, or --python")
+        python = str(environments.build(_NUMPY, lambda text: print(text, file=sys.stderr)))
+        os.execv(python, [python, *sys.argv])
+    work = _fill_working_folder(folder)
+    job = relocated(job, work, folder.outermost.path)
+    folder.write_record(folder.record() | {"top": str(work), "job": job.to_json()})
+    os.makedirs(job.cwd, exist_ok=True)
+    return job
+
+
+def _fill_working_folder(folder: Folder) -> Path:
     """Apply the user's edits since the last launch. Other files stay as the job has left them."""
     work, latest, mark = working_folder(folder), folder.snapshots()[-1], working_folder(folder) / _FILLED_FROM
     earlier = folder.path / mark.read_text() if mark.exists() else None

@@ -21,11 +21,12 @@ from typing import Any
 
 from hostler._core import boot
 from hostler._core.agent import environments
+from hostler._core.backends import submissions
 from hostler._core.errors import UsageError
-from hostler._core.follow import polling
 from hostler._core.job.settings import Settings
 from hostler._core.protocol import messages
 from hostler._core.protocol.framing import SILENCE_SECONDS
+from hostler._core.protocol.specs import LauncherSpec
 from hostler._core.store.folder import Folder
 from hostler._core.store.state import has_been_launched, has_ended, read_status
 from hostler._core.store.submission import read_submission
@@ -140,11 +141,12 @@ class _Host:
             theirs, ours = (".".join(map(str, each[:2])) for each in (request.python, sys.version_info))
             raise UsageError(f"a function pickled by Python {theirs} cannot run in its {ours}: use --python")
         folder = host_folder.folder_on_host(request.project, request.name)
-        polling.refresh(folder)
-        payload = write_payload(json.dumps({"path": str(folder.path), **vars(request), "data": None}).encode())
+        submissions.refresh(folder)
+        spec: LauncherSpec = {"job": request.job, "limits": request.limits, "variables": request.variables}
+        payload = write_payload(json.dumps(spec).encode())
         with folder.claim() as lock:
             process = subprocess.Popen(
-                boot.command(boot.VIA_LAUNCHER, payload, lock.descriptor),
+                boot.command(boot.LAUNCHER, "via", folder.path, folder.name, payload, lock.descriptor),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
@@ -181,7 +183,10 @@ class _Host:
             return request.reply(changes)
         # The phase is found first, so that the files of a run that has ended are its last.
         if time.monotonic() >= self._next_poll or has_ended(folder) or folder.stop_request.exists():
-            self._next_poll, changes["reason"] = time.monotonic() + _SCHEDULER_SECONDS, polling.refresh(folder) or ""
+            self._next_poll, changes["reason"] = (
+                time.monotonic() + _SCHEDULER_SECONDS,
+                submissions.refresh(folder) or "",
+            )
         is_over = not (folder.is_alive() or folder.outermost.is_alive())
         changes["phase"] = "ended" if is_over else "pending" if read_status(folder) == "pending" else "running"
         if submission := read_submission(folder):
@@ -226,7 +231,7 @@ def _own_folder(request: requests.RunRequest[Any]) -> Folder | None:
 
 
 def _is_alive(top: Folder) -> bool:
-    polling.refresh(top)
+    submissions.refresh(top)
     return any(each.is_alive() for each in (top, *top.children()))
 
 
@@ -244,9 +249,9 @@ def _put(request: requests.PutFile) -> None:
 
 def _stop(request: requests.StopRun) -> None:
     if (folder := _own_folder(request)) and folder.is_alive():
-        polling.request_stop(folder, request.kills)
+        folder.request_stop(request.kills)
         if request.kills:
-            polling.cancel(folder)
+            submissions.cancel(folder)
 
 
 def _remove(request: requests.RemoveRun) -> None:

@@ -1,4 +1,4 @@
-"""The `Scheduler` of `--via`: it starts the launcher on a host, and keeps this machine's folder up to date."""
+"""The user's side of `--via`: send a run to the host, start its launcher there, and fetch its files."""
 
 from __future__ import annotations
 
@@ -17,13 +17,14 @@ from hostler._core.backends import bundle
 from hostler._core.backends.base import JobHandle, JobStatus, interrupts
 from hostler._core.backends.options import read_options
 from hostler._core.backends.ssh import SshOptions
+from hostler._core.backends.submissions import CUT_SHORT
 from hostler._core.backends.transport import python_command
+from hostler._core.cluster.prepared_job import PreparedJob
 from hostler._core.errors import UnavailableError, UsageError
 from hostler._core.job.job import Job
 from hostler._core.job.settings import Settings
 from hostler._core.job.variables import forwarded_variables
 from hostler._core.project.relocate import relative_to_snapshot
-from hostler._core.start.request import Handover
 from hostler._core.store.events import append_event
 from hostler._core.store.files import shown_size
 from hostler._core.store.folder import Folder
@@ -36,10 +37,12 @@ from hostler._core.via.link import Link, kept_link
 from hostler._core.via.record import OnHost, prefix_of, read_on_host
 
 
-class ViaScheduler:
-    """The host has the run's real folder. Its launcher there is detached, or submitted to that host's scheduler."""
+class Relay:
+    """The `Submitter` of `--via`. The host has the run's real folder, and detaches or submits the launcher."""
 
-    def __init__(self, settings: Settings, say: Callable[[str], None] = lambda _: None) -> None:
+    def __init__(self, settings: Settings, say: Callable[[str], None] = lambda _: None, notifies: bool = False) -> None:
+        """With `notifies`, the host also gets the packages that `--notify` needs."""
+        self._notifies = notifies
         self._host, self._options, self._say = str(settings.via), read_options(SshOptions, settings), say
         self._runs_workers = not (settings.on or self._options.hosts)
 
@@ -53,7 +56,7 @@ class ViaScheduler:
         copy = OnHost(self._host, self._options.ssh_port, self._options.python, _project_of(folder), "")
         if (earlier := read_on_host(folder)) and earlier.host == copy.host:
             copy = dataclasses.replace(copy, project=earlier.project, files=earlier.files)
-        packages = [*bundle.OF_A_SWEEP * is_sweep, *bundle.OF_NOTICES * Handover.notifies(variables)]
+        packages = [*bundle.OF_A_SWEEP * is_sweep, *bundle.OF_NOTICES * self._notifies]
         has_pickles = any((folder.path / name).exists() for name in ("call.pickle", "search.pickle"))
         start = requests.StartLauncher(
             **address(folder, copy),
@@ -77,6 +80,8 @@ class ViaScheduler:
         return {"id": copy.path + f"/{prefix_of(folder)}".rstrip("/")}
 
     def poll(self, handle: JobHandle, folder: Folder) -> JobStatus:
+        if not (handle or self._has_been_sent(folder)):
+            return CUT_SHORT
         with _syncing(folder) as (link, copy):
             changes = pull(link, folder, copy)
         if changes["phase"] in ("ended", "missing"):
@@ -84,6 +89,8 @@ class ViaScheduler:
         return JobStatus("pending" if changes["phase"] == "pending" else "running", changes["reason"])
 
     def stop(self, handle: JobHandle, folder: Folder) -> None:
+        if not (handle or self._has_been_sent(folder)):
+            return
         with _syncing(folder) as (link, copy):
             link.ask(requests.StopRun(**address(folder, copy), kills=False))
 
@@ -91,8 +98,9 @@ class ViaScheduler:
         with _syncing(folder) as (link, copy):
             link.ask(requests.StopRun(**address(folder, copy), kills=True))
 
-    def requeue(self, handle: JobHandle) -> None:
-        raise AssertionError("the launcher on the host has a job without --via")
+    def _has_been_sent(self, folder: Folder) -> bool:
+        copy = read_on_host(folder)
+        return copy is not None and copy.host == self._host
 
     def _send_folder(self, link: Link, folder: Folder, copy: OnHost, installs: bool) -> OnHost:
         prepared = link.ask(requests.PrepareRun(**address(folder, copy), installs=installs), self._say)
@@ -107,6 +115,15 @@ class ViaScheduler:
             push(link, folder, copy, read_index(prepared["index"]))
             copy.write(folder)
         return copy
+
+
+def check_sendable(prepared: PreparedJob, job: Job) -> None:
+    """Refuse a job whose own package, as `--install` has found it, lies outside the folder that is sent."""
+    for path in {*prepared.job.target.sys_path} - {*job.target.sys_path}:
+        if not Path(path).resolve().is_relative_to(prepared.top):
+            raise UsageError(
+                f"--via sends only {prepared.top}, and so not {path}: give the command in the project's folder"
+            )
 
 
 def connect(folder: Folder) -> None:

@@ -1,4 +1,4 @@
-"""The requests of `--via`, from a command to the process that it starts on the host. `mains/via.py` answers them."""
+"""The requests of `--via`, from a command to the process that it starts on the host. `host_main.py` answers them."""
 
 from __future__ import annotations
 

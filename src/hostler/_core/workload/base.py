@@ -1,4 +1,4 @@
-"""What the driver in `api/driver.py` and a run or a sweep know of each other."""
+"""`Workload`: what the loop in `start/states.py` asks of a run or a sweep."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from hostler._core.backends.base import ResourceRequest, Scheduler
+from hostler._core.backends.base import ResourceRequest
 from hostler._core.cluster.cluster import Cluster, Node
 from hostler._core.cluster.prepared_job import PreparedJob
 from hostler._core.errors import UsageError
 from hostler._core.gpu_queue.client.leases import DeviceQueue
-from hostler._core.gpu_queue.client.placements import Way
+from hostler._core.gpu_queue.client.place import Place
+from hostler._core.gpu_queue.client.placements import Placement
 from hostler._core.job.job import Job
-from hostler._core.start.request import Handover
 from hostler._core.store.folder import Folder
 from hostler._core.store.initial import find_initial
 from hostler._core.workload.console import Console
@@ -27,24 +27,15 @@ from hostler._core.workload.outcome import Outcome
 
 
 @dataclass(frozen=True)
-class Launch:
-    """What the driver has set up for one launch. It has a cluster or a scheduler, and never both."""
+class LaunchContext:
+    """What has been set up for a workload."""
 
     prepared: PreparedJob
     console: Console
-    handover: Handover
-    cluster: Cluster | None = None
-    scheduler: Scheduler | None = None
-    detaches: bool = False
+    place: Place
+    has_waited: bool  # It starts some time after its command.
+    cluster: Cluster | None = None  # None if the job is to be submitted.
     keeps_agent: bool = False
-    is_relayed: bool = False  # `--via` follows it from another machine, by the output that it keeps in its folder.
-    under_scheduler: bool = False  # A scheduler has started this launcher.
-    has_waited: bool = False  # It starts some time after the snapshot was taken.
-    release: Callable[[], None] = lambda: None  # Ends the agents, and gives the hosts back. It may be called twice.
-
-    @property
-    def runs_here(self) -> bool:
-        return self.cluster is not None and not (self.detaches or self.handover.delays_start)
 
     @property
     def is_frozen(self) -> bool:
@@ -53,59 +44,64 @@ class Launch:
 
 
 class Workload(ABC):
-    """A run or a sweep, as the driver sees it. The methods are listed in the order in which they are called."""
+    """A run or a sweep, as the states see it. The methods are listed in the order in which they are called."""
 
     job: Job
     keeps_first_code = False  # A resume runs the code that it began with, and not today's.
 
     @abstractmethod
-    def request(self, root: Path, stdin: bool) -> ResourceRequest:
+    def resources(self, root: Path, stdin: bool) -> ResourceRequest:
         """Say what to ask of the back end. `stdin` tells whether the launcher has a standard input to pass on."""
 
     @abstractmethod
-    def plan(self, launch: Launch) -> None:
+    def plan(self, context: LaunchContext) -> None:
         """Refuse a job that does not fit the cluster, if there is one. Nothing has been written yet."""
 
+    def warm_up(self, context: LaunchContext) -> None:  # noqa: B027  A sweep's templates need its folder.
+        """Have the templates begin to import, for a job that starts at once."""
+
     @abstractmethod
-    def ways_to_fit(self, launch: Launch, nodes: Sequence[Node]) -> list[Way]:
+    def placements(self, context: LaunchContext, nodes: Sequence[Node]) -> list[Placement]:
         """Say what to wait for under `--queue`, or refuse a job that these nodes could never run."""
 
-    def device_queue(self, launch: Launch, cluster: Cluster, folder: Folder) -> DeviceQueue:
-        return DeviceQueue(cluster, folder.name, launch.handover.place, partial(self.ways_to_fit, launch))
+    def device_queue(self, context: LaunchContext, cluster: Cluster, folder: Folder) -> DeviceQueue:
+        return DeviceQueue(cluster, folder.name, context.place, partial(self.placements, context))
 
     def initial_checkpoints(self, root: Path) -> Callable[[Folder], object] | None:
         """Find what `--init-from` names, and return the function that copies it into the new folder."""
         return find_initial(root, self.job.init_from).copy_into if self.job.init_from else None
 
     @abstractmethod
-    def create_folder(self, launch: Launch, root: Path, name: str | None) -> Folder: ...
+    def create_folder(self, root: Path, name: str | None) -> Folder: ...
 
     @abstractmethod
     def first_files(self) -> Mapping[str, bytes]:
         """Return a new folder's files by name, other than the code and `run.json`."""
 
-    def take_snapshot(self, launch: Launch, folder: Folder) -> None:
-        launch.prepared.take_snapshot(folder.code, launch.console.say)
+    def take_snapshot(self, context: LaunchContext, folder: Folder) -> None:
+        context.prepared.take_snapshot(folder.code, context.console.say)
 
     @abstractmethod
     def record(self) -> dict[str, Any]:
         """Return this workload's own part of a new `run.json`."""
 
     @abstractmethod
-    def on_folder_created(self, launch: Launch, folder: Folder) -> None: ...
+    def on_folder_created(self, folder: Folder, starts_here: bool) -> None: ...
 
     @abstractmethod
-    def on_resume(self, launch: Launch, folder: Folder) -> None: ...
+    def on_resume(self, context: LaunchContext, folder: Folder) -> None: ...
 
     def update_inputs(self, folder: Folder) -> None:  # noqa: B027  Only a sweep has any.
         """Take anew what was taken from other runs at the submission, now that those of `--after` have ended."""
 
     @abstractmethod
-    def limits_to_pass_on(self, launch: Launch) -> dict[str, Any] | None:
-        """Return what a detached or queued launcher needs besides the job and the folder."""
+    def limits(self) -> dict[str, Any] | None:
+        """Return what a detached or submitted launcher needs besides the job and the folder."""
 
     @abstractmethod
-    def controller(self, launch: Launch, cluster: Cluster, folder: Folder) -> AbstractContextManager[Controller]:
+    def controller(
+        self, context: LaunchContext, cluster: Cluster, folder: Folder
+    ) -> AbstractContextManager[Controller]:
         """Get ready to run here, and give the controller, which has not been started."""
 
     @abstractmethod

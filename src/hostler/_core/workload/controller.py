@@ -32,6 +32,7 @@ class Controller(ABC):
         self.loop, self.folder = loop, folder
         self.outcome = Outcome()  # Replaced when it ends.
         self.stop_request: Stop | None = None  # The one that it is stopping for.
+        self.is_launched = False  # It has its first devices.
         self._watches_its_place = True  # A trial leaves that to its sweep.
         self._events: EventWriter | None = None
         self._timers: dict[str, Timer] = {}
@@ -72,6 +73,7 @@ class Controller(ABC):
         self._launch()
 
     def _launch(self) -> None:
+        self.is_launched = True
         self._record({"event": "launched", "host": os.uname().nodename, "pid": os.getpid()})
         self._begin()
 

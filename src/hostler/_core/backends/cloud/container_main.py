@@ -88,7 +88,7 @@ class _ContainerMain:
         while status == RUN_AGAIN and not (self._is_warned or run_dir.is_asked_to_stop):
             with folder.launcher_log(1).open("ab") as output, folder.launcher_log(2).open("ab") as errors:
                 command, variables = (
-                    boot.command(boot.QUEUED_LAUNCHER, folder.path, folder.name),
+                    boot.command(boot.LAUNCHER, "scheduler", folder.path, folder.name),
                     {**os.environ, RENDEZVOUS_VARIABLE: rendezvous},
                 )
                 launcher = subprocess.Popen(

@@ -72,8 +72,7 @@ class KubernetesScheduler:
             "context": client.context,
             "namespace": client.namespace,
             "artifacts": archive.artifacts_url(str(options.artifacts), folder) if is_bucket else None,
-            # The owned objects. Jobs that an earlier release submitted have this key too.
-            "belongings": [f"{each['kind'].lower()}s/{each['metadata']['name']}" for each in owned_objects],
+            "owned_objects": [f"{each['kind'].lower()}s/{each['metadata']['name']}" for each in owned_objects],
         }
         try:
             # The Job comes first and owns the rest, so that whatever deletes it deletes all.
@@ -182,7 +181,7 @@ def _fetch_by_log(
 
 def _has_last_batch(folder: Folder) -> bool:
     position = SyncReceiver(folder).position
-    return bool(position and position[-1])  # An earlier release's ends with the time, and so counts.
+    return bool(position and position[-1])
 
 
 def _read_log(client: Client, pod: Manifest, folder: Folder) -> None:
@@ -198,7 +197,7 @@ def _clear_up(handle: JobHandle) -> None:
     """Delete the job's objects. The garbage collector would too, but after `stop` has said that nothing is left."""
     client, deadline = _client(handle), time.monotonic() + _CLEARING_SECONDS
     pods = [f"pods/{pod['metadata']['name']}" for pod in _pods(handle)]
-    for path in (f"jobs/{handle['id']}", *pods, *handle["belongings"]):
+    for path in (f"jobs/{handle['id']}", *pods, *handle.get("owned_objects", ())):
         client.delete(path)
     while _pods(handle) and time.monotonic() < deadline:
         time.sleep(0.2)

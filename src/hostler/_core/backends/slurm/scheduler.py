@@ -80,7 +80,8 @@ class SlurmScheduler:
         chosen = [f"--{name}={value}" for name, value in values.items() if value is not None]
         # The user's own come after our defaults, and before what following the job depends on.
         fixed = ["--parsable", f"--output={output}", f"--error={errors}", "--open-mode=append"]
-        script = f"#!/bin/sh\nexec {shlex.join(boot.command(boot.QUEUED_LAUNCHER, folder.path, folder.name))}\n"
+        launcher = boot.command(boot.LAUNCHER, "scheduler", folder.path, folder.name)
+        script = f"#!/bin/sh\nexec {shlex.join(launcher)}\n"
         return {"command": ["sbatch", "--requeue", "--export=ALL", *chosen, *options.sbatch, *fixed], "script": script}
 
     def submit(self, folder: Folder, variables: Mapping[str, str]) -> JobHandle:

@@ -11,70 +11,70 @@ from hostler._core.cluster.cluster import Cluster, Node
 from hostler._core.cluster.event_loop import TaskQueue
 from hostler._core.errors import UsageError
 from hostler._core.gpu_queue.client.place import Place
-from hostler._core.gpu_queue.client.placements import Need, Way, ways_text
+from hostler._core.gpu_queue.client.placements import DeviceRequest, Placement, placements_text
 from hostler._core.gpu_queue.host.board import new_id
 from hostler._core.job.hardware import Hardware
 from hostler._core.protocol import messages
 
 
 class DeviceQueue:
-    """Makes a run's or a sweep's claims, all for the same kind of need. It runs on the loop."""
+    """Makes a run's or a sweep's leases, all for the same kind of request. It runs on the loop."""
 
     def __init__(
-        self, cluster: Cluster, run: str, place: Place, find_ways: Callable[[Sequence[Node]], list[Way]]
+        self, cluster: Cluster, run: str, place: Place, find_placements: Callable[[Sequence[Node]], list[Placement]]
     ) -> None:
-        self.cluster, self.run, self.find_ways = cluster, run, find_ways
+        self.cluster, self.run, self.find_placements = cluster, run, find_placements
         self.priority = cluster.prepared.job.settings.priority
-        self.reason = ways_text(find_ways(cluster.usable_nodes))
+        self.reason = placements_text(find_placements(cluster.usable_nodes))
         self._place, self._is_first = place, True
-        self._claims: list[Claim] = []
+        self._leases: list[Lease] = []
         cluster.on_node_added = self._on_node_added
 
-    def claim(self, then: Callable[[Claim | None], object], keeps_place: bool = False) -> Claim:
-        """Wait for devices. `then` gets the claim once it holds them, or None if no host ever could give them.
+    def lease(self, then: Callable[[Lease | None], object], keeps_place: bool = False) -> Lease:
+        """Wait for devices. `then` gets the lease once it holds them, or None if no host ever could give them.
 
-        The first claim counts from the job's submission, and so does a later one that `keeps_place`.
+        The first lease counts from the job's submission, and so does a later one that `keeps_place`.
         """
 
-        def on_settled(claim: Claim | None) -> None:
+        def on_settled(lease: Lease | None) -> None:
             self._place.give_up()
-            then(claim)
+            then(lease)
 
         id = self._place.id if self._is_first else new_id()
         arrival = self._place.arrival if self._is_first or keeps_place else time.time_ns() // 1000
         self._is_first = False
-        self._claims = [*(each for each in self._claims if each.is_waiting), Claim(self, id, arrival, on_settled)]
-        self.cluster.loop.post(self._claims[-1].post_tickets)
-        return self._claims[-1]
+        self._leases = [*(each for each in self._leases if each.is_waiting), Lease(self, id, arrival, on_settled)]
+        self.cluster.loop.post(self._leases[-1].post_tickets)
+        return self._leases[-1]
 
     def _on_node_added(self, _node: Node) -> None:
-        for claim in self._claims:
-            claim.post_tickets()
+        for lease in self._leases:
+            lease.post_tickets()
 
 
-class Claim:
+class Lease:
     """Devices that are waited for, and then held until `release`.
 
     A job that fits several hosts has a ticket on each. One that spans hosts takes its share of one after the other, in
     an order that all jobs agree on, so that no two can wait for each other.
     """
 
-    def __init__(self, queue: DeviceQueue, id: str, arrival: int, then: Callable[[Claim | None], object]) -> None:
+    def __init__(self, queue: DeviceQueue, id: str, arrival: int, then: Callable[[Lease | None], object]) -> None:
         self.id, self.is_waiting = id, True
         self.number: int | None = None  # By which the agents know it.
-        self.way: Way = ()
+        self.placement: Placement = ()
         self._queue, self._cluster, self._arrival, self._then = queue, queue.cluster, arrival, then
-        self._asked: dict[AgentConnection, Need] = {}
+        self._asked: dict[AgentConnection, DeviceRequest] = {}
         self._granted: dict[Node, tuple[AgentConnection, Hardware]] = {}
 
     @property
     def parts(self) -> dict[Node, Hardware]:
-        return {need.node: self._granted[need.node][1] for need in self.way}
+        return {request.node: self._granted[request.node][1] for request in self.placement}
 
     @property
     def agents(self) -> list[AgentConnection]:
         """Those that hold the devices. A node that has been reconnected has another, which holds nothing."""
-        return [self._granted[need.node][0] for need in self.way]
+        return [self._granted[request.node][0] for request in self.placement]
 
     @property
     def is_intact(self) -> bool:
@@ -90,26 +90,26 @@ class Claim:
         if not self.is_waiting:
             return
         self._leave()
-        self._asked, self._granted, self.way = {}, {}, ()
+        self._asked, self._granted, self.placement = {}, {}, ()
         self.number = self._cluster.agents.register(self)
         nodes = self._cluster.usable_nodes
         if lost := [node for node in nodes if node.agent.loss]:
             self._cluster.reconnect(lost, self.post_tickets)
         try:
-            ways = self._queue.find_ways([node for node in nodes if node not in lost])
+            placements = self._queue.find_placements([node for node in nodes if node not in lost])
         except UsageError:
             if not (lost or self._cluster.has_hosts_away):
                 self.release()
                 self._then(None)
             return
-        self.way = ways[0] if len(ways[0]) > 1 else ()
-        for need in [self._next_share()] if self.way else [need for (need,) in ways]:
-            self._ask(need)
+        self.placement = placements[0] if len(placements[0]) > 1 else ()
+        for request in [self._next_share()] if self.placement else [request for (request,) in placements]:
+            self._ask(request)
 
     def is_wanted_by_others(self, own_ids: Sequence[str], then: Callable[[bool], object]) -> None:
         """Find out in the background whether anybody else waits for such devices on its host."""
         ask = partial(self.agents[0].ask, messages.DescribeQueue(gpus=(), cpus=0))
-        pool = self.way[0].pool
+        pool = self.placement[0].pool
         TaskQueue(self._cluster.loop, "queue").submit(
             ask,
             lambda report: then(any(each["pool"] == pool and each["id"] not in own_ids for each in report["waiting"])),
@@ -124,22 +124,22 @@ class Claim:
     def on_message(self, agent: AgentConnection, message: messages.AboutGang) -> None:
         if not (self.is_waiting and isinstance(message, messages.DevicesGranted) and agent in self._asked):
             return
-        need = self._asked.pop(agent)
-        self._granted[need.node] = agent, need.hardware(message.positions)
-        self.way = self.way or (need,)
-        if len(self._granted) < len(self.way):
+        request = self._asked.pop(agent)
+        self._granted[request.node] = agent, request.hardware(message.positions)
+        self.placement = self.placement or (request,)
+        if len(self._granted) < len(self.placement):
             self._ask(self._next_share())
             return
         assert self.number is not None
         while self._asked:
             self._asked.popitem()[0].send(messages.LeaveQueue(gang=self.number))
-        if len(self.way) == 1:
+        if len(self.placement) == 1:
             self._settle(self.number, None)
         else:
             self._cluster.assign_addresses(partial(self._settle, self.number), list(self.parts))
 
     def on_agent_lost(self, agent: AgentConnection) -> None:
-        if agent in self._involved() or any(agent is need.node.agent for need in self.way):
+        if agent in self._involved() or any(agent is request.node.agent for request in self.placement):
             self.post_tickets()
 
     def _settle(self, number: int, problem: str | None) -> None:
@@ -149,15 +149,15 @@ class Claim:
                 self.release()
             self._then(None if problem else self)
 
-    def _next_share(self) -> Need:
-        missing = (need for need in self.way if need.node not in self._granted)
-        return min(missing, key=lambda need: need.node.report["machine"])
+    def _next_share(self) -> DeviceRequest:
+        missing = (request for request in self.placement if request.node not in self._granted)
+        return min(missing, key=lambda request: request.node.report["machine"])
 
-    def _ask(self, need: Need) -> None:
+    def _ask(self, request: DeviceRequest) -> None:
         assert self.number is not None
-        self._asked[need.node.agent] = need
-        ticket = need.ticket(self.id, self._queue.priority, self._arrival)
-        need.node.agent.send(messages.JoinQueue(gang=self.number, ticket=ticket, run=self._queue.run))
+        self._asked[request.node.agent] = request
+        ticket = request.ticket(self.id, self._queue.priority, self._arrival)
+        request.node.agent.send(messages.JoinQueue(gang=self.number, ticket=ticket, run=self._queue.run))
 
     def _involved(self) -> list[AgentConnection]:
         return [*self._asked, *(agent for agent, _ in self._granted.values())]

@@ -13,7 +13,7 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from hostler._core.gpu_queue.client.placements import Way, ways_text
+from hostler._core.gpu_queue.client.placements import Placement, placements_text
 from hostler._core.gpu_queue.host import board
 from hostler._core.job.hosts import LOCAL_HOST
 
@@ -29,18 +29,22 @@ class Place:
     pool: str = ""
     descriptors: Sequence[int] = ()  # Of the ticket, and of its owner's name.
 
-    def hold(self, ways: Sequence[Way], priority: int, run: str) -> str:
+    def hold(self, placements: Sequence[Placement], priority: int, run: str) -> str:
         """Post the placeholder, and say what the job waits for."""
         if sys.platform != "linux":
-            return ways_text(ways)
-        ticket = ways[0][0].ticket(self.id, priority, self.arrival)
-        if ways[0][0].node.host is not LOCAL_HOST:
-            needs = [(need.node.host, need.pool, need.count, need.positions) for way in ways for need in way]
-            pool = f"{FOR_HOSTS}{ticket.pool}-{zlib.crc32(repr((os.getuid(), needs)).encode()):x}"
-            ticket = ticket._replace(pool=pool, count=sum(need.count for need in ways[0]), among=1)
+            return placements_text(placements)
+        ticket = placements[0][0].ticket(self.id, priority, self.arrival)
+        if placements[0][0].node.host is not LOCAL_HOST:
+            requests = [
+                (request.node.host, request.pool, request.count, request.positions)
+                for placement in placements
+                for request in placement
+            ]
+            pool = f"{FOR_HOSTS}{ticket.pool}-{zlib.crc32(repr((os.getuid(), requests)).encode()):x}"
+            ticket = ticket._replace(pool=pool, count=sum(request.count for request in placements[0]), among=1)
         self.pool = ticket.pool
         self.descriptors = [board.post_ticket(ticket).detach(), board.post_owner(self.id, run).detach()]
-        return ways_text(ways)
+        return placements_text(placements)
 
     def close(self) -> None:
         """Close this process's copy of the placeholder."""

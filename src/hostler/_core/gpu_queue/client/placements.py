@@ -1,4 +1,4 @@
-"""The ways in which a job that queues fits its hosts: what it would have to take on each. Pure."""
+"""The placements in which a job that queues fits its hosts: what it would have to take on each. Pure."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _MOST_POSITIONS = 64  # A ticket's name has room for no more.
 
 
 @dataclass(frozen=True)
-class Need:
+class DeviceRequest:
     """Some devices of one node."""
 
     node: Node
@@ -46,11 +46,11 @@ class Need:
 
 
 # The needs that are all met at once: one, or for a job that spans hosts one on each.
-Way = tuple[Need, ...]
+Placement = tuple[DeviceRequest, ...]
 
 
-def ways_to_fit(job: Job, gpus: int | None, nodes: Sequence[Node]) -> list[Way]:
-    """Return a way for each node that is large enough, or else one that spans the first nodes.
+def placements_of(job: Job, gpus: int | None, nodes: Sequence[Node]) -> list[Placement]:
+    """Return a placement for each node that is large enough, or else one that spans the first nodes.
 
     `gpus` is how many the job needs if there are any, and None for all of one host's.
     """
@@ -60,10 +60,10 @@ def ways_to_fit(job: Job, gpus: int | None, nodes: Sequence[Node]) -> list[Way]:
     pool = GPU if gpus != 0 and any(node.hardware.gpus for node in nodes) else CPU
     wanted = gpus if pool == GPU else cpus_needed(job)
     workers = job.settings.workers if isinstance(job.settings.workers, int) else 1
-    sizes = {node: len(Need(node, pool, 0).positions) for node in nodes}
+    sizes = {node: len(DeviceRequest(node, pool, 0).positions) for node in nodes}
     rooms = {node: min(size, node.host.slots or size) for node, size in sizes.items()}
-    alone: list[Way] = [
-        (Need(node, pool, wanted or rooms[node]),)
+    alone: list[Placement] = [
+        (DeviceRequest(node, pool, wanted or rooms[node]),)
         for node in nodes
         if (wanted or 1) <= sizes[node] and workers <= (node.host.slots or workers)
     ]
@@ -78,22 +78,22 @@ def ways_to_fit(job: Job, gpus: int | None, nodes: Sequence[Node]) -> list[Way]:
             f"--queue would wait for ever: the job needs {_devices(pool, wanted or workers)}, and {where} {most}; "
             f"ask for fewer{shares}"
         )
-    spanning: list[Need] = []
+    spanning: list[DeviceRequest] = []
     for node, room in rooms.items():
         if share := min(room, workers - sum(each.count for each in spanning)):
-            spanning.append(Need(node, pool, share))
+            spanning.append(DeviceRequest(node, pool, share))
     return [tuple(spanning)]
 
 
-def ways_text(ways: Sequence[Way]) -> str:
+def placements_text(placements: Sequence[Placement]) -> str:
     """Say what a job waits for, as in "2 GPUs on a or b"."""
-    first = ways[0][0]
+    first = placements[0][0]
     if first.node.host is LOCAL_HOST:
         return _devices(first.pool, first.count)
-    if len(ways[0]) > 1:
-        return " and ".join(f"{_devices(each.pool, each.count)} on {each.node.host.name}" for each in ways[0])
-    is_alike = len({way[0].count for way in ways}) == 1
-    hosts = " or ".join(way[0].node.host.name for way in ways)
+    if len(placements[0]) > 1:
+        return " and ".join(f"{_devices(each.pool, each.count)} on {each.node.host.name}" for each in placements[0])
+    is_alike = len({placement[0].count for placement in placements}) == 1
+    hosts = " or ".join(placement[0].node.host.name for placement in placements)
     return f"{_devices(first.pool, first.count) if is_alike else 'all GPUs'} on {hosts}"
 
 

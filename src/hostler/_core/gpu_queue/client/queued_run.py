@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from hostler._core.cluster.cluster import Node
 from hostler._core.cluster.launch_spec import Allocation, LaunchSpec
 from hostler._core.errors import UsageError
-from hostler._core.gpu_queue.client.leases import Claim, DeviceQueue
-from hostler._core.gpu_queue.client.placements import Way, ways_to_fit
+from hostler._core.gpu_queue.client.leases import DeviceQueue, Lease
+from hostler._core.gpu_queue.client.placements import Placement, placements_of
 from hostler._core.job.commands import nodes_of_launcher
 from hostler._core.job.hardware import Hardware
 from hostler._core.job.hosts import LOCAL_HOST
@@ -17,28 +17,28 @@ from hostler._core.job.job import Job
 from hostler._core.job.plan import Plan, gpus_needed, plan
 
 
-def ways_of_run(job: Job, nodes: Sequence[Node]) -> list[Way]:
+def placements_of_run(job: Job, nodes: Sequence[Node]) -> list[Placement]:
     workers, has_hosts = job.settings.workers, any(node.host is not LOCAL_HOST for node in nodes)
     if not (job.target.is_launcher and has_hosts):
-        return ways_to_fit(job, gpus_needed(job, workers), nodes)
+        return placements_of(job, gpus_needed(job, workers), nodes)
     # Each worker is another launcher, with a host of its own.
     count = workers if isinstance(workers, int) else nodes_of_launcher(job.args) or 1
-    alone = ways_to_fit(job.with_settings(workers=None), gpus_needed(job, 1), nodes)
+    alone = placements_of(job.with_settings(workers=None), gpus_needed(job, 1), nodes)
     if len(alone) < count:
         raise UsageError(f"--queue would wait for ever: the job needs {count} hosts, and has {len(alone)}; give more")
-    return alone if count == 1 else [tuple(need for (need,) in alone[:count])]
+    return alone if count == 1 else [tuple(request for (request,) in alone[:count])]
 
 
-def plan_on(job: Job, way: Way, parts: Mapping[Node, Hardware]) -> Plan:
+def plan_on(job: Job, placement: Placement, parts: Mapping[Node, Hardware]) -> Plan:
     """Plan a job on one host as if that had no other devices, or on several with a worker for each device."""
-    slots = [1 if job.target.is_launcher else need.count for need in way]
-    hosts = [dataclasses.replace(need.node.host, slots=each) for need, each in zip(way, slots, strict=True)]
-    return plan(job, [len(hardware.gpus) for hardware in parts.values()], hosts if len(way) > 1 else ())
+    slots = [1 if job.target.is_launcher else request.count for request in placement]
+    hosts = [dataclasses.replace(request.node.host, slots=each) for request, each in zip(placement, slots, strict=True)]
+    return plan(job, [len(hardware.gpus) for hardware in parts.values()], hosts if len(placement) > 1 else ())
 
 
-def likely_parts(way: Way) -> dict[Node, Hardware]:
+def likely_parts(placement: Placement) -> dict[Node, Hardware]:
     """Return what an idle machine would grant, so that a mistake can be refused before the wait."""
-    return {need.node: need.hardware(need.positions[: need.count]) for need in way}
+    return {request.node: request.hardware(request.positions[: request.count]) for request in placement}
 
 
 class QueuedRun:
@@ -47,28 +47,28 @@ class QueuedRun:
     def __init__(self, queue: DeviceQueue) -> None:
         self.on_waiting: Callable[[str], None] = lambda reason: None
         self._queue = queue
-        self._claim: Claim | None = None
+        self._lease: Lease | None = None
 
     def replan(self, spec: LaunchSpec, then: Callable[[LaunchSpec | None], None]) -> None:
         """Call back with a spec whose devices are held."""
-        if spec.claim and spec.claim.is_intact:
+        if spec.lease and spec.lease.is_intact:
             then(spec)
             return
         self.release()
         self.on_waiting(self._queue.reason)
 
-        def on_claimed(claim: Claim | None) -> None:
-            then(self._spec_on(claim, spec) if claim else None)
+        def on_leased(lease: Lease | None) -> None:
+            then(self._spec_on(lease, spec) if lease else None)
 
-        self._claim = self._queue.claim(on_claimed, keeps_place=True)
+        self._lease = self._queue.lease(on_leased, keeps_place=True)
 
     def release(self) -> None:
-        if self._claim:
-            self._claim.release()
+        if self._lease:
+            self._lease.release()
 
-    def _spec_on(self, claim: Claim, before: LaunchSpec) -> LaunchSpec:
+    def _spec_on(self, lease: Lease, before: LaunchSpec) -> LaunchSpec:
         cluster = self._queue.cluster
-        cluster.dismiss([node for node in cluster.usable_nodes if node not in claim.parts])
-        allocations = tuple(Allocation(node, hardware) for node, hardware in claim.parts.items())
-        planned = plan_on(cluster.prepared.job, claim.way, claim.parts)
-        return dataclasses.replace(before, plan=planned, allocations=allocations, claim=claim, awaits_devices=False)
+        cluster.dismiss([node for node in cluster.usable_nodes if node not in lease.parts])
+        allocations = tuple(Allocation(node, hardware) for node, hardware in lease.parts.items())
+        planned = plan_on(cluster.prepared.job, lease.placement, lease.parts)
+        return dataclasses.replace(before, plan=planned, allocations=allocations, lease=lease, awaits_devices=False)

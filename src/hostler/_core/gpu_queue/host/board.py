@@ -180,7 +180,7 @@ def wake_front(pool: str) -> None:
         seen.tell(front(seen.tickets(pool)), NEAR)
 
 
-def words_received(ticket: socket.socket) -> list[bytes]:
+def hints_received(ticket: socket.socket) -> list[bytes]:
     """Return what has been sent to a ticket since the last call, up to a limit, since any user can send."""
     words = []
     with suppress(BlockingIOError):

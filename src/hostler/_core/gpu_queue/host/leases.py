@@ -86,7 +86,7 @@ class Leases:
         while self._suspended:
             self.join(self._suspended.pop(0))
 
-    def drop_marks(self) -> None:
+    def stop_reporting_use(self) -> None:
         if self._marks:
             _close([*self._marks.values(), *self._marks_owner])
             self._marks, self._marks_owner = {}, []
@@ -95,7 +95,7 @@ class Leases:
     def close(self) -> None:
         for number in [*self._waiting, *self._leases]:
             self.leave(number)
-        self.drop_marks()
+        self.stop_reporting_use()
 
     def descriptors_for(self, use: DeviceUse) -> list[int]:
         """Return what a gang's processes are to keep open. Without a lease, its GPUs are marked from now on."""
@@ -131,7 +131,7 @@ class Leases:
         waiting.posted.close()
 
     def _on_words(self, waiting: _Waiting) -> None:
-        waiting.words.update(board.words_received(waiting.posted))
+        waiting.words.update(board.hints_received(waiting.posted))
         passes = waiting.words[board.PASSED], waiting.words[board.PASSED_BY_LOWER]
         if board.must_reserve(waiting.ticket, *passes) and not waiting.ticket.reserves:
             waiting.ticket = waiting.ticket._replace(reserves=True)

@@ -13,7 +13,7 @@ import socket
 import time
 
 from hostler._core import boot
-from hostler._core.gpu_queue.host.board import TURN, Board, front, seconds_between_looks, words_received
+from hostler._core.gpu_queue.host.board import TURN, Board, front, hints_received, seconds_between_looks
 
 _POLL_SECONDS, _YIELDING_SECONDS = 1.0, 0.3
 
@@ -35,13 +35,13 @@ def main(ticket: str, id: str, pool: str, stop_file: str, *launchers_arguments: 
             _let_others_start(posted)
             break
     posted.detach()
-    command = boot.command(boot.DETACHED_LAUNCHER, *launchers_arguments)
+    command = boot.command(boot.LAUNCHER, *launchers_arguments)
     os.execv(command[0], command)
 
 
 def _let_others_start(posted: socket.socket) -> None:
     """Leave the CPU for a moment to the jobs that have just been given devices, unless it is this one's turn too."""
     end = time.monotonic() + _YIELDING_SECONDS
-    while TURN not in words_received(posted) and select.select([posted], [], [], max(end - time.monotonic(), 0))[0]:
+    while TURN not in hints_received(posted) and select.select([posted], [], [], max(end - time.monotonic(), 0))[0]:
         if time.monotonic() >= end:
             return

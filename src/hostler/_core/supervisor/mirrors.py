@@ -9,11 +9,13 @@ from contextlib import suppress
 from functools import partial
 
 from hostler._core.cluster.agent_connection import AgentConnection
-from hostler._core.cluster.cluster import Node
+from hostler._core.cluster.cluster import Cluster, Node
 from hostler._core.cluster.event_loop import EventLoop, TaskQueue, Timer
 from hostler._core.store.folder import Folder
+from hostler._core.supervisor.cleanup import Cleanup
 from hostler._core.sync.mirror import Mirror, Writers
-from hostler._core.sync.scratch import RUNS
+from hostler._core.sync.pieces import MOST_STRAY_BYTES
+from hostler._core.sync.scratch import RUNS, WORK
 
 _PAUSE_SECONDS = 10
 _PAUSE_PER_COPYING = 4  # So that a large file that keeps changing takes a fifth of the time at most.
@@ -87,6 +89,26 @@ class RunMirrors:
             mirror = Mirror(node.agent, node.host.name, node.scratch, source, self._written.path, say, self._writers)
             self._by_agent[node.agent] = mirror
         return self._by_agent[node.agent]
+
+
+def copy_back_working_folders(cluster: Cluster, folder: Folder, say: Callable[[str], None]) -> Cleanup | None:
+    """Begin to fetch what workers wrote in their working folders on hosts that do not see ours, if there are any."""
+
+    def say_later(text: str) -> None:
+        cluster.loop.post(partial(say, text))
+
+    copies = []
+    for node in cluster.nodes:
+        if node.scratch and not node.agent.loss:
+            name, destination = node.host.name, folder.path / f"from-{node.host.name}"
+            copies.append(
+                Mirror(node.agent, name, node.scratch, WORK, destination, say_later, most_bytes=MOST_STRAY_BYTES)
+            )
+    if not (copies and folder.exists()):
+        return None
+    cleanup = Cleanup(cluster.loop, TaskQueue(cluster.loop, "disk"), copies, say)
+    cleanup.start()
+    return cleanup
 
 
 def _fetch(mirrors: Sequence[Mirror], is_over: threading.Event) -> float:

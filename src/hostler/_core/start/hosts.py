@@ -1,4 +1,4 @@
-"""The driver's first step: check a job, and find its scheduler or acquire its hosts."""
+"""Check a job, and find where to submit it or acquire its hosts."""
 
 from __future__ import annotations
 
@@ -6,9 +6,8 @@ import dataclasses
 import resource
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 
-from hostler._core.backends.base import Backend, ResourceRequest, backend_for
+from hostler._core.backends.base import Backend, Submitter, backend_for
 from hostler._core.cluster.agent_cache import AgentCache, drop_doubtful_bytecode, process_fingerprint
 from hostler._core.cluster.agent_connection import Agents
 from hostler._core.cluster.cluster import Cluster
@@ -21,57 +20,59 @@ from hostler._core.job.settings import Settings
 from hostler._core.machine.resources import allow_workers, descriptors_needed
 from hostler._core.project.sources import EnvWrite, is_users_module
 from hostler._core.protocol import messages
+from hostler._core.start.request import LaunchRequest
 from hostler._core.tracking.tracker import check_tracker
-from hostler._core.workload.base import Launch
+from hostler._core.workload.base import LaunchContext
 
 
 @contextmanager
-def setting_up(request: ResourceRequest, launch: Launch, cache: AgentCache | None = None) -> Iterator[Launch]:
-    """Give the launch its scheduler, or its hosts for the length of the block."""
-    job, prepared = request.job, launch.prepared
+def set_up(request: LaunchRequest, context: LaunchContext) -> Iterator[tuple[LaunchContext, Submitter | None]]:
+    """Give the context with a cluster for the length of the block, or else with what the job is submitted to."""
+    resources = request.workload.resources(request.root, stdin=request.origin == "command")
+    job, prepared, invocation = resources.job, context.prepared, request.invocation
     check(job.settings)
     if job.settings.via:
-        from hostler._core.via.relay import ViaScheduler
+        from hostler._core.via.relay import Relay, check_sendable
 
         prepared.sources.check_function(job.target)
-        for path in {*prepared.job.target.sys_path} - {*job.target.sys_path}:
-            if not Path(path).resolve().is_relative_to(prepared.top):
-                raise UsageError(
-                    f"--via sends only {prepared.top}, and so not {path}: give the command in the project's folder"
-                )
-        yield dataclasses.replace(launch, scheduler=ViaScheduler(job.settings, launch.console.say))
+        check_sendable(prepared, job)
+        yield context, Relay(job.settings, context.console.say, notifies=bool(invocation.notify))
         return
-    backend = backend_for(request)
+    backend = backend_for(resources)
     scheduler = backend.scheduler() if backend.must_submit() else None
     if scheduler is None:
         check_tracker(job.settings)
-    if not backend.can_detach and (launch.detaches or launch.handover.delays_start):
+    starts_later = invocation.detach or request.waits_for_runs
+    if starts_later and not backend.can_detach:
         raise UsageError("a job under mpirun or srun ends with them: leave out --detach and --after")
     expected_hosts = backend.expected_hosts()
     _allow_open_files(job.settings, len(expected_hosts))
-    built = backend.prepare(lambda: prepared.top, launch.console.say)
+    built = backend.prepare(lambda: prepared.top, context.console.say)
     prepared.job = dataclasses.replace(built, target=prepared.job.target)
     # A mistake is refused now, rather than after hours in a queue.
-    if (scheduler or job.settings.queue or launch.handover.after) and not launch.has_waited:
+    if (scheduler or job.settings.queue or invocation.after) and not context.has_waited:
         prepared.sources.check_function(job.target)
     if scheduler:
         plan(job, 0, expected_hosts)
-        scheduler = backend_for(dataclasses.replace(request, job=prepared.job)).scheduler()  # With the pinned image.
-        yield dataclasses.replace(launch, scheduler=scheduler)
+        yield (
+            context,
+            backend_for(dataclasses.replace(resources, job=prepared.job)).scheduler(),
+        )  # With the pinned image.
     else:
-        with _acquiring(backend, launch, cache) as acquired:
-            yield acquired
+        with _acquiring(
+            backend, context, None if starts_later or context.has_waited else request.agent_cache
+        ) as acquired:
+            yield acquired, None
 
 
 @contextmanager
-def _acquiring(backend: Backend, launch: Launch, cache: AgentCache | None) -> Iterator[Launch]:
-    """Give the launch a cluster whose hosts have all been checked."""
-    prepared, job = launch.prepared, launch.prepared.job
+def _acquiring(backend: Backend, context: LaunchContext, cache: AgentCache | None) -> Iterator[LaunchContext]:
+    """Give the context with a cluster whose hosts have all been checked."""
+    prepared, job = context.prepared, context.prepared.job
     reruns_quickly = cache is not None
     # A template that holds the user's own code would not see an edit.
     preloads_users_code = any(is_users_module(name, job.target, job.cwd) for name in job.settings.preload)
-    waits = job.settings.queue or launch.handover.delays_start
-    if launch.detaches or waits or job.settings.install or preloads_users_code or not backend.can_keep_agent:
+    if job.settings.queue or job.settings.install or preloads_users_code or not backend.can_keep_agent:
         cache = None
     fingerprint = process_fingerprint(prepared.environment) if cache else None
     cached = cache.take(fingerprint) if cache else None
@@ -79,7 +80,7 @@ def _acquiring(backend: Backend, launch: Launch, cache: AgentCache | None) -> It
 
     def end_agents() -> None:
         if cache and agents.is_idle:
-            agents.connections[-1].send(messages.DropMarks())
+            agents.connections[-1].send(messages.StopReportingGpuUse())
             cache.keep(fingerprint, agents)
         else:
             agents.close()
@@ -88,19 +89,19 @@ def _acquiring(backend: Backend, launch: Launch, cache: AgentCache | None) -> It
         acquired.callback(backend.release)
         acquired.callback(end_agents)
         try:
-            cluster = Cluster(backend, prepared, agents, launch.console.say)
+            cluster = Cluster(backend, prepared, agents, context.console.say)
             cluster.start_agents(cached.connections[-1] if cached else None)
             prepared.preload  # noqa: B018  Reads the source while the agents start.
             if reruns_quickly:
                 drop_doubtful_bytecode(prepared.sources.files)
             for note in cluster.check():
-                launch.console.say(f"note: {note}")
-            if cluster.queues and not launch.has_waited and _chooses_gpus(prepared):
-                launch.console.say(
+                context.console.say(f"note: {note}")
+            if cluster.queues and not context.has_waited and _chooses_gpus(prepared):
+                context.console.say(
                     f"warning: the code sets {NVIDIA_VARIABLE}, and would then use GPUs that the queue has given to "
                     "others; take that out, or ask for the same ones with --devices"
                 )
-            yield dataclasses.replace(launch, cluster=cluster, keeps_agent=cache is not None, release=acquired.close)
+            yield dataclasses.replace(context, cluster=cluster, keeps_agent=cache is not None)
         except BaseException as error:
             if not (isinstance(error, UsageError) and agents.connections):
                 cache = None  # The loop may have been left in the middle of something.

@@ -1,0 +1,65 @@
+"""A launcher in a scheduler's job: what it is to run, and whether the job is to be started again when it ends."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from hostler._core.backends.submissions import record_submitted, scheduler_of
+from hostler._core.job.job import Job
+from hostler._core.protocol.endings import WALL_TIME
+from hostler._core.protocol.specs import LauncherSpec
+from hostler._core.store.events import read_events
+from hostler._core.store.folder import Folder
+from hostler._core.store.state import read_state
+from hostler._core.store.submission import Submission, read_submission
+from hostler._core.supervisor.restarts import should_requeue
+from hostler._core.workload.outcome import Outcome
+
+
+def submitted_spec(folder: Folder) -> LauncherSpec | None:
+    """Return what was submitted, with the part of its time limit that earlier allocations have left."""
+    if not (submission := read_submission(folder)):
+        return None
+    job = Job.from_json(submission.job)
+    if job.settings.time_limit is not None:
+        spent = read_state(folder).seconds - submission.seconds_before
+        job = job.with_settings(time_limit=max(job.settings.time_limit - spent, 0))
+    return {"job": job.to_json(), "limits": submission.limits, "variables": {}}
+
+
+def progress(folder: Folder) -> object:
+    """Return something that changes with each checkpoint, and with each trial that ends."""
+    savers = [folder.outermost, folder, *folder.children()]
+    trials = sum(event["event"] == "trial-ended" for event in read_events(folder.events))
+    # Those that the hooks keep track of are in other folders.
+    recorded = sum(event["event"] == "checkpoint" for each in savers for event in read_events(each.events))
+    return trials, recorded, [latest.path for each in savers if (latest := each.checkpoints.latest())]
+
+
+def requeue_if_due(folder: Folder, outcome: Outcome, progress_before: object, say: Callable[[str], None]) -> bool:
+    """Have the job started again if its scheduler has stopped it and it can get further. Return whether it is."""
+    if not (outcome.stop and (submission := read_submission(folder))):
+        return False
+    has_progressed = progress(folder) != progress_before
+    restarts_left = Job.from_json(submission.job).settings.restarts + 1 - _wall_times(folder, submission)
+    if should_requeue(outcome.stop, has_progressed, folder.stop_request.exists(), restarts_left):
+        record_submitted(folder, submission)
+        scheduler_of(folder, submission).requeue(submission.handle)
+        return True
+    if outcome.stop is WALL_TIME and not has_progressed:
+        say(
+            "it saved no checkpoint that Hostler knows of in all its wall time, and so is not queued again. If it "
+            "saves and resumes by itself, --restarts N allows N more allocations; else raise --wall-time"
+        )
+    return False
+
+
+def _wall_times(folder: Folder, submission: Submission) -> int:
+    """Return how often this submission has reached its wall time."""
+    count, is_this_job = 0, False
+    for event in read_events(folder.events):
+        if event["event"] == "submitted":
+            is_this_job = event["id"] == submission.handle.get("id")
+        elif is_this_job and event["event"] == "ended" and event.get("reason") == WALL_TIME.reason:
+            count += 1
+    return count
