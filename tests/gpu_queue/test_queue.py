@@ -219,7 +219,7 @@ def test_without_gpus_each_worker_takes_a_cpu_and_ctrl_c_ends_the_wait(project):
 def test_a_runs_name_from_another_user_cannot_move_the_cursor(box):
     code = """
         import subprocess
-        from hostler._core.sharing import board
+        from hostler._core.gpu_queue.host import board
         held = board.post_ticket(board.Ticket("x", "gpu", 0, 0, 9, 1)), board.post_owner("x", "\\x1b[2J")
         subprocess.run(["hostler", "queue"])
     """

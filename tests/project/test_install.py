@@ -8,7 +8,7 @@ import pytest
 from hostler._core.errors import UsageError
 from hostler._core.job.job import Job
 from hostler._core.job.target import Target
-from hostler._core.project.environment_spec import find_recipe
+from hostler._core.project.environment_spec import find_environment_spec
 from project.wheels import make_wheel, offline
 
 slow = pytest.mark.slow
@@ -90,7 +90,7 @@ def test_a_job_that_waits_gets_the_environment_of_its_submission_and_imports_fro
 
 
 def recipe_of(folder):
-    return find_recipe(Job(Target("file", "train.py"), cwd=str(folder)))[0]
+    return find_environment_spec(Job(Target("file", "train.py"), cwd=str(folder)))[0]
 
 
 @pytest.mark.parametrize("name", SOURCES)

@@ -223,17 +223,17 @@ def check_finished_job(project, name, job):
 
 
 @pytest.mark.parametrize("name", ["slurm-run", "slurm-sweep"])
-def test_a_submitted_job_is_pending_and_its_batch_script_finishes_it(project, name):
+def test_a_submitted_job_is_pending_and_can_be_resumed_when_it_is_over(project, name):
     install(project, name)
     stand_in_for_slurm(project, "PENDING|Priority")
     assert listed(project) == [(name, "pending")]
     assert "pending" in project.hostler("show", name).stdout
     project.hostler("logs", name)
     assert report(project, name)["title"] == name
-    stand_in_for_slurm(project, "RUNNING|None")
+    stand_in_for_slurm(project, "CANCELLED|None")
+    assert listed(project) == [(name, "stopped")]
     allocation = {"SLURM_JOB_ID": "4242", "SLURM_JOB_NODELIST": "localhost", "SLURM_NTASKS": "1"}
-    project.hostler(batch_script(project, name), program="sh", env=allocation)
-    stand_in_for_slurm(project, "COMPLETED|None")
+    project.hostler("resume", name, env=allocation)
     check_finished_job(project, name, "4242")
 
 
@@ -246,7 +246,7 @@ def slurm():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["slurm-run", "slurm-sweep"])
-def test_a_real_slurm_starts_a_job_that_was_submitted_before_an_upgrade(project, slurm, name):
+def test_a_job_that_was_submitted_to_a_real_slurm_before_an_upgrade_is_resumed(project, slurm, name):
     folder = install(project, name)
     slurm.attach(project)
     options = json.loads(relocated((SAMPLES / f"{name}.sbatch.json").read_text(), project))
@@ -256,4 +256,7 @@ def test_a_real_slurm_starts_a_job_that_was_submitted_before_an_upgrade(project,
     assert listed(project) == [(name, "pending")]
     slurm.run("home", "scontrol", "release", job)
     wait_for(lambda: not slurm.jobs(), 120)
+    assert listed(project) == [(name, "failed")]
+    project.hostler("resume", name)
+    job = project.events(name, "submitted")[-1]["id"]
     check_finished_job(project, name, job)

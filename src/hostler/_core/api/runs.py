@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import pickle
 import sys
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -24,12 +25,13 @@ from hostler._core.options.fields import names as split_names
 from hostler._core.start import states
 from hostler._core.start.request import LaunchRequest
 from hostler._core.store.folder import Folder, find_in_any_root
-from hostler._core.store.state import read_state, read_status
+from hostler._core.store.state import RunState, read_status
 from hostler._core.store.tags import read_tags
 from hostler._core.supervisor.workload import RunWorkload
 from hostler._core.views.metric_rows import metric_rows
 from hostler._core.views.names import real_name
 from hostler._core.views.runs import failure_text
+from hostler._core.views.summary import read_summary
 from hostler._core.views.table.query import filtered, find_rows, opened, ordered, sort_keys, with_tagged_trials
 from hostler._core.views.table.rows import Row
 from hostler._core.workload.outcome import Outcome
@@ -56,6 +58,12 @@ class Handle:
         """Return the folder to read, or refuse one of the wrong kind."""
         return folder
 
+    def _current(self) -> Folder:
+        """Return the folder, brought up to date if its launcher is in a cloud or on the host of `--via`."""
+        if problem := refresh(self._folder):
+            warnings.warn(f"{self.name} may be out of date: {problem}", stacklevel=3)
+        return self._folder
+
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}: {self.status}>"
 
@@ -69,8 +77,7 @@ class Handle:
 
     @property
     def status(self) -> str:
-        refresh(self._folder)
-        return read_status(self._folder)
+        return read_status(self._current())
 
     @property
     def tags(self) -> list[str]:
@@ -114,48 +121,48 @@ class Run(Handle):
             )
         return folder.current()
 
+    def _state(self) -> RunState:
+        state = read_summary(self._current(), self._unrecorded)
+        assert isinstance(state, RunState)
+        return state
+
     def history(self) -> list[dict[str, Any]]:
         """Return every logged value, as a flat dict for each step: `pandas.DataFrame(run.history())`."""
-        return metric_rows(self._folder)
+        return metric_rows(self._current())
 
     def _repr_html_(self) -> str:
         from hostler._core.views.notebook import run_html
 
-        return run_html(self._folder)
+        return run_html(self._current())
 
     @property
     def params(self) -> dict[str, Any]:
-        return read_state(self._folder).params
+        return self._state().params
 
     @property
     def metrics(self) -> dict[str, Any]:
         """The last value of each metric."""
-        return read_state(self._folder).metrics
+        return self._state().metrics
 
     @property
     def restarts(self) -> int:
-        return max(read_state(self._folder).attempts - 1, 0)
+        return max(self._state().attempts - 1, 0)
 
     @property
     def error(self) -> dict[str, Any] | None:
         """The first failure's rank, host, type and message."""
-        error: dict[str, Any] | None = read_state(self._folder).summary()["error"]
+        error: dict[str, Any] | None = self._state().summary()["error"]
         return error
 
     @property
     def results(self) -> list[Any]:
         """What the function returned, by rank."""
-        results = read_state(self._folder).results
-        if self._unrecorded:
-            results[:1] = [self._unrecorded.result]
-        return [self._object(rank, value) for rank, value in enumerate(results)]
+        return [self._object(rank, value) for rank, value in enumerate(self._state().results)]
 
     @property
     def result(self) -> Any:
         """What the function returned on the chief."""
-        if self._unrecorded:
-            return self._object(0, self._unrecorded.result)
-        return self._object(0, read_state(self._folder).summary()["result"])
+        return self._object(0, self._state().summary()["result"])
 
     def _object(self, rank: int, as_json: Any) -> Any:
         try:

@@ -22,12 +22,13 @@ from hostler._core.start.request import LaunchRequest
 from hostler._core.store.folder import Folder
 from hostler._core.sweep.adapting import adapt
 from hostler._core.sweep.earlier import with_earlier_sweep
-from hostler._core.sweep.journal import Point, Trial, read_sweep
+from hostler._core.sweep.journal import Point, SweepState, Trial
 from hostler._core.sweep.settings import SweepLimits
 from hostler._core.sweep.spaces import spaces_from_json, spaces_from_python
 from hostler._core.sweep.spec import OBJECTS_FILE, SweepSpec
 from hostler._core.sweep.study import build_study
 from hostler._core.sweep.workload import SweepWorkload
+from hostler._core.views.summary import read_summary
 from hostler._core.views.sweep_progress import choose_display
 from hostler._core.views.sweeps import trial_rows
 from hostler._core.workload.signals import pass_on
@@ -47,39 +48,44 @@ class Sweep(Handle):
             raise UsageError(f"{folder.name} is no sweep: use hostler.Run")
         return folder
 
+    def _state(self) -> SweepState:
+        state = read_summary(self._current())
+        assert isinstance(state, SweepState)
+        return state
+
     def table(self) -> list[dict[str, Any]]:
         """Return a flat dict for each trial, with its params and last metrics: `pandas.DataFrame(sweep.table())`."""
-        return trial_rows(read_sweep(self._folder))
+        return trial_rows(self._state())
 
     def _repr_html_(self) -> str:
         from hostler._core.views.notebook import sweep_html
 
-        return sweep_html(self._folder)
+        return sweep_html(self._current())
 
     @property
     def trials(self) -> list[Trial]:
-        return read_sweep(self._folder).trials()
+        return self._state().trials()
 
     @property
     def best(self) -> Trial | None:
         """None until a trial has a score, and with several objectives."""
-        return read_sweep(self._folder).best()
+        return self._state().best()
 
     @property
     def points(self) -> list[Point]:
         """Each point's mean over its seeds, the best first."""
-        state = read_sweep(self._folder)
+        state = self._state()
         return [state.point(result) for result in state.points()]
 
     @property
     def pareto(self) -> list[Trial]:
         """The trials that no other beats in every objective."""
-        return read_sweep(self._folder).pareto()
+        return self._state().pareto()
 
     @property
     def study(self) -> optuna.Study:
         """An Optuna study with a trial for each point so far. Changing it does not change the sweep."""
-        state, spaces = read_sweep(self._folder), spaces_from_json(self._folder.record()["search"]["spaces"])
+        state, spaces = self._state(), spaces_from_json(self._folder.record()["search"]["spaces"])
         return build_study(spaces, state.histories(), directions=state.directions, name=self.name)
 
 

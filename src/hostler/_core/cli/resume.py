@@ -6,7 +6,7 @@ import shlex
 from typing import Any
 
 from hostler._core.backends.registry import job_options
-from hostler._core.cli import run, sweep
+from hostler._core.cli import run
 from hostler._core.cli.command import Command, find_run, say
 from hostler._core.errors import UsageError
 from hostler._core.invocation.jobs import complete, settle_hosts
@@ -64,7 +64,7 @@ def _resume(given: dict[str, Any], arguments: list[str]) -> int:
         from hostler._core.views.sweep_progress import choose_display
 
         workload = SweepWorkload.resumed(folder, changes, choose_display(), given.get("retry_failed", False))
-        return sweep.report(*states.launch(LaunchRequest(workload, invocation, folder)), invocation)
+        return run.report(*states.launch(LaunchRequest(workload, invocation, folder)), invocation)
     if kind == "trial":
         raise UsageError(f"{folder.name} is a trial: `hostler resume {folder.name.partition('/')[0]}` continues it")
     if for_sweeps := [option.flag for option in (*options_of(SweepLimits), _RETRY_FAILED) if option.name in given]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -86,33 +85,22 @@ def launch(job: Job, invocation: Invocation, call: bytes | None = None) -> int:
 
 
 def report(folder: Folder, outcome: Outcome, invocation: Invocation) -> int:
-    from hostler._core.store.state import read_state
-    from hostler._core.views.runs import ending_text
-
-    state = read_state(folder)
-    if not outcome.is_recorded:
-        state.results[:1] = [outcome.result]
-    return conclude(state, ending_text, outcome, invocation)
-
-
-def conclude(state: Any, ending_text: Callable[[Any], str], outcome: Outcome, invocation: Invocation) -> int:
     """Say how a run or a sweep ended, and return the exit status."""
     from hostler._core.job.text import strict_json
     from hostler._core.views.runs import left_on_host_text
+    from hostler._core.views.summary import ending_text, read_summary
 
-    if not invocation.detach:
-        # The folder lacks these if its disk was full.
-        state.status, state.error = outcome.status, outcome.failure.to_json() if outcome.failure else None
+    state = read_summary(folder, None if invocation.detach else outcome)
     if invocation.json:
         print(strict_json(state.summary()), flush=True)
     elif invocation.detach:
-        print(state.folder.name, flush=True)
+        print(folder.name, flush=True)
     if outcome.failure and outcome.failure.usage:
         raise UsageError(outcome.failure.message)
-    if outcome.stop and not state.folder.exists():
-        say(f"{state.folder.name} was stopped by {outcome.stop.reason}")
+    if outcome.stop and not folder.exists():
+        say(f"{folder.name} was stopped by {outcome.stop.reason}")
     else:
-        if not invocation.detach and (left := left_on_host_text(state.folder)):
+        if not invocation.detach and (left := left_on_host_text(folder)):
             say(f"note: still on its host: {left}")
         say(ending_text(state))
     return outcome.exit_status

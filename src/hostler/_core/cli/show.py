@@ -13,9 +13,10 @@ from hostler._core.follow.polling import polling_scheduler
 from hostler._core.job.text import strict_json
 from hostler._core.options.fields import switch
 from hostler._core.store.folder import Folder
-from hostler._core.store.state import read_state, read_status
-from hostler._core.sweep.journal import read_sweep
+from hostler._core.store.state import read_status
+from hostler._core.sweep.journal import SweepState
 from hostler._core.views import runs, sweeps
+from hostler._core.views.summary import read_summary
 from hostler._core.views.table.keys import Keys
 from hostler._core.views.table.printing import rows_text
 from hostler._core.views.table.rows import read_row
@@ -41,12 +42,13 @@ def _show(given: dict[str, Any], arguments: list[str]) -> int:
 
         with polling_scheduler(folder.current(), warn_of(folder)):
             follow(folder.current(), sys.stderr if given.get("csv") or given.get("json") else sys.stdout)
-    if given.get("csv"):
-        print(sweeps.as_csv(read_sweep(folder)), end="")
-    elif given.get("json"):
-        print(strict_json((read_sweep(folder) if is_sweep else read_state(folder.current())).summary()))
+    state = read_summary(folder.current())
+    if given.get("json"):
+        print(strict_json(state.summary()))
+    elif isinstance(state, SweepState) and given.get("csv"):
+        print(sweeps.as_csv(state), end="")
     else:
-        print(sweeps.details_text(read_sweep(folder)) if is_sweep else runs.details_text(read_state(folder.current())))
+        print(sweeps.details_text(state) if isinstance(state, SweepState) else runs.details_text(state))
         if kind == "model":
             actions = list(map(read_row, folder.children()))
             print(f"\n{rows_text(actions, Keys(actions), (), ['created'], shutil.get_terminal_size().columns)[0]}")

@@ -13,8 +13,7 @@ from hostler._core.options.fields import pick
 from hostler._core.sweep.settings import SweepLimits
 
 if TYPE_CHECKING:
-    from hostler._core.store.folder import Folder
-    from hostler._core.workload.outcome import Outcome
+    pass
 
 _ABOUT = """\
 Run TARGET once for each trial. A SPACE is 1e-4..1e-1:log, 0.0..0.5, 1..8, 32..256:32, adam,sgd, or in
@@ -38,7 +37,7 @@ _COMMON = (
 
 
 def _sweep(given: dict[str, Any], arguments: list[str]) -> int:
-    from hostler._core.cli.run import show_targets_help
+    from hostler._core.cli.run import report, show_targets_help
     from hostler._core.invocation.actions import with_own_model
     from hostler._core.invocation.sweeps import sweep_from_arguments
     from hostler._core.start import states
@@ -66,14 +65,6 @@ def _sweep(given: dict[str, Any], arguments: list[str]) -> int:
         return dry_sweep(job, spec, limits, earlier, invocation)
     workload = SweepWorkload(job, spec, limits, choose_display(), earlier=earlier)
     return report(*states.launch(LaunchRequest(workload, invocation)), invocation)
-
-
-def report(folder: Folder, outcome: Outcome, invocation: Invocation) -> int:
-    from hostler._core.cli.run import conclude
-    from hostler._core.sweep.journal import read_sweep
-    from hostler._core.views.sweeps import ending_text
-
-    return conclude(read_sweep(folder), ending_text, outcome, invocation)
 
 
 COMMAND = Command(

@@ -18,9 +18,9 @@ from hostler._core.protocol.endings import describe_status, error_line
 from hostler._core.store.files import replace_file
 from hostler._core.store.folder import Folder
 from hostler._core.store.layout import NOTICE_PROBLEMS
-from hostler._core.store.state import RunState, notice_problems, read_state
-from hostler._core.sweep.journal import SweepState, read_sweep
-from hostler._core.views import runs, sweeps
+from hostler._core.store.state import RunState, notice_problems
+from hostler._core.views import runs
+from hostler._core.views.summary import ending_text, read_summary
 from hostler._core.workload.outcome import Outcome
 
 _SENDING_SECONDS = 60
@@ -70,23 +70,17 @@ def _describe(folder: Folder, outcome: Outcome) -> tuple[dict[str, Any], str]:
     """Return what `--json` prints, and the text of a message. That has no line of a log, which may hold anything."""
     if not folder.exists():
         return {"name": folder.name, "status": outcome.status}, f"{folder.name} has been moved or removed"
-    state = read_sweep(folder) if folder.record()["kind"] == "sweep" else read_state(folder)
-    state.status, state.error = outcome.status, None  # The folder lacks its ending if the disk was full.
-    lines = []
-    if outcome.failure:
-        error = outcome.failure.to_json()
+    state = read_summary(folder, outcome)
+    if error := state.error:
         who = "" if error["rank"] is None else f" of rank {error['rank']} on {error.get('host')}"
-        lines.append(f"{folder.name} failed; the first failure{who}: {error_line(error)}")
-    elif isinstance(state, SweepState):
-        lines.append(sweeps.ending_text(state))
+        lines = [f"{folder.name} failed; the first failure{who}: {error_line(error)}"]
     else:
-        lines.append(runs.ending_text(state))
+        lines = [ending_text(state)]
     if isinstance(state, RunState) and state.metrics:
         step = "" if state.step is None else f" (step {state.step})"
         lines.append(pairs(dict([*state.metrics.items()][:_MOST_METRICS])) + step)
     if isinstance(state, RunState) and state.changed_files:
         lines.append(f"warning: {runs.changes_text(state)}")
-    state.error = outcome.failure.to_json() if outcome.failure else None
     return state.summary(), "\n".join([*lines, f"{os.uname().nodename}:{folder.path}"])
 
 

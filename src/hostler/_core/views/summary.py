@@ -1,0 +1,44 @@
+"""The summary of a run or a sweep, as the commands, the Python objects and the notices all read it.
+
+A folder that has been submitted is first brought up to date with `follow.polling.refresh`, except by its own launcher.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from hostler._core.store.folder import Folder
+from hostler._core.store.state import RunState, read_state
+from hostler._core.views import runs
+
+if TYPE_CHECKING:
+    from hostler._core.sweep.journal import SweepState
+    from hostler._core.workload.outcome import Outcome
+
+
+def read_summary(folder: Folder, outcome: Outcome | None = None) -> RunState | SweepState:
+    """Return what a folder's events add up to.
+
+    A launcher also gives the `outcome` that it has seen, since the folder lacks its ending if the disk was full.
+    """
+    state: RunState | SweepState
+    if folder.exists() and folder.record()["kind"] == "sweep":
+        from hostler._core.sweep.journal import read_sweep
+
+        state = read_sweep(folder)
+    else:
+        state = read_state(folder)
+        if outcome and not outcome.is_recorded:
+            state.results[:1] = [outcome.result]
+    if outcome:
+        state.status, state.error = outcome.status, outcome.failure.to_json() if outcome.failure else None
+    return state
+
+
+def ending_text(state: RunState | SweepState) -> str:
+    """Say in a few lines how it ended, or where it goes on."""
+    if isinstance(state, RunState):
+        return runs.ending_text(state)
+    from hostler._core.views import sweeps
+
+    return sweeps.ending_text(state)
