@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from hostler._core.job.arguments import flag_params, overridden
+from hostler._core.job.arguments import flag_params, overridden, values_in
 
 
 @pytest.mark.parametrize(
@@ -20,6 +20,18 @@ from hostler._core.job.arguments import flag_params, overridden
 )
 def test_flags_are_read_by_convention(line, params):
     assert flag_params(shlex.split(line)) == params
+
+
+def test_each_value_has_its_place_and_the_name_that_tells_its_purpose():
+    line = shlex.split("fit --out-dir a b.csv --amp -c=c.yaml +lr=1 --set work_dir=d")
+    assert list(values_in(line)) == [
+        (0, "", "", "fit"),
+        (2, "out-dir", "", "a"),
+        (3, "", "", "b.csv"),
+        (5, "c", "-c=", "c.yaml"),
+        (6, "lr", "+lr=", "1"),
+        (8, "work_dir", "work_dir=", "d"),
+    ]
 
 
 def test_an_override_takes_the_place_of_its_flag():

@@ -107,10 +107,9 @@ class CheckpointIndex:
             kept = self.best.latest("folder")
             if score.beats(Score(**json.loads((kept.path / _SCORE).read_text())) if kept else None):
                 self.best.discard_drafts()
-                with self.best.writing("folder", step) as draft:
+                with self.best.writing("folder", step, keep=1) as draft:
                     hold(checkpoint, draft)
                     (draft / _SCORE).write_text(json.dumps(asdict(score)))
-                self.best.rotate("folder", keep=1)
 
 
 def hold(checkpoint: Path, copy: Path) -> bool:

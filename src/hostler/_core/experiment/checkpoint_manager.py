@@ -20,7 +20,6 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 from hostler._core.errors import UsageError
 from hostler._core.experiment.checkpoint_index import CheckpointIndex, Score, hold, read_progress
 from hostler._core.experiment.model_folder import ModelFolder
-from hostler._core.store.files import sync_tree
 from hostler._core.store.integrity import record_checksums
 from hostler._core.sync.remote_files import RemoteCheckpoints, RemoteFiles
 
@@ -88,9 +87,7 @@ class CheckpointManager:
 
     @_runs_on_launcher
     def _commit(self, draft: str, step: int, keep: int) -> None:
-        sync_tree(self.folder.path / draft)
-        self._index.recent.commit(self.folder.path / draft, "folder", step)
-        self._index.recent.rotate("folder", keep)
+        self._index.recent.commit(self.folder.path / draft, "folder", step, keep=keep)
 
     @_runs_on_launcher
     def offer_best(self, name: str, step: int, score: dict[str, Any]) -> None:

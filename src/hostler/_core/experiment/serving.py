@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from hostler._core.errors import FatalRunError, UsageError
 from hostler._core.experiment.action_context import ActionContext
 from hostler._core.experiment.nests import count_rows, map_leaves, to_numpy
+from hostler._core.store.files import replacing
 
 
 def predict(ctx: ActionContext) -> dict[str, Any]:
@@ -32,10 +33,8 @@ def predict(ctx: ActionContext) -> dict[str, Any]:
     arrays: dict[str, Any] = dict(_joined(by_name))
     path = ctx.folder.predictions / f"{mode}-step{step}.npz"
     if ctx.is_chief:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with open(draft := path.with_name(f".{path.name}.part"), "wb") as file:
+        with replacing(path) as draft, draft.open("wb") as file:
             np.savez(file, **arrays)
-        draft.replace(path)
     ctx.print_result(f"the outputs for {examples} examples are in {path}")
     return {"step": step, "examples": examples, "path": ctx.broadcast(str(path))}
 

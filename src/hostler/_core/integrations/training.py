@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 import shutil
@@ -19,8 +18,10 @@ from hostler._core.errors import UsageError
 from hostler._core.integrations import identity
 from hostler._core.integrations.hooking import guarded, is_called_from, say
 from hostler._core.protocol.events import INITIAL_STATE_KEY
-from hostler._core.store.files import shown_path, sync_tree
+from hostler._core.store.checkpoints import sync_shared
+from hostler._core.store.files import shown_path
 from hostler._core.store.initial import LibraryCheckpoint, read_library_checkpoint
+from hostler._core.store.integrity import damage, fingerprint_of
 from hostler._core.store.layout import LIBRARY_CHECKPOINTS
 from hostler._core.worker import saving
 
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
     from hostler._core.worker.managed import ManagedRuntime
 
 _MOST_TRAININGS = 10  # That save, in one process. Some code calls `fit` for each of thousands of batches.
-_SAMPLED_BYTES = 64 * 1024
 _SEARCH_PACKAGES = ("optuna.", "keras_tuner.", "ray.tune.", "hyperopt.", "sklearn.")
 
 _begun = 0
@@ -163,8 +163,7 @@ class Training:
         with guarded(f"{self._library}: saving a checkpoint"), saving.timed(self._runtime):
             folder.mkdir(parents=True, exist_ok=True)
             folder = write(folder)
-            with suppress(FileNotFoundError):  # Another rank renamed a file of its own.
-                sync_tree(folder)
+            sync_shared(folder)
             is_written = True
         if is_last:
             self.note_last(step, folder, is_written)
@@ -198,7 +197,7 @@ class Training:
     def _record_of(self, step: int, folder: Path) -> LibraryCheckpoint:
         path, run_dir = folder.absolute(), self._runtime.run_dir()
         name = str(path.relative_to(run_dir) if path.is_relative_to(run_dir) else path)
-        return {"path": name, "step": step, "fingerprint": _fingerprint(folder), "note": self.write_note()}
+        return {"path": name, "step": step, "fingerprint": fingerprint_of(folder), "note": self.write_note()}
 
     def _code_saves(self) -> bool:
         return not self._runtime.uses.isdisjoint(("restore", "checkpoint"))
@@ -272,7 +271,7 @@ class Training:
         with guarded(f"{self._library}: reading the last checkpoint"):
             if self._runtime.remote_files and not os.path.isabs(checkpoint["path"]):
                 self._runtime.remote_files.fetch(path)
-            return path.is_dir() and _fingerprint(path) == checkpoint["fingerprint"]
+            return damage(path, checkpoint["fingerprint"]) is None
         return False
 
     def _keep(self, has_ended: bool = False) -> None:
@@ -331,20 +330,3 @@ def _say_once(text: str) -> bool:
     _said.add(text)
     say(text)
     return True
-
-
-def _fingerprint(folder: Path) -> str:
-    """Return a digest of each file's name, size, start and end.
-
-    It shows a folder that another run has overwritten, or that is half deleted. Times would not survive a copy, and
-    reading everything would take as long as saving.
-    """
-    digest = hashlib.sha256()
-    for path in sorted(each for each in folder.rglob("*") if each.is_file()):
-        size = path.stat().st_size
-        digest.update(f"{path.relative_to(folder)} {size}\n".encode())
-        with path.open("rb") as file:
-            digest.update(file.read(_SAMPLED_BYTES))
-            file.seek(max(size - _SAMPLED_BYTES, 0))
-            digest.update(file.read())
-    return digest.hexdigest()[:16]

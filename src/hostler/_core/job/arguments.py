@@ -26,12 +26,21 @@ _OUTPUT_FOLDER = re.compile(
 )
 
 
+class Value(NamedTuple):
+    """One value on a command line, with the flag or Hydra key that it belongs to, if any."""
+
+    position: int
+    name: str  # As it was typed, without the dashes before it.
+    prefix: str  # What stands before it in the same argument.
+    text: str
+
+
 @dataclass
 class _Item:
     """A flag with its values, an assignment, or a positional argument, which has no name."""
 
     name: str | None
-    values: list[str]
+    values: list[Value]
     arguments: list[str]  # As they were typed.
 
 
@@ -41,7 +50,7 @@ def flag_params(arguments: Sequence[str]) -> dict[str, Any]:
     positionals = 0
     for item in _items(arguments):
         positionals += item.name is None
-        texts.setdefault(item.name or f"arg{positionals}", []).extend(item.values)
+        texts.setdefault(item.name or f"arg{positionals}", []).extend(value.text for value in item.values)
     params: dict[str, Any] = {}
     for name, own in texts.items():
         values = list(map(typed, own))
@@ -74,40 +83,33 @@ def typed(text: str) -> Any:
 
 
 def _items(arguments: Sequence[str]) -> list[_Item]:
+    """Group the arguments. Everything else in this module goes by this one reading."""
     items: list[_Item] = []
     flag: _Item | None = None  # The one that takes the values that follow.
-    for argument in arguments:
+    for position, argument in enumerate(arguments):
         is_awaited = flag is not None and not flag.values
         if match := _FLAG.fullmatch(argument) or (None if is_awaited else _ASSIGNMENT.fullmatch(argument)):
-            items.append(_Item(match[1].replace("-", "_"), [] if match[2] is None else [match[2]], [argument]))
-            flag = items[-1] if match[2] is None else None
+            values = [] if match[2] is None else [Value(position, match[1], argument[: match.start(2)], match[2])]
+            items.append(_Item(match[1].replace("-", "_"), values, [argument]))
+            flag = None if values else items[-1]
         elif flag and argument != "--" and (is_awaited or not argument.endswith(_SCRIPT_SUFFIXES)):
-            flag.values.append(argument)
+            flag.values.append(Value(position, flag.arguments[0].lstrip("-"), "", argument))
             flag.arguments.append(argument)
         else:
-            items.append(_Item(None, [argument], [argument]))
+            items.append(_Item(None, [Value(position, "", "", argument)], [argument]))
             flag = None
     return items
 
 
-class Value(NamedTuple):
-    """One value on a command line, with the flag or Hydra key that it belongs to, if any."""
-
-    position: int
-    name: str
-    prefix: str  # What stands before it in the same argument.
-    text: str
-
-
 def values_in(arguments: Sequence[str]) -> Iterator[Value]:
-    for position, argument in enumerate(arguments):
-        name, equals, text = argument.partition("=")
-        before = arguments[position - 1] if position else ""
-        if equals:
-            yield Value(position, name.lstrip("-+"), f"{name}=", text)
-        elif not argument.startswith("-"):
-            is_after_flag = before.startswith("-") and "=" not in before
-            yield Value(position, before.lstrip("-") if is_after_flag else "", "", argument)
+    """Yield each value with the name that tells what it is for. In `--set work_dir=out` that is the inner one."""
+    for item in _items(arguments):
+        for index, value in enumerate(item.values):
+            name, equals, text = value.text.partition("=")
+            if equals and not value.prefix:
+                yield Value(value.position, name.lstrip("+"), f"{name}=", text)
+            else:  # What follows a flag's first value may be a positional argument.
+                yield value._replace(name="") if index else value
 
 
 def config_files(arguments: Sequence[str], cwd: str) -> list[str]:

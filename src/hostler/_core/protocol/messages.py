@@ -494,10 +494,6 @@ class CommitCheckpoint(FileRequest[None]):
     checkpoint_kind: Kind
     step: int | None
     is_best: bool
-
-
-class RotateCheckpoints(FileRequest[None]):
-    checkpoint_kind: Kind
     keep: int
     spare: list[str]
 
@@ -609,9 +605,7 @@ LauncherToAgent = (
     | ReadStacks
     | HostRequest
 )
-RunFolderRequest = (
-    ListCheckpoints | FindDamage | ListFiles | ReadFile | WriteFile | CommitCheckpoint | RotateCheckpoints
-)
+RunFolderRequest = ListCheckpoints | FindDamage | ListFiles | ReadFile | WriteFile | CommitCheckpoint
 WorkerToLauncher = (
     StartMode
     | Joining

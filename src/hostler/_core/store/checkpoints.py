@@ -92,9 +92,8 @@ class Checkpoints:
         return None
 
     def damage(self, checkpoint: Path) -> str | None:
-        """Return what is wrong with a committed checkpoint, or None."""
-        is_state = "-state" in checkpoint.name
-        return integrity.state_damage(checkpoint) if is_state else integrity.folder_damage(checkpoint)
+        """Return what is wrong with a committed checkpoint, or None. `RemoteCheckpoints` asks the launcher."""
+        return integrity.damage(checkpoint)
 
     def draft_path(self, label: str) -> Path:
         return self.path / f"{_DRAFT_PREFIX}{label}"
@@ -105,41 +104,66 @@ class Checkpoints:
         path.mkdir(parents=True, exist_ok=True)
         return path
 
-    def commit(self, draft: Path, kind: Kind, step: int | None, is_best: bool = False) -> Path:
-        """Make a draft, whose files are on the disk already, the latest checkpoint."""
+    def commit(
+        self,
+        draft: Path,
+        kind: Kind,
+        step: int | None,
+        *,
+        is_best: bool = False,
+        keep: int = 0,
+        spare: Collection[Path] = (),
+        is_synced: bool = False,
+    ) -> Path:
+        """Make a draft the latest checkpoint, durably, and return its path. Every save ends here.
+
+        It raises `UnfinishedSaveError` for a folder that is still being written. With `is_best` the draft is also kept
+        as the best. `keep` and `spare` are for `rotate`. `is_synced` says that its writers have put it on the disk.
+        """
+        if kind == "folder":
+            integrity.check_finished(draft)
+        if not is_synced:
+            sync_tree(draft)
         if is_best:
-            with self.best.writing(kind, step) as copy:
+            with self.best.writing(kind, step, keep=1) as copy:
                 link_tree(draft, copy)
-            self.best.rotate(kind, keep=1)
+        path = self._rename_to_next(draft, kind, step)
+        sync(self.path)
+        self.rotate(kind, keep, spare)
+        return path
+
+    def _rename_to_next(self, draft: Path, kind: Kind, step: int | None) -> Path:
         while True:
             last = self.latest()
             name = f"{last.serial + 1 if last else 0:06}-{kind}" + ("" if step is None else f"-step{step}")
             if kind == "folder":
                 integrity.record_sizes(draft, self.path / name)
             try:
-                path = draft.rename(self.path / name)
+                return draft.rename(self.path / name)
             except OSError as error:
                 if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # Else another writer has just taken the name.
                     raise
-            else:
-                sync(self.path)
-                return path
 
     @contextmanager
-    def writing(self, kind: Kind, step: int | None, is_best: bool = False) -> Iterator[Path]:
-        """Give one writer a draft, and commit it if the block ends well."""
+    def writing(
+        self, kind: Kind, step: int | None, *, is_best: bool = False, keep: int = 0, spare: Collection[Path] = ()
+    ) -> Iterator[Path]:
+        """Give one writer a draft, and commit it if the block raises nothing."""
         draft = self.draft(os.urandom(6).hex())
-        with _discarded_on_error(draft):
+        try:
             yield draft
-            sync_tree(draft)
-            self.commit(draft, kind, step, is_best)
+            self.commit(draft, kind, step, is_best=is_best, keep=keep, spare=spare)
+        except integrity.UnfinishedSaveError:
+            raise  # Its saver may still be writing there.
+        except BaseException:
+            shutil.rmtree(draft, ignore_errors=True)
+            raise
 
     @contextmanager
     def filling(self, draft: Path) -> Iterator[Path]:
         """Let one of several writers add its part to a draft."""
         yield draft
-        with suppress(FileNotFoundError):  # Another renamed a file of its own.
-            sync_tree(draft)
+        sync_shared(draft)
 
     def rotate(self, kind: Kind, keep: int, spare: Collection[Path] = ()) -> None:
         """Delete all but the `keep` latest of a kind and those to spare. Zero keeps all."""
@@ -161,16 +185,11 @@ class Checkpoints:
             shutil.rmtree(draft, ignore_errors=True)
 
 
+def sync_shared(folder: Path) -> None:
+    """Put on the disk what this process has written in a folder that other ranks are writing in too."""
+    with suppress(FileNotFoundError):  # Another has renamed a file of its own.
+        sync_tree(folder)
+
+
 def serial_of(checkpoint: Path) -> int:
     return int(checkpoint.name.partition("-")[0])
-
-
-@contextmanager
-def _discarded_on_error(draft: Path) -> Iterator[None]:
-    try:
-        yield
-    except integrity.UnfinishedSaveError:
-        raise  # Its saver may still be writing there.
-    except BaseException:
-        shutil.rmtree(draft, ignore_errors=True)
-        raise

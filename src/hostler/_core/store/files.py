@@ -8,15 +8,27 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+DRAFT_NAME = r"\.[0-9a-f]{12}\.part"  # What `replacing` leaves behind if its process is killed.
+
+
+@contextmanager
+def replacing(path: Path, *, make_folder: bool = True) -> Iterator[Path]:
+    """Write a file atomically: yield the path of a draft, which takes the file's place if the block raises nothing."""
+    draft = path.with_name(f".{os.urandom(6).hex()}.part")
+    if make_folder:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        yield draft
+        draft.replace(path)
+    except BaseException:
+        draft.unlink(missing_ok=True)
+        raise
+
 
 def replace_file(path: Path, data: bytes) -> None:
-    scratch = path.with_name(f".{path.name}.{int.from_bytes(os.urandom(4), 'big')}")
-    try:
-        scratch.write_bytes(data)
-        scratch.replace(path)
-    except BaseException:
-        scratch.unlink(missing_ok=True)
-        raise
+    """Write these bytes atomically. The folder must exist, so that a late write cannot bring back a removed run."""
+    with replacing(path, make_folder=False) as draft:
+        draft.write_bytes(data)
 
 
 def make_root(root: Path) -> None:
@@ -66,18 +78,6 @@ def link_tree(source: Path, copy: Path) -> None:
             shutil.copyfile(file, new)
 
     shutil.copytree(source, copy, copy_function=link, dirs_exist_ok=True)
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a draft, which takes the file's place if the block ends well. Its folder is made as needed."""
-    draft = path.with_name(f".{os.urandom(6).hex()}.part")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        yield draft
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def shown_path(path: Path | str) -> str:

@@ -19,7 +19,7 @@ from typing import Any
 from hostler._core.errors import UsageError, did_you_mean
 from hostler._core.store import lock
 from hostler._core.store.checkpoints import Checkpoints
-from hostler._core.store.files import make_root, replace_file, shown_path
+from hostler._core.store.files import DRAFT_NAME, make_root, replace_file, shown_path
 from hostler._core.store.layout import FIRST_FILES, NEW_FOLDER_MARK
 
 FORMAT = 1
@@ -230,8 +230,7 @@ def _was_left_half_made(folder: Folder) -> bool:
     if not os.path.isfile(folder.path / NEW_FOLDER_MARK):
         return False
     names = os.listdir(folder.path)
-    # `replace_file` writes NAME as `.NAME.PID` first.
-    only_ours = all(name in FIRST_FILES or re.fullmatch(r"\..+\.(json|yaml|pickle)\.\d+", name) for name in names)
+    only_ours = all(name in FIRST_FILES or re.fullmatch(DRAFT_NAME, name) for name in names)
     return "lock" in names and only_ours and not folder.is_alive()
 
 

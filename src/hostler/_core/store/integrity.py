@@ -1,7 +1,11 @@
-"""Tell whether a checkpoint is complete before it is committed, and whether it is still whole when it is read.
+"""Tell whether a checkpoint is complete before it is committed, and whether it is still intact when it is read.
 
-A state has a checksum, and so has each file of an Experiment's checkpoint. A `checkpoint_folder` has only its files'
-sizes recorded, since many ranks fill it, and reading it all again would take the launcher longer than the saving took.
+`damage` checks a checkpoint against all that was recorded when it was saved, which depends on who wrote it:
+
+- A state, and each file of an Experiment's checkpoint, has a checksum.
+- A `checkpoint_folder` has only its files' sizes. Many ranks fill it, and reading it all again would take the launcher
+  longer than the saving took.
+- A library's checkpoint has a fingerprint in the run's events, since its folder is the library's.
 """
 
 from __future__ import annotations
@@ -10,7 +14,7 @@ import json
 import os
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -23,6 +27,7 @@ _CHECKSUM_FILE = "state.crc32"
 _CHECKSUMS_FILE = "crc32.json"
 _SIZES = ".sizes"  # Beside the checkpoints, so that a folder holds only what its user put there.
 _BLOCK = 1024 * 1024
+_SAMPLED_BYTES = 64 * 1024
 _PICKLE_END = b"."
 
 
@@ -49,20 +54,6 @@ def writing_state(draft: Path) -> Iterator[ChecksummedFile]:
     (draft / _CHECKSUM_FILE).write_text(f"{summed.checksum:08x}\n")
 
 
-def state_damage(checkpoint: Path) -> str | None:
-    """Return what is wrong with a state. One that was saved without a checksum must at least end as a pickle does."""
-    try:
-        checksum, last = _checksum_of(checkpoint / STATE_FILE)
-    except FileNotFoundError:
-        return f"{STATE_FILE} is missing"
-    if last != _PICKLE_END:
-        return f"{STATE_FILE} is cut short"
-    with suppress(FileNotFoundError):
-        if (checkpoint / _CHECKSUM_FILE).read_bytes().strip() != f"{checksum:08x}".encode():
-            return f"{STATE_FILE} does not match its checksum"
-    return None
-
-
 def record_checksums(draft: Path) -> None:
     checksums = {str(path.relative_to(draft)): _checksum_of(path)[0] for path in _files_in(draft)}
     (draft / _CHECKSUMS_FILE).write_text(json.dumps(checksums))
@@ -79,21 +70,47 @@ def forget_sizes(checkpoint: Path) -> None:
     _sizes_file(checkpoint).unlink(missing_ok=True)
 
 
-def folder_damage(checkpoint: Path) -> str | None:
-    """Return which file of a folder is missing, shorter or changed. Its user may add to it."""
-    try:
-        sizes: dict[str, int] = json.loads(_sizes_file(checkpoint).read_bytes())
-    except (OSError, ValueError):
-        return None
-    for name, size in sizes.items():
+def fingerprint_of(folder: Path) -> str:
+    """Return a digest of each file's name, size, start and end.
+
+    It shows a folder that another run has overwritten, or that is half deleted. Times would not survive a copy, and
+    reading everything would take as long as saving.
+    """
+    import hashlib
+
+    digest = hashlib.sha256()
+    for path in sorted(each for each in folder.rglob("*") if each.is_file()):
+        size = path.stat().st_size
+        digest.update(f"{path.relative_to(folder)} {size}\n".encode())
+        with path.open("rb") as file:
+            digest.update(file.read(_SAMPLED_BYTES))
+            file.seek(max(size - _SAMPLED_BYTES, 0))
+            digest.update(file.read())
+    return digest.hexdigest()[:16]
+
+
+def damage(checkpoint: Path, fingerprint: str | None = None) -> str | None:
+    """Return what is wrong with a checkpoint, or None if it is intact. Give a library's with its `fingerprint`."""
+    if fingerprint is not None:
+        return (
+            None if checkpoint.is_dir() and fingerprint_of(checkpoint) == fingerprint else "it is gone or has changed"
+        )
+    is_state = "-state" in checkpoint.name
+    for name, size in _recorded(_sizes_file(checkpoint)).items():
         if not (checkpoint / name).exists():
             return f"{name} is missing"
-        if size_of(checkpoint / name) < size:
+        if size_of(checkpoint / name) < size:  # Its user may add to a file.
             return f"{name} is cut short"
-    with suppress(FileNotFoundError, ValueError):
-        for name, checksum in json.loads((checkpoint / _CHECKSUMS_FILE).read_bytes()).items():
-            if _checksum_of(checkpoint / name)[0] != checksum:
-                return f"{name} does not match its checksum"
+    checksums = {STATE_FILE: _state_checksum(checkpoint)} if is_state else _recorded(checkpoint / _CHECKSUMS_FILE)
+    for name, recorded in checksums.items():
+        try:
+            checksum, last = _checksum_of(checkpoint / name)
+        except FileNotFoundError:
+            return f"{name} is missing"
+        if is_state and last != _PICKLE_END:
+            return f"{name} is cut short"
+        if recorded is not None and checksum != recorded:
+            return f"{name} does not match its checksum"
     return None
 
 
@@ -112,6 +129,23 @@ def check_finished(draft: Path) -> None:
         "background, write `saving = hostler.checkpoint_folder(step)`, and call `saving.commit_after(future)` "
         "within `with saving as path:`"
     )
+
+
+def _recorded(path: Path) -> dict[str, Any]:
+    try:
+        found = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return found if isinstance(found, dict) else {}
+
+
+def _state_checksum(checkpoint: Path) -> int | None:
+    try:
+        return int((checkpoint / _CHECKSUM_FILE).read_bytes(), 16)
+    except FileNotFoundError:
+        return None  # Some run folders of format 1 have none.
+    except ValueError:
+        return -1  # No checksum matches.
 
 
 def _checksum_of(path: Path) -> tuple[int, bytes]:

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import re
 
+from hostler._core.store.files import DRAFT_NAME
+
 SYNC_STATE_FILE = ".mirrored.json"
 NEW_FOLDER_MARK = ".hostler-new"  # In a folder that Hostler has made, until it has a `run.json`.
 EXPERIMENT_PROGRESS = "progress.json"  # In an Experiment's checkpoint: all that resuming needs but the model's state.
@@ -68,9 +70,9 @@ HOSTLERS_OWN = re.compile(
     r"|launcher\.(out|err)|(wandb-)?config\.yaml|(call|search|result-\d+)\.pickle|code(-\d+)?|from-[^/]+"
     r"|logs/[a-z]+-\d+\.log|tensorboard/(rank-\d+/)?events\.out\.tfevents\.[\d.]+\.hostler"
     r"|install\.json|notices\.err|\.on-host\.json|\.via\.lock"
-    r"|earlier-trials\.json|checkpoints/\.sizes|\.tags|\.stacks(-request|\.json)|(.*/)?\.[0-9a-f]{12}\.part"
-    # These come and go while the folder is being sent: a cloud's sync, and the drafts of `replace_file`.
-    r"|\.sending-[^/]+|\.[^/]+\.(json|yaml|pickle)\.\d+"
+    r"|earlier-trials\.json|checkpoints/\.sizes|\.tags|\.stacks(-request|\.json)"
+    # These come and go while the folder is being sent: a cloud's sync, and the drafts of files.
+    rf"|\.sending-[^/]+|(.*/)?{DRAFT_NAME}"
 )
 # Checkpoints travel when they are saved or read, so such a host has only copies and drafts of them.
 FETCHED_CHECKPOINT = re.compile(

@@ -17,7 +17,7 @@ from typing import Protocol
 from hostler._core.cluster.event_loop import Clock, Timer
 from hostler._core.options.durations import format_duration
 from hostler._core.store.checkpoints import Checkpoints
-from hostler._core.store.integrity import UnfinishedSaveError, check_finished
+from hostler._core.store.integrity import UnfinishedSaveError
 
 PATIENCE = 10.0
 
@@ -151,9 +151,7 @@ class FolderCheckpoints:
 
     def _commit(self, draft: _Draft) -> None:
         try:
-            check_finished(draft.path)
-            draft.committed_as = self._store.commit(draft.path, "folder", draft.step)
-            self._store.rotate("folder", self._keep)
+            draft.committed_as = self._store.commit(draft.path, "folder", draft.step, keep=self._keep, is_synced=True)
         except UnfinishedSaveError as error:
             # A rank that is only slow may be the one that fills it.
             draft.is_refused = not self._absent(draft)

@@ -17,7 +17,6 @@ from typing import Any, Protocol, TypeVar
 
 from hostler._core.protocol import messages
 from hostler._core.store.checkpoints import Checkpoint, Checkpoints, Kind
-from hostler._core.store.files import sync_tree
 from hostler._core.sync import trees
 from hostler._core.sync.pieces import read_piece, within
 
@@ -75,11 +74,13 @@ class RemoteFiles:
     def damage(self, checkpoint: Path) -> str | None:
         return self._ask(messages.FindDamage(path=self._name(checkpoint)))
 
-    def commit(self, draft: Path, kind: Kind, step: int | None, is_best: bool) -> None:
-        self._ask(messages.CommitCheckpoint(path=self._name(draft), checkpoint_kind=kind, step=step, is_best=is_best))
-
-    def rotate(self, folder: Path, kind: Kind, keep: int, spare: list[str]) -> None:
-        self._ask(messages.RotateCheckpoints(path=self._name(folder), checkpoint_kind=kind, keep=keep, spare=spare))
+    def commit(self, draft: Path, kind: Kind, step: int | None, is_best: bool, keep: int, spare: list[str]) -> None:
+        path = self._name(draft)
+        self._ask(
+            messages.CommitCheckpoint(
+                path=path, checkpoint_kind=kind, step=step, is_best=is_best, keep=keep, spare=spare
+            )
+        )
 
     def call_checkpoint_manager(self, model: Path, method: str, arguments: Sequence[Any]) -> Any:
         return self._ask(messages.CallCheckpointManager(path=self._name(model), method=method, arguments=arguments))
@@ -109,11 +110,14 @@ class RemoteCheckpoints(Checkpoints):
         return self.files.damage(checkpoint)
 
     @contextmanager
-    def writing(self, kind: Kind, step: int | None, is_best: bool = False) -> Iterator[Path]:
+    def writing(
+        self, kind: Kind, step: int | None, *, is_best: bool = False, keep: int = 0, spare: Collection[Path] = ()
+    ) -> Iterator[Path]:
         draft = self.draft_path(os.urandom(6).hex())
         with self.filling(draft) as own:
             yield own
-        self.files.commit(draft, kind, step, is_best)
+        self.files.commit(draft, kind, step, is_best, keep, [path.name for path in spare])
+        Checkpoints(self.path).rotate(kind, _COPIES_KEPT, spare)
 
     @contextmanager
     def filling(self, draft: Path) -> Iterator[Path]:
@@ -124,10 +128,6 @@ class RemoteCheckpoints(Checkpoints):
             self.files.upload(own, draft)
         finally:
             shutil.rmtree(own, ignore_errors=True)
-
-    def rotate(self, kind: Kind, keep: int, spare: Collection[Path] = ()) -> None:
-        self.files.rotate(self.path, kind, keep, [path.name for path in spare])
-        Checkpoints(self.path).rotate(kind, _COPIES_KEPT, spare)
 
 
 def serve(top: Path, request: messages.RunFolderRequest) -> messages.Reply:
@@ -148,10 +148,10 @@ def serve(top: Path, request: messages.RunFolderRequest) -> messages.Reply:
             trees.put(path, request.name, request.entry, request.offset, request.data)
         case messages.CommitCheckpoint():
             path.mkdir(parents=True, exist_ok=True)
-            sync_tree(path)
-            Checkpoints(path.parent).commit(path, request.checkpoint_kind, request.step, request.is_best)
-        case messages.RotateCheckpoints():
-            Checkpoints(path).rotate(request.checkpoint_kind, request.keep, [path / name for name in request.spare])
+            spare = [path.with_name(name) for name in request.spare]
+            Checkpoints(path.parent).commit(
+                path, request.checkpoint_kind, request.step, is_best=request.is_best, keep=request.keep, spare=spare
+            )
         case _:
             messages.unhandled(request)
     return request.reply(None)

@@ -129,12 +129,13 @@ class ManagedRuntime:
 
     @contextmanager
     def save_state(self, step: int | None, is_best: bool) -> Iterator[Path]:
-        with self._checkpoints.writing("state", step, is_best) as draft:
-            yield draft
-        self.report_checkpoint(step)
         # A slow rank may not have restored the starting state yet.
         spare = [self._starting_state] if self._starting_state and self.rank_info.world_size > 1 else []
-        self._checkpoints.rotate("state", self.keep_checkpoints, spare)
+        with self._checkpoints.writing(
+            "state", step, is_best=is_best, keep=self.keep_checkpoints, spare=spare
+        ) as draft:
+            yield draft
+        self.report_checkpoint(step)
 
     @contextmanager
     def save_folder(self, step: int | None) -> Iterator[Path]:

@@ -20,7 +20,6 @@ from hostler._core.store.checkpoints import Checkpoints, Kind
 from hostler._core.store.events import append_event, ended_event, pack_metrics
 from hostler._core.store.files import make_root
 from hostler._core.store.folder import Folder, create_folder
-from hostler._core.store.integrity import check_finished
 from hostler._core.sync.remote_files import RemoteFiles
 from hostler._core.worker.runtime import RankInfo
 
@@ -74,11 +73,8 @@ class StandaloneRuntime:
     def save_state(self, step: int | None, is_best: bool) -> AbstractContextManager[Path]:
         return self._save("state", step, is_best)
 
-    @contextmanager
-    def save_folder(self, step: int | None) -> Iterator[Path]:
-        with self._save("folder", step) as draft:
-            yield draft
-            check_finished(draft)
+    def save_folder(self, step: int | None) -> AbstractContextManager[Path]:
+        return self._save("folder", step)
 
     def report_checkpoint(self, step: int | None) -> None:
         self._record({"event": "checkpoint", "step": step})
@@ -109,11 +105,9 @@ class StandaloneRuntime:
 
     @contextmanager
     def _save(self, kind: Kind, step: int | None, is_best: bool = False) -> Iterator[Path]:
-        checkpoints = self._open().checkpoints
-        with checkpoints.writing(kind, step, is_best) as draft:
+        with self._open().checkpoints.writing(kind, step, is_best=is_best, keep=self.keep_checkpoints) as draft:
             yield draft
         self.report_checkpoint(step)
-        checkpoints.rotate(kind, self.keep_checkpoints)
 
     def _record(self, event: Event) -> None:
         # The file is opened each time, since the code may close descriptors that it does not know.
