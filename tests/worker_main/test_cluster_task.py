@@ -5,7 +5,7 @@ import json
 import pytest
 
 from frameworks.gangs import WHOLE_BATCH_WEIGHTS, add_programs
-from hostler._core.machine.resources import PortReservation
+from hostler._core.machine.networks import PortReservation
 
 ENTRY = "-m", "hostler.entry_point", "--module-name", "task", "--function-name", "fit"
 TRAIN = """

@@ -16,7 +16,8 @@ from hostler._core.agent.worker_handle import WorkerHandle
 from hostler._core.gpu_queue.host.leases import Leases
 from hostler._core.machine import processes
 from hostler._core.machine.loop import Connection, Loop
-from hostler._core.machine.resources import PortReservation, allow_workers
+from hostler._core.machine.networks import PortReservation
+from hostler._core.machine.processes import allow_workers
 from hostler._core.machine.usage import SAMPLE_SECONDS
 from hostler._core.protocol import messages
 from hostler._core.protocol.framing import PING_SECONDS, SILENCE_SECONDS
@@ -155,7 +156,7 @@ class Agent:
                 self._launcher.send(self._requests.answer(message))
 
     def _enter_environment(self, request: messages.EnterEnvironment) -> None:
-        from hostler._core.agent.switching import prepare_environment
+        from hostler._core.agent.environments import prepare_environment
 
         def on_ready(python: Path) -> None:
             self._next_python = python, request.reply(None)

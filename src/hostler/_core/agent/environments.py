@@ -1,4 +1,4 @@
-"""Build a project's environment with uv, in the user's cache, once for each spec and interpreter."""
+"""`--install` on a host: build the project's environment with uv, once, and move the agent into it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from hostler._core.agent import environments
 from hostler._core.errors import UsageError
+from hostler._core.machine.loop import Connection, Loop
+from hostler._core.protocol import messages
 from hostler._core.store import lock
 from hostler._core.store.files import replacing
 
@@ -106,11 +109,11 @@ def _fill(home: Path, spec: EnvironmentSpec, say: Say, held: int) -> None:
     uv = find_uv() or _install_uv(run)
     if "requirements.txt" in files:
         run(uv, "venv", "--quiet", "venv")
-        constraints = ["--constraint=constraints.txt"] * ("constraints.txt" in files)
+        constraints = ["--constraint=constraints.txt"] if "constraints.txt" in files else []
         run(uv, "pip", "install", f"--python={home / 'venv'}", "--requirement=requirements.txt", *constraints)
     else:
         # The project's code is its snapshot, and Hostler comes with each run.
-        frozen = ["--frozen"] * ("uv.lock" in files)
+        frozen = ["--frozen"] if "uv.lock" in files else []
         run(uv, "sync", *frozen, "--no-install-workspace", "--no-install-package=hostler")
 
 
@@ -151,3 +154,55 @@ def _run(command: Sequence[str], cwd: Path, variables: Mapping[str, str], say: S
     if process.returncode:
         program = "pip" if command[0] == sys.executable else "uv"
         raise UsageError(f"{program} has failed:\n" + "\n".join(error or [line]).strip("\n"))
+
+
+def prepare_environment(
+    request: messages.EnterEnvironment,
+    loop: Loop,
+    send: Callable[[messages.Progress | messages.Reply], None],
+    on_ready: Callable[[Path], None],
+) -> None:
+    """Call `on_ready` with the Python, or else reply. A child does the building, so that the agent goes on pinging."""
+    if python := environments.find_built(request.spec):
+        on_ready(python)
+        return
+    if not (request.is_last_offer or environments.find_uv()):
+        send(request.reply(environments.platform()))
+        return
+    reading, writing = os.pipe()
+    if os.fork() == 0:
+        _build(request, writing)
+    os.close(writing)
+    problem = "the build of the environment was killed"
+
+    def on_message(message: messages.Progress | messages.Reply) -> None:
+        nonlocal problem
+        if isinstance(message, messages.Reply):
+            problem = str(message.problem)
+        else:
+            send(message)
+
+    def on_end() -> None:
+        os.close(reading)
+        if python := environments.find_built(request.spec):
+            on_ready(python)
+        else:
+            send(request.refuse(f"--install: {problem}", usage=True))
+
+    Connection[messages.Progress | messages.Reply, messages.Ping](loop, reading, on_message, on_end)
+
+
+def _build(request: messages.EnterEnvironment, writing: int) -> None:
+    try:
+        with open(writing, "wb", buffering=0) as agent:
+            try:
+                if request.data:
+                    environments.keep_uv(request.data)
+                environments.build(
+                    request.spec,
+                    lambda text: agent.write(messages.encode(messages.Progress(id=request.id, text=text))),
+                )
+            except (OSError, UsageError) as error:
+                agent.write(messages.encode(request.refuse(str(error))))
+    finally:
+        os._exit(0)

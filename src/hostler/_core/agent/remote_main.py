@@ -40,7 +40,7 @@ def main(changed_variables: Collection[str], has_installed: bool) -> None:
 
 def _is_like_a_new_interpreter(changed_variables: Collection[str]) -> bool:
     from hostler._core.job.variables import are_for_libraries
-    from hostler._core.warm.preload import SAFE_PACKAGES
+    from hostler._core.warm.packages import SAFE_PACKAGES
 
     # A host's `sitecustomize` may have imported a library, or started a thread.
     is_untouched = SAFE_PACKAGES.isdisjoint(sys.modules) and threading.active_count() == 1

@@ -8,6 +8,7 @@ from __future__ import annotations
 import ctypes
 import dataclasses
 import gc
+import importlib
 import os
 import select
 import signal
@@ -31,6 +32,16 @@ from hostler._core.worker_main.exit import flush_streams
 from hostler._core.worker_main.signals import HELD_SIGNALS
 from hostler._core.worker_main.worker import start_forked
 
+# The parts of Hostler that only some workers use. A lone worker imports those that it needs, which keeps the start on
+# many hosts quick. A template that forks several imports all, so that no trial pays for them.
+_ON_DEMAND = (
+    "frameworks.patches",
+    "job.commands",
+    "worker.frozen_subprocess",
+    "worker.saving",
+    "worker_main.debugger",
+    "worker_main.experiments",
+)
 _CANARY_SECONDS = 60
 _MOST_DESCRIPTORS = 253  # In one message, on Linux.
 _CUDA_NOT_INITIALIZED = 3  # What `cuInit` returns in the fork of a process that has used CUDA.
@@ -57,6 +68,7 @@ class Template:
         self._workers: dict[int, int] = {}  # The agent's number for each, by process id.
         # By process id. With these a worker's devices stay taken until its last descendant has been ended.
         self._held: dict[int, list[int]] = {}
+        self._has_forked = False
         self._watch = processes.ChildWatch()
         self._handled = [number for number in HELD_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
         for number in self._handled:
@@ -85,6 +97,9 @@ class Template:
         os.close(descriptors.pop(0))
         match message:
             case messages.Fork():
+                if self._has_forked:
+                    _import_own_parts()
+                self._has_forked = True
                 record = dataclasses.replace(self._record, cold_reason=self._record.cold_reason or message.cold_reason)
                 descriptors, held = descriptors[:5], descriptors[5:]
                 self._held[self._fork_worker(message.number, record, *descriptors)] = held
@@ -92,6 +107,8 @@ class Template:
                 os.environ.update(message.variables)
                 self._record.environment.update(message.variables)
             case messages.Preload():
+                if message.template["steps"]:
+                    _import_own_parts()
                 self._canary_variables = message.template["canary_variables"]
                 with self._seeing_gpus_without_cuda():
                     importing.preload(self._record, message.template["steps"], adapters.loaded)
@@ -214,6 +231,11 @@ class Template:
             processes.signal_group(pid, signal.SIGKILL)
         processes.end_children(self._watch)
         os._exit(0)
+
+
+def _import_own_parts() -> None:
+    for name in _ON_DEMAND:
+        importlib.import_module(f"hostler._core.{name}")
 
 
 def _can_fork_start_cuda() -> bool:

@@ -17,7 +17,8 @@ from hostler._core.job.variables import are_for_libraries
 from hostler._core.machine import processes
 from hostler._core.machine.loop import CHUNK, Connection, Loop
 from hostler._core.protocol import messages
-from hostler._core.protocol.specs import TemplateSpec, is_import
+from hostler._core.protocol.specs import TemplateSpec
+from hostler._core.warm.packages import is_import
 from hostler._core.worker.control_file import write_payload
 
 # A template's process id, the agent's end of its socket, and the pipe that has its output.

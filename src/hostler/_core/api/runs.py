@@ -18,8 +18,8 @@ from hostler._core.follow.polling import refresh, wait_for_end
 from hostler._core.invocation.actions import asks_for_action, with_action, with_own_model
 from hostler._core.invocation.jobs import AnyTarget, check_run_defaults, complete, job_from_python, with_printed_metrics
 from hostler._core.invocation.options import action_options, run_options
+from hostler._core.job.invocation import Invocation, RootOptions
 from hostler._core.job.job import Job
-from hostler._core.job.settings import Invocation, RootOptions
 from hostler._core.options.fields import Option, pick
 from hostler._core.options.fields import names as split_names
 from hostler._core.start import states

@@ -15,7 +15,7 @@ from hostler._core.invocation.jobs import AnyTarget, job_from_python
 from hostler._core.invocation.options import sweep_options
 from hostler._core.invocation.pickling import pickle_for_workers
 from hostler._core.invocation.sweeps import search_options
-from hostler._core.job.settings import Invocation
+from hostler._core.job.invocation import Invocation
 from hostler._core.options.fields import pick
 from hostler._core.start import states
 from hostler._core.start.request import LaunchRequest

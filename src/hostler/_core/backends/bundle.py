@@ -36,7 +36,7 @@ def _files(more: tuple[str, ...]) -> dict[str, Path]:
 
 def launchers_files(is_sweep: bool) -> dict[str, Path]:
     """Return the files that a launcher in a container needs, by their paths on `sys.path`."""
-    return _files(OF_A_SWEEP * is_sweep)
+    return _files(OF_A_SWEEP if is_sweep else ())
 
 
 def digest(more: tuple[str, ...] = ()) -> str:

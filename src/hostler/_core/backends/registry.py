@@ -17,7 +17,8 @@ from typing import Any
 from hostler._core.backends import docker, external, kubernetes, local, mpi, ray, slurm, ssh, vertex
 from hostler._core.backends.options import BackendSpec
 from hostler._core.errors import UsageError, did_you_mean
-from hostler._core.job.settings import Invocation, Settings
+from hostler._core.job.invocation import Invocation
+from hostler._core.job.settings import Settings
 from hostler._core.options.fields import Option, by_flag, options_of, text
 
 ENTRY_POINT_GROUP = "hostler.backends"

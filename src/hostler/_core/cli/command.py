@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hostler._core.errors import UsageError, did_you_mean
-from hostler._core.job.settings import RootOptions
+from hostler._core.job.invocation import RootOptions
 from hostler._core.options.durations import format_duration, parse_duration
 from hostler._core.options.fields import Option, boolean, by_flag, options_of, read_flags, switch
 

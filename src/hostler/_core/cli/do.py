@@ -11,7 +11,7 @@ from hostler._core.errors import UsageError
 from hostler._core.experiment.registry import all_actions, built_in_action
 from hostler._core.experiment.settings import ActionSettings
 from hostler._core.invocation.options import action_options, launch_options
-from hostler._core.job.settings import Invocation
+from hostler._core.job.invocation import Invocation
 from hostler._core.options.fields import pick
 
 if TYPE_CHECKING:

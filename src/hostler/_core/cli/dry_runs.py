@@ -13,9 +13,9 @@ from hostler._core.backends.registry import note_ignored_options
 from hostler._core.cli.command import say
 from hostler._core.job.hardware import Hardware, choose_gpus
 from hostler._core.job.hosts import Host
+from hostler._core.job.invocation import Invocation
 from hostler._core.job.job import Job
 from hostler._core.job.plan import plan
-from hostler._core.job.settings import Invocation
 from hostler._core.job.text import strict_json
 from hostler._core.machine.devices import find_hardware
 from hostler._core.protocol.events import Event

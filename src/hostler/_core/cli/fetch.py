@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from hostler._core.cli.command import Command, find_run, say
-from hostler._core.job.settings import RootOptions
+from hostler._core.job.invocation import RootOptions
 from hostler._core.store.files import shown_path
 from hostler._core.via.record import prefix_of, read_on_host
 from hostler._core.views.runs import left_on_host_text

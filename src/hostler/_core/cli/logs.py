@@ -8,7 +8,7 @@ from typing import Any
 
 from hostler._core.cli.command import Command, find_run, warn_of
 from hostler._core.follow.polling import polling_scheduler
-from hostler._core.job.settings import RootOptions
+from hostler._core.job.invocation import RootOptions
 from hostler._core.options.fields import option, switch, whole_number
 from hostler._core.views.logs import read_logs
 

@@ -14,7 +14,7 @@ from hostler._core.cli.command import Command, find_run, say
 from hostler._core.errors import UsageError
 from hostler._core.experiment.settings import ActionSettings
 from hostler._core.invocation.options import action_options, launch_options
-from hostler._core.job.settings import Invocation
+from hostler._core.job.invocation import Invocation
 from hostler._core.options.fields import Option, as_flag, option, options_of, pick, text
 
 if TYPE_CHECKING:

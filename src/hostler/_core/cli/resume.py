@@ -10,7 +10,7 @@ from hostler._core.cli import run
 from hostler._core.cli.command import Command, find_run, say
 from hostler._core.errors import UsageError
 from hostler._core.invocation.jobs import complete, settle_hosts
-from hostler._core.job.settings import Invocation, OutputOptions
+from hostler._core.job.invocation import Invocation, OutputOptions
 from hostler._core.options.fields import Option, boolean, options_of, pick
 from hostler._core.start import states
 from hostler._core.start.request import LaunchRequest

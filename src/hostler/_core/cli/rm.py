@@ -8,7 +8,7 @@ from typing import Any
 from hostler._core.cli.command import Command, refreshed, root_of, say
 from hostler._core.errors import UnavailableError, UsageError
 from hostler._core.experiment.model_folder import ModelFolder
-from hostler._core.job.settings import RootOptions
+from hostler._core.job.invocation import RootOptions
 from hostler._core.project.working_copy import WorkingCopy
 from hostler._core.store.files import shown_path
 from hostler._core.store.folder import Folder

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from hostler._core.cli.command import MODULE, Command, say
 from hostler._core.errors import UsageError
 from hostler._core.invocation.options import run_options
-from hostler._core.job.settings import Invocation
+from hostler._core.job.invocation import Invocation
 from hostler._core.options.fields import options_of, pick, switch
 
 if TYPE_CHECKING:

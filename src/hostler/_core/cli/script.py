@@ -18,11 +18,9 @@ from hostler._core.experiment.model_folder import holding_model
 from hostler._core.invocation.actions import with_action
 from hostler._core.invocation.jobs import complete, job_from_python, make_job
 from hostler._core.invocation.options import action_options, launch_options
+from hostler._core.job.invocation import Invocation
 from hostler._core.job.job import ActionRequest
 from hostler._core.job.outside_cluster import parse_tf_config
-from hostler._core.job.settings import (
-    Invocation,
-)
 from hostler._core.job.target import Target
 from hostler._core.options.fields import FlagReader, Option, as_flag, boolean, by_flag, pick, read_mapping
 from hostler._core.worker.arguments import ArgumentReader, bind_arguments

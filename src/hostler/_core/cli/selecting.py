@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from hostler._core.cli.command import refreshed, root_of
 from hostler._core.errors import naming
-from hostler._core.job.settings import RootOptions
+from hostler._core.job.invocation import RootOptions
 from hostler._core.options.fields import names, option, text, whole_number
 
 if TYPE_CHECKING:

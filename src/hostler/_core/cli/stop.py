@@ -7,7 +7,7 @@ from typing import Any
 from hostler._core.cli.command import Command, find_run, say
 from hostler._core.errors import UsageError
 from hostler._core.follow.polling import wait_for_end
-from hostler._core.job.settings import RootOptions
+from hostler._core.job.invocation import RootOptions
 from hostler._core.store.state import read_status
 
 

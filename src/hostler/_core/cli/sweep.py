@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from hostler._core.cli.command import MODULE, Command, say
 from hostler._core.errors import UsageError
 from hostler._core.invocation.options import sweep_options
-from hostler._core.job.settings import Invocation
+from hostler._core.job.invocation import Invocation
 from hostler._core.options.fields import pick
 from hostler._core.sweep.settings import SweepLimits
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from hostler._core.cli.command import Command, root_of, say, warn_of
 from hostler._core.follow.polling import polling_scheduler
-from hostler._core.job.settings import RootOptions
+from hostler._core.job.invocation import RootOptions
 from hostler._core.options.durations import format_duration, parse_duration
 from hostler._core.options.fields import option
 from hostler._core.store.folder import Folder

@@ -15,8 +15,8 @@ from hostler._core.backends.base import ResourceRequest, backend_for
 from hostler._core.cli.command import say
 from hostler._core.cluster.agent_cache import AgentCache
 from hostler._core.errors import UsageError
+from hostler._core.job.invocation import Invocation
 from hostler._core.job.job import Job
-from hostler._core.job.settings import Invocation
 from hostler._core.protocol.endings import CLOSED_OUTPUT
 from hostler._core.start import states
 from hostler._core.start.request import LaunchRequest

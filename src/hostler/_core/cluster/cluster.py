@@ -75,7 +75,7 @@ class _Rejection:
 class Cluster:
     """The nodes that a launcher runs its workers on.
 
-    Before the loop runs, the driver calls `start_agents`, `check` and `deliver`, which block. While it runs,
+    Before the loop runs, the launcher calls `start_agents`, `check` and `deliver`, which block. While it runs,
     `reconnect`, `add_host` and `assign_addresses` do the same work on background threads, and call back. A named host
     that cannot be reached is away: it is tried again for as long as the loop runs, and comes back as a new node.
     """

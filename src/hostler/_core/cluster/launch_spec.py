@@ -23,7 +23,8 @@ from hostler._core.protocol.specs import DeviceUse, FrozenCodeSpec, TemplateSpec
 from hostler._core.store.checkpoints import Checkpoint
 from hostler._core.store.folder import Folder
 from hostler._core.sync.scratch import RUNS, WORK
-from hostler._core.warm.preload import Preload, Step, without_rank_readers
+from hostler._core.warm.packages import Step
+from hostler._core.warm.preload import Preload, without_rank_readers
 from hostler._core.worker.runtime import RankInfo
 
 Ports = Sequence[Sequence[int]]  # By node.
@@ -216,8 +217,8 @@ class LaunchSpec:
             snapshot = outermost.code if self.is_trial else folder.snapshots()[-1]
             frozen = {"top": str(self.top), "snapshot": str(snapshot), "uses_hydra": self.preload.uses_hydra}
         has_proxy = any(name in node.report["inherited"] for name in PROXY_VARIABLES)
-        gpus, marked = self.allocations[index].hardware.gpus, self._unleased_gpus(index)
-        holds = {HOLDS_DEVICES: "1"} if self.lease or (gpus and len(marked) == len(gpus)) else {}
+        gpus, unleased = self.allocations[index].hardware.gpus, self._unleased_gpus(index)
+        holds = {HOLDS_DEVICES: "1"} if self.lease or (gpus and len(unleased) == len(gpus)) else {}
         return {
             "rank": -1,
             "serves": False,

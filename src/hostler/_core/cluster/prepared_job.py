@@ -25,7 +25,7 @@ from hostler._core.warm.preload import Preload, choose_preload
 
 
 class PreparedJob:
-    """A job's variables, its source files, and what its templates may import. The driver makes one for each launch.
+    """A job's variables, its source files, and what its templates may import. Each launch makes one.
 
     The source is read at first use, so that it can overlap with the start of the agents.
     """

@@ -22,7 +22,7 @@ _LOOK_SECONDS = 0.1
 
 
 class Follower:
-    """Stands in for a queued launcher: it shows what that prints, passes on Ctrl-C, and ends as that does.
+    """Stands in for a submitted launcher: it shows what that prints, passes on Ctrl-C, and ends as that does.
 
     It reads only the run folder, on a loop of its own, while a thread polls the scheduler. Make it before
     the job is submitted, since it skips the output that is there already.

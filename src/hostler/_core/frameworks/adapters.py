@@ -19,12 +19,9 @@ from typing import Any, Protocol, cast
 from hostler._core.errors import FatalRunError, UsageError
 from hostler._core.frameworks.generators import seed_generators
 from hostler._core.frameworks.import_hooks import when_imported
-from hostler._core.frameworks.patches.keras import patch_fit
-from hostler._core.frameworks.tuner_variables import set_tuner_variables
-from hostler._core.job.outside_cluster import parse_tf_config
 from hostler._core.job.settings import Settings
 from hostler._core.job.strategies import STRATEGIES
-from hostler._core.warm.preload import SAFE_PACKAGES, TRIED_PACKAGES
+from hostler._core.warm.packages import SAFE_PACKAGES, TRIED_PACKAGES
 from hostler._core.worker.runtime import RankInfo
 
 _PACKAGES = ("tensorflow", "torch", "jax", "keras_tuner")
@@ -70,15 +67,18 @@ class Adapter(Protocol):
 
 def configure(setup: Setup) -> None:
     """Seed the generators, and arrange for each framework to be configured as soon as it is imported."""
-    if setup.is_alone and setup.rank_info.world_size == 1:
+    if setup.is_alone and setup.rank_info.world_size == 1 and "TF_CONFIG" in os.environ:
         # A lone worker keeps the TF_CONFIG that it inherits, and so is that task. If it is bad, TensorFlow will say.
+        from hostler._core.frameworks.tuner_variables import set_tuner_variables
+        from hostler._core.job.outside_cluster import parse_tf_config
+
         with suppress(UsageError):
             if task := parse_tf_config(os.environ.get("TF_CONFIG")):
                 set_tuner_variables(task)
     for package in _PACKAGES:
         when_imported(package, partial(_configure, package, setup))
     # Not from TensorFlow's adapter: that may run in the middle of `import keras`, before there is a `Model`.
-    when_imported("keras", partial(patch_fit, setup))
+    when_imported("keras", partial(_patch_keras, setup))
     seed_generators(
         setup.settings.seed,
         SAFE_PACKAGES | TRIED_PACKAGES | {name.partition(".")[0] for name in setup.settings.preload},
@@ -134,6 +134,12 @@ def _configure(package: str, setup: Setup) -> None:
             "or give --num-gpus 0",
             file=sys.stderr,
         )
+
+
+def _patch_keras(setup: Setup) -> None:
+    from hostler._core.frameworks.patches.keras import patch_fit
+
+    patch_fit(setup)
 
 
 def _adapter(package: str) -> Adapter:

@@ -16,7 +16,7 @@ from types import FrameType
 from typing import Any
 
 from hostler._core.integrations.hooking import calling_frames
-from hostler._core.project.sources import is_users_code
+from hostler._core.job.target import is_users_code
 
 
 def training_key(description: object, *, by_command_line: bool) -> int:

@@ -12,8 +12,9 @@ from typing import Any
 from hostler._core.errors import UsageError
 from hostler._core.experiment.registry import built_in_action, spelling
 from hostler._core.experiment.settings import ActionSettings
+from hostler._core.job.invocation import Invocation, run_name
 from hostler._core.job.job import ActionRequest, Job
-from hostler._core.job.settings import Invocation, Settings, run_name
+from hostler._core.job.settings import Settings
 from hostler._core.job.strategies import STRATEGIES
 from hostler._core.options.fields import options_of, pick
 from hostler._core.worker_main.experiments import DEFAULT_ACTION

@@ -13,8 +13,9 @@ from hostler._core.backends.registry import BUILT_IN, all_backends, job_options,
 from hostler._core.errors import UsageError
 from hostler._core.invocation.options import every_option
 from hostler._core.job.commands import read_command
+from hostler._core.job.invocation import RootOptions, RunOptions
 from hostler._core.job.job import Job
-from hostler._core.job.settings import RootOptions, RunOptions, Settings
+from hostler._core.job.settings import Settings
 from hostler._core.job.target import Target
 from hostler._core.job.values import to_json
 from hostler._core.options.defaults import merge_layers, option_layers

@@ -6,7 +6,7 @@ It imports each group only when it is asked for, so that `hostler run --help` pa
 from __future__ import annotations
 
 from hostler._core.backends.registry import job_options
-from hostler._core.job.settings import Invocation, RunOptions
+from hostler._core.job.invocation import Invocation, RunOptions
 from hostler._core.options.fields import Option, by_flag, options_of
 
 

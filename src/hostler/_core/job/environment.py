@@ -161,8 +161,8 @@ class ClusterLayout:
             address = first.endpoint(_COORDINATOR)
             variables |= {"JAX_COORDINATOR_ADDRESS": address, "JAX_COORDINATOR_BIND_ADDRESS": address}
             variables["JAX_ENABLE_PREEMPTION_SERVICE"] = "false"  # It would swallow SIGTERM.
-        if self._strategy.worker_variables:
-            variables |= self._strategy.worker_variables(self, worker)
+        if own_variables := _STRATEGIES_OWN.get(self._strategy.name):
+            variables |= own_variables(self, worker)
         return variables
 
     def _torchrun(self, worker: Worker) -> dict[str, str]:
@@ -191,3 +191,38 @@ class ClusterLayout:
             if own.interface and (variable not in own.inherited or self.plan.job.settings.interface):
                 values[variable] = own.interface
         return {variable: str(value) for variable, value in values.items()}
+
+
+def _tuner_variables(cluster: ClusterLayout, worker: Worker) -> dict[str, str]:
+    host, _, port = cluster.store_endpoint.rpartition(":")
+    return {
+        "KERASTUNER_TUNER_ID": "chief" if worker.role == "chief" else f"tuner{worker.index}",
+        "KERASTUNER_ORACLE_IP": host,
+        "KERASTUNER_ORACLE_PORT": port,
+    }
+
+
+def _horovod_variables(cluster: ClusterLayout, worker: Worker) -> dict[str, str]:
+    # Horovod's cross ranks count the hosts that have a worker of the same local rank.
+    across = [host for host, workers in cluster.on_host.items() if worker.local_rank < len(workers)]
+    values = {
+        "RANK": worker.rank,
+        "SIZE": len(cluster.plan.workers),
+        "LOCAL_RANK": worker.local_rank,
+        "LOCAL_SIZE": len(cluster.on_host[worker.host]),
+        "CROSS_RANK": across.index(worker.host),
+        "CROSS_SIZE": len(across),
+        "HOSTNAME": worker.host,
+        "CONTROLLER": "gloo",
+        "CPU_OPERATIONS": "gloo",
+        "GLOO_RENDEZVOUS_ADDR": cluster.resources[0].address,
+        "GLOO_RENDEZVOUS_PORT": cluster.store_port,
+        "GLOO_IFACE": cluster.resources[worker.node].interface,
+        # Later than the launcher's own limit, whose error names the missing rank.
+        "GLOO_TIMEOUT_SECONDS": int(cluster.plan.job.settings.start_timeout) + 60,
+    }
+    return {f"HOROVOD_{name}": str(value) for name, value in values.items() if value is not None}
+
+
+# For the strategies whose workers find each other by variables of their own.
+_STRATEGIES_OWN = {"keras-tuner": _tuner_variables, "horovod": _horovod_variables}

@@ -1,4 +1,4 @@
-"""A task's place in a cluster that someone else started, from `TF_CONFIG`."""
+"""This process's place in a cluster that someone else started: by `TF_CONFIG`, or by `mpirun` or `srun`."""
 
 from __future__ import annotations
 

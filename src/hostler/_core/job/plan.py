@@ -1,4 +1,4 @@
-"""A plan: the roles, ranks and hosts of a job's workers. The launcher and `--dry-run` make it, without I/O."""
+"""A plan: the roles, ranks and hosts of a job's workers, and how many devices they need. It does no I/O."""
 
 from __future__ import annotations
 

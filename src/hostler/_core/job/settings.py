@@ -1,8 +1,7 @@
-"""The options that no back end owns. `Settings` are kept with a job and sent to its workers; an `Invocation` is not."""
+"""`Settings`: the options that no back end owns, and that are kept with a job and sent to its workers."""
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -20,7 +19,6 @@ TRACKERS = ("mlflow", "none")
 # The settings that a sweep gives each trial for its slot, with their defaults. A trial that is run alone has none.
 SET_BY_A_SWEEP: Mapping[str, Any] = {"time_limit": None, "devices": (), "memory_fraction": None}
 
-_OUTPUT_GROUP = "output and folders"
 _MOST_PRIORITY = 1_000_000
 
 
@@ -77,49 +75,6 @@ def _via(value: Any) -> str | None:
             f'"{value}": name one machine, as HOST or USER@HOST; --hosts names those behind it, and --ssh-port a port'
         )
     return str(hosts[0])
-
-
-def _one_text(value: Any) -> list[str]:
-    """Take a text whole, since it may have commas. An error does not show it, since it may be secret."""
-    if not isinstance(value, str) or not value.strip() or "\0" in value:
-        raise UsageError(
-            f"expected some text, not {'an empty one' if isinstance(value, str) else type(value).__name__}"
-        )
-    return [value.strip()]
-
-
-def _command(value: Any) -> str:
-    return _one_text(value)[0]
-
-
-def _url(value: Any) -> list[str]:
-    return [url for url in _one_text(value) if url.lower() != "none"]
-
-
-def _path(value: Any) -> str:
-    return os.path.expanduser(text(value))
-
-
-def run_name(value: Any) -> str:
-    name = text(value)
-    if not re.fullmatch(r"\w[\w.,=+@ -]*", name) or len(name.encode()) > 200:
-        raise UsageError(
-            f'"{name}" cannot name a folder: use up to 200 letters, digits, spaces and . _ - + = , @, '
-            "and begin with a letter or digit"
-        )
-    return name
-
-
-def tag_names(value: Any) -> list[str]:
-    """Parse one tag, or several with commas between them."""
-    tags = [tag.strip() for tag in text(value).split(",")]
-    for tag in tags:
-        if not re.fullmatch(r"\w[\w.+@:-]*", tag) or len(tag.encode()) > 100:
-            raise UsageError(
-                f'"{tag[:100]}" cannot be a tag: use up to 100 letters, digits and . _ - + @ :, '
-                "and begin with a letter or digit"
-            )
-    return tags
 
 
 # The parts of `Settings`, one for each heading of `--help`. They need no methods, which would slow every start.
@@ -187,19 +142,6 @@ class _ScriptSettings:
     stdin_rank: int | None = option(None, whole_number(0), "N", "the rank that reads the terminal")
 
 
-@dataclass(frozen=True)
-class RunOptions:
-    """The options of `run` alone. It takes none from the defaults, where these names are for `sweep` and `do`."""
-
-    help_group = _ScriptSettings.help_group
-
-    metric: tuple[str, ...] = option((), names, "NAME", "record this printed value as a metric")
-    metric_regex: str | None = option(None, text, "REGEX", "read the metrics from the output with this")
-    init_from: str | None = option(
-        None, text, "RUN", "go on from the checkpoint of NAME, NAME:best or NAME:STEP", accepts="FilePath"
-    )
-
-
 @dataclass(frozen=True, init=False, eq=False, repr=False)
 class _WarmStartSettings:
     help_group = "warm-start options"
@@ -260,47 +202,3 @@ class Settings(
 
 
 _FIELD_NAMES = [each.name for each in fields(Settings) if each.name != "backend_options"]
-
-
-@dataclass(frozen=True)
-class RootOptions:
-    """The options by which any command finds the runs and its defaults."""
-
-    help_group = _OUTPUT_GROUP
-
-    root: str = option("runs", _path, "DIR", "the folder that holds the runs", is_path=True)
-    preset: str | None = option(None, text, "NAME", "take defaults from this [preset.NAME] table")
-
-
-@dataclass(frozen=True)
-class ChainOptions:
-    help_group = "chains and messages"
-
-    after: tuple[str, ...] = option(
-        (), _one_text, "NAME", "start when that run has succeeded", accepts="str | Handle | Sequence[str | Handle]"
-    )
-    notify: tuple[str, ...] = option((), _url, "URL", "at the end, send a message by Apprise")
-    on_end: str | None = option(None, _command, "COMMAND", "at the end, run this with the JSON summary as its input")
-
-
-@dataclass(frozen=True)
-class OutputOptions(ChainOptions, RootOptions):
-    """The options of a command that launches something, `resume` included."""
-
-    help_group = _OUTPUT_GROUP
-
-    detach: bool = switch(False, "run in the background, and return at once")
-    json: bool = switch(False, "print a summary as the only standard output")
-    verbose: bool = switch(False, "say what the launcher does")
-
-
-@dataclass(frozen=True)
-class Invocation(OutputOptions):
-    """The options of one launch, which are not kept with its job."""
-
-    help_group = _OUTPUT_GROUP
-
-    name: str | None = option(None, run_name, "NAME", "the run's folder is ROOT/NAME")
-    tag: tuple[str, ...] = option((), tag_names, "TAG", "a tag to find it by, as in ls --where tag=TAG")
-    config: str | None = option(None, _path, "FILE", "ARGS from a YAML, JSON or TOML file", is_path=True)
-    dry_run: bool = switch(False, "print the plan, and start nothing")

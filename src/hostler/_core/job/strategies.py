@@ -6,15 +6,11 @@ strategy is its framework's adapter in `frameworks/`, which builds the object th
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hostler._core.errors import UsageError, did_you_mean
-
-if TYPE_CHECKING:
-    from hostler._core.job.environment import ClusterLayout
-    from hostler._core.job.plan import Worker
 
 
 @dataclass(frozen=True)
@@ -49,43 +45,11 @@ class Strategy:
     # Variables, besides those of its framework.
     default_variables: Mapping[str, str] = field(default_factory=dict)  # The user's own values win.
     fixed_variables: Mapping[str, str] = field(default_factory=dict)
-    worker_variables: Callable[[ClusterLayout, Worker], Mapping[str, str]] | None = None
 
     @property
     def is_single_process(self) -> bool:
         """Whether it cannot have several workers. Without a strategy there may be any number."""
         return self.package is not None and not self.spans_processes
-
-
-def _tuner_variables(cluster: ClusterLayout, worker: Worker) -> dict[str, str]:
-    host, _, port = cluster.store_endpoint.rpartition(":")
-    return {
-        "KERASTUNER_TUNER_ID": "chief" if worker.role == "chief" else f"tuner{worker.index}",
-        "KERASTUNER_ORACLE_IP": host,
-        "KERASTUNER_ORACLE_PORT": port,
-    }
-
-
-def _horovod_variables(cluster: ClusterLayout, worker: Worker) -> dict[str, str]:
-    # Horovod's cross ranks count the hosts that have a worker of the same local rank.
-    across = [host for host, workers in cluster.on_host.items() if worker.local_rank < len(workers)]
-    values = {
-        "RANK": worker.rank,
-        "SIZE": len(cluster.plan.workers),
-        "LOCAL_RANK": worker.local_rank,
-        "LOCAL_SIZE": len(cluster.on_host[worker.host]),
-        "CROSS_RANK": across.index(worker.host),
-        "CROSS_SIZE": len(across),
-        "HOSTNAME": worker.host,
-        "CONTROLLER": "gloo",
-        "CPU_OPERATIONS": "gloo",
-        "GLOO_RENDEZVOUS_ADDR": cluster.resources[0].address,
-        "GLOO_RENDEZVOUS_PORT": cluster.store_port,
-        "GLOO_IFACE": cluster.resources[worker.node].interface,
-        # Later than the launcher's own limit, whose error names the missing rank.
-        "GLOO_TIMEOUT_SECONDS": int(cluster.plan.job.settings.start_timeout) + 60,
-    }
-    return {f"HOROVOD_{name}": str(value) for name, value in values.items() if value is not None}
 
 
 NO_STRATEGY = Strategy("off", None, False)
@@ -145,9 +109,7 @@ STRATEGIES = {
             needs_own_gpu=True,
             why_not_from_tf_config="TF_CONFIG cannot describe a jax job: unset it, or use `hostler run`",
         ),
-        Strategy(
-            "keras-tuner", "keras_tuner", True, worker_role="tuner", has_chief=True, worker_variables=_tuner_variables
-        ),
+        Strategy("keras-tuner", "keras_tuner", True, worker_role="tuner", has_chief=True),
         Strategy(
             "horovod",
             None,
@@ -159,7 +121,6 @@ STRATEGIES = {
             why_not_forked="MPI does not survive a fork",
             why_not_from_tf_config="TF_CONFIG cannot describe a Horovod job: unset it, or use multi-worker",
             default_variables={"HOROVOD_STALL_CHECK_TIME_SECONDS": "6", "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": "60"},
-            worker_variables=_horovod_variables,
         ),
     )
 }

@@ -116,3 +116,7 @@ def _check_module(name: str) -> None:
     raise UsageError(
         f'there is no module "{name}"{hint or "; a TARGET is train.py, pkg.train, train.py:fit, nb.ipynb or a program"}'
     )
+
+
+def is_users_code(path: str) -> bool:
+    return not path.startswith(os.path.dirname(os.__file__)) and "-packages/" not in f"{path}/"

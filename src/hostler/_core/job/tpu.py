@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from hostler._core.errors import UsageError
-from hostler._core.options.defaults import with_defaults
 from hostler._core.options.durations import parse_duration
 from hostler._core.options.fields import names, option, options_of, pick, text, whole_number
 
@@ -144,6 +143,8 @@ class TpuSettings(Gateway):
 
 def read_settings() -> TpuSettings:
     """Return what the variables and the project's file say, for code that no command started."""
+    from hostler._core.options.defaults import with_defaults
+
     return pick(TpuSettings, with_defaults({}, options_of(TpuSettings), strict=False))
 
 

@@ -1,4 +1,4 @@
-"""Find this host's GPUs without starting a context on any: NVIDIA's through NVML, and AMD's through the kernel."""
+"""This host's CPUs and GPUs, found without starting a context: NVIDIA's by NVML, and AMD's by the kernel."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""This host's addresses, and whether it reaches another's."""
+"""Addresses and ports: find this host's, reserve ports, and choose those at which hosts reach each other."""
 
 from __future__ import annotations
 
@@ -106,3 +106,23 @@ def _on_interface(host: str, addresses: Sequence[Address], interface: str) -> Ad
 def _leads_out(address: Address) -> bool:
     ip = ipaddress.ip_address(address.ip.partition("%")[0])
     return not (ip.is_loopback or ip.is_link_local or (address.interface or "").startswith(_PRIVATE_BRIDGES))
+
+
+class PortReservation:
+    """Free ports that stay ours until a gang ends.
+
+    Each is bound and not listened on. So no other program is given it, yet a worker's server can still take it.
+    """
+
+    def __init__(self, count: int) -> None:
+        self._sockets = [socket.socket() for _ in range(count)]
+        for each in self._sockets:
+            each.bind(("", 0))
+            each.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self.ports: list[int] = [each.getsockname()[1] for each in self._sockets]
+        if sys.platform != "linux":  # Elsewhere a bound socket would be in the server's way.
+            self.release()
+
+    def release(self) -> None:
+        for each in self._sockets:
+            each.close()

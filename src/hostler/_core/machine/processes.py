@@ -1,9 +1,10 @@
-"""Own a tree of processes: adopt its orphans, find them, and end them by id."""
+"""A tree of processes: allow it enough open files, adopt its orphans, find them, and end them by id."""
 
 from __future__ import annotations
 
 import ctypes
 import os
+import resource
 import select
 import signal
 import sys
@@ -146,3 +147,19 @@ def _stat(pid: str) -> list[bytes]:
             os.close(descriptor)
     except OSError:
         return []
+
+
+def descriptors_needed(workers: int) -> int:
+    """Return how many open files an agent needs for this many workers."""
+    # For each: both ends of its connection and of two streams, its stdin, its control file, its port, and the
+    # socket for its subprocesses.
+    return 10 * workers + 64
+
+
+def allow_workers(count: int) -> None:
+    """Raise this process's limit on open files as far as that many workers need, or as far as it may."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = descriptors_needed(count)
+    if 0 <= soft < needed:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (needed if hard < 0 else min(needed, hard), hard))

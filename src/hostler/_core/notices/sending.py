@@ -12,7 +12,7 @@ from typing import Any
 
 from hostler._core import boot
 from hostler._core.errors import UsageError
-from hostler._core.job.settings import ChainOptions
+from hostler._core.job.invocation import ChainOptions
 from hostler._core.job.text import pairs
 from hostler._core.protocol.endings import describe_status, error_line
 from hostler._core.store.files import replace_file
@@ -32,10 +32,10 @@ def check_urls(urls: Sequence[str]) -> None:
     if not find_spec("apprise"):
         raise UsageError("--notify needs Apprise, which is not installed: pip install apprise")
     if unread := _run_notifier({"urls": urls, "message": None}):
-        plain = "; for a webhook of your own, write json://HOST/PATH or jsons://" * unread[0].startswith("http")
-        raise UsageError(
-            f"--notify: Apprise cannot read {unread[0]}{plain or '; see its documentation for the service'}"
-        )
+        advice = "see its documentation for the service"
+        if unread[0].startswith("http"):
+            advice = "for a webhook of your own, write json://HOST/PATH or jsons://"
+        raise UsageError(f"--notify: Apprise cannot read {unread[0]}; {advice}")
 
 
 def send_notices(options: ChainOptions, folder: Folder, outcome: Outcome, say: Callable[[str], None]) -> None:
@@ -103,7 +103,7 @@ def _run_notifier(request: Mapping[str, Any]) -> list[str]:
     except OSError:
         printed = b""
     failed = [index for index in range(len(urls)) if b"%d" % index not in printed.split()]
-    return [_shown(urls[index]) + f" (number {index + 1})" * (len(urls) > 1) for index in failed]
+    return [_shown(urls[index]) + (f" (number {index + 1})" if len(urls) > 1 else "") for index in failed]
 
 
 def _shown(url: str) -> str:

@@ -29,7 +29,7 @@ def find_environment_spec(job: Job) -> tuple[EnvironmentSpec, Path | None]:
     `pyproject.toml`, and `requirements.txt`.
     """
     cwd = Path(job.cwd)
-    named = job.args if job.target.kind == "command" else [job.target.location] * (job.target.kind == "file")
+    named = {"command": job.args, "file": (job.target.location,)}.get(job.target.kind, ())
     script = next((cwd / name for name in named if name.endswith(".py") and os.path.isfile(cwd / name)), None)
     with naming("--install"):
         if script and (metadata := _inline_metadata(script)) is not None:

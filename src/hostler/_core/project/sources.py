@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hostler._core.errors import UsageError, did_you_mean
-from hostler._core.job.target import Target, module_files, scripts_folder
+from hostler._core.job.target import Target, is_users_code, module_files, scripts_folder
 from hostler._core.project.notebooks import notebook_source
 
 _MAX_FILES = 300
@@ -135,10 +135,6 @@ class Sources:
             self.steps.extend(_env_writes(node, certain))
             for child in ast.iter_child_nodes(node):
                 self._visit(child, package, certain and isinstance(node, ast.Expr))
-
-
-def is_users_code(path: str) -> bool:
-    return not path.startswith(os.path.dirname(os.__file__)) and "-packages/" not in f"{path}/"
 
 
 def is_users_module(name: str, target: Target, cwd: str) -> bool:

@@ -199,7 +199,7 @@ class LeaveQueue(GangMessage):
 
 
 class StopReportingGpuUse(Message):
-    """A launch has ended, and this agent lives on: it no longer uses the GPUs that it has marked."""
+    """A launch has ended, and this agent lives on: it no longer uses the GPUs that it has reported."""
 
 
 # Requests from the launcher to an agent.

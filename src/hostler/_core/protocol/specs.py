@@ -15,10 +15,6 @@ class TemplateSpec(TypedDict):
     canary_variables: dict[str, str]  # Set only in the fork that tests the frameworks.
 
 
-def is_import(step: Sequence[str]) -> bool:
-    return step[0] in ("import", "try")
-
-
 class RuntimeSpec(TypedDict):
     """What `hostler.log`, `checkpoint` and `context` need to know. A worker's subprocesses inherit it."""
 
@@ -39,7 +35,7 @@ class RuntimeSpec(TypedDict):
 
 
 class FrozenCodeSpec(TypedDict):
-    """Where a trial or a queued run reads the project's modules and config files from."""
+    """Where a trial, or a run that has waited, reads the project's modules and config files from."""
 
     top: str  # The project's folder.
     snapshot: str  # The copy of it that is read instead.
@@ -84,7 +80,7 @@ class DeviceUse(TypedDict):
     """What a gang holds of one machine's devices."""
 
     lease: int | None  # The launcher's number for it.
-    gpus: Sequence[int]  # Without a lease: the positions of those to mark as in use.
+    gpus: Sequence[int]  # Without a lease: the positions of those to report as in use.
     run: str
 
 

@@ -22,7 +22,7 @@ _SET_BY_A_SHELL = ("PWD", "OLDPWD", "PYTHONPATH", "HOME")
 def rerun_notes(original: OriginalRun) -> Iterator[str]:
     job = original.job
     if changes := _changed_packages(original):
-        more = f", and {len(changes) - _MOST_NAMED} more" * (len(changes) > _MOST_NAMED)
+        more = f", and {len(changes) - _MOST_NAMED} more" if len(changes) > _MOST_NAMED else ""
         yield f"note: packages have changed since: {', '.join(changes[:_MOST_NAMED])}{more}"
     if original.snapshot != original.owner.code:
         yield f"note: {original.folder.name} was resumed; this is the code of its last resume"

@@ -15,10 +15,10 @@ from hostler._core.experiment.model_folder import model_of
 from hostler._core.job import placeholders
 from hostler._core.job.arguments import is_output_folder, overridden, values_in
 from hostler._core.job.job import Job
-from hostler._core.job.target import Target
+from hostler._core.job.target import Target, is_users_code
 from hostler._core.job.values import script_argv
 from hostler._core.project import snapshot
-from hostler._core.project.sources import editable_folders, is_users_code, is_users_module
+from hostler._core.project.sources import editable_folders, is_users_module
 from hostler._core.project.working_copy import WorkingCopy, with_original_paths
 from hostler._core.rerun.linking import Linker, has_changed
 from hostler._core.rerun.original_run import OriginalRun
@@ -95,7 +95,7 @@ class RerunWorkload(RunWorkload):
         if project != original.top:
             self.notes.append(f"note: {original.top} is gone, so data is looked for in {project}")
         if left_out := sorted(linker.left_out, key=lambda path: not linker.is_mentioned(path.name)):
-            more = f" and {len(left_out) - _MOST_NAMED:,} more" * (len(left_out) > _MOST_NAMED)
+            more = f" and {len(left_out) - _MOST_NAMED:,} more" if len(left_out) > _MOST_NAMED else ""
             names = ", ".join(map(shown_path, left_out[:_MOST_NAMED]))
             self.notes.append(f"note: it does not see {names}{more}, being newer than the run; --link PATH shows one")
 

@@ -17,7 +17,7 @@ from hostler._core.errors import UsageError
 from hostler._core.job.hardware import NVIDIA_VARIABLE
 from hostler._core.job.plan import check, plan
 from hostler._core.job.settings import Settings
-from hostler._core.machine.resources import allow_workers, descriptors_needed
+from hostler._core.machine.processes import allow_workers, descriptors_needed
 from hostler._core.project.sources import EnvWrite, is_users_module
 from hostler._core.protocol import messages
 from hostler._core.start.request import LaunchRequest

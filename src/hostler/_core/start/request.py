@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from hostler._core.cluster.agent_cache import AgentCache
 from hostler._core.gpu_queue.client.place import Place
-from hostler._core.job.settings import Invocation
+from hostler._core.job.invocation import Invocation
 from hostler._core.store.folder import Folder
 from hostler._core.store.lock import Lock
 from hostler._core.workload.base import Workload

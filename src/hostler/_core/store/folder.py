@@ -76,7 +76,7 @@ class Folder:
         return self.path / "queue.json"
 
     def launcher_log(self, stream: int) -> Path:
-        """What a queued launcher has printed on its stdout (1) or its stderr (2)."""
+        """What a submitted launcher has printed on its stdout (1) or its stderr (2)."""
         return self.path / ("launcher.out" if stream == 1 else "launcher.err")
 
     @property

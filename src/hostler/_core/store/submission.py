@@ -1,4 +1,4 @@
-"""What a run folder holds of its job in a scheduler: `queue.json`, and the output of the queued launcher."""
+"""What a run folder holds of its job in a scheduler: `queue.json`, and the output of the submitted launcher."""
 
 from __future__ import annotations
 

@@ -201,7 +201,7 @@ class Attempt:
             case messages.GpusAreTaken():
                 self._warn_of_other_users(self._spec.allocations[self._node_of[agent]].hardware, message.users)
             case messages.WorkerOutput() | messages.DevicesGranted():
-                pass  # `on_received` has written the one, and a `Claim` gets the other.
+                pass  # `on_received` has written the one, and a `Lease` gets the other.
             case _:
                 disk.submit(partial(self._serve_file_request, agent, message))
 

@@ -1,4 +1,4 @@
-"""A run's metrics, from wherever they come: recording them, and each name only once."""
+"""A run's metrics: reading them from a script's output, and recording each name only once."""
 
 from __future__ import annotations
 

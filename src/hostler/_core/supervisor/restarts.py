@@ -4,9 +4,9 @@
 |---|---|---|
 | an attempt | it failed, and `--restarts` has one left; or it was ended so that a host could join | `Supervisor` |
 | a trial | its machine failed, rather than its code | `SweepLoop` |
-| a launcher under a scheduler | the scheduler stopped it, and it can get further | `mains/queued.py` |
+| a launcher under a scheduler | the scheduler stopped it, and it can get further | `start/requeueing.py` |
 
-A queued launcher that is to run again exits with `RUN_AGAIN`. A container's main process, and the
+A submitted launcher that is to run again exits with `RUN_AGAIN`. A container's main process, and the
 scheduler behind it, act on that status and decide nothing themselves.
 """
 

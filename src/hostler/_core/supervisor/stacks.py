@@ -95,9 +95,7 @@ def request_stacks(runs: Sequence[Folder]) -> dict[str, dict[str, str]]:
             found[run.name] = json.loads((run.path / STACKS_REPLY).read_bytes())
         except FileNotFoundError:
             if run.is_locked():
-                raise UsageError(
-                    f"the launcher of {run.name} did not answer: it is suspended, or of an earlier release"
-                ) from None
+                raise UsageError(f"the launcher of {run.name} did not answer: it may be suspended") from None
             found[run.name] = {}
     return found
 

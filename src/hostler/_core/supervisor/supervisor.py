@@ -67,7 +67,7 @@ class Observer:
 
 
 class Supervisor(Controller):
-    """Runs attempts until one ends the run. The driver makes one for a run, and `SweepLoop` one for each trial.
+    """Runs attempts until one ends the run. `RunWorkload` makes one for a run, and `SweepLoop` one for each trial.
 
     It is always in one of three states: an attempt runs, the clean-up after it runs, or the next is being prepared,
     by a pause, `replan` and the copying of files. Without a console it prints nothing.

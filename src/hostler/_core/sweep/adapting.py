@@ -23,7 +23,7 @@ from hostler._core.sweep.spaces.keys import NAME as KEY_NAME
 from hostler._core.sweep.spaces.kinds import Fixed
 from hostler._core.sweep.spaces.relations import top_names
 from hostler._core.sweep.spec import SweepSpec
-from hostler._core.worker_main.host_variables import has_wandb_login
+from hostler._core.worker_main.worker import has_wandb_login
 
 _HYDRA_FOLDER = "hydra.run.dir"
 _MULTIRUN_FLAGS = ("-m", "--multirun")

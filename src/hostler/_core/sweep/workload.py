@@ -22,7 +22,7 @@ from hostler._core.gpu_queue.client.placements import Placement
 from hostler._core.gpu_queue.client.queued_run import likely_parts
 from hostler._core.job.hardware import Hardware
 from hostler._core.job.job import Job
-from hostler._core.machine.resources import allow_workers, descriptors_needed
+from hostler._core.machine.processes import allow_workers, descriptors_needed
 from hostler._core.options.fields import options_of, pick
 from hostler._core.options.redaction import has_password
 from hostler._core.protocol.events import Event

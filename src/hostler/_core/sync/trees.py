@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import shutil
 import stat
@@ -100,6 +99,8 @@ def discard_draft(top: Path, name: str, entry: TreeEntry) -> None:
 
 def _draft(path: Path, entry: TreeEntry) -> Path:
     # The entry is part of the name, since two ranks may send different files of one name.
+    import hashlib
+
     return path.with_name(f".{hashlib.sha256(ascii((path.name, entry)).encode()).hexdigest()[:12]}.part")
 
 

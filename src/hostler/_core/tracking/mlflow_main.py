@@ -1,4 +1,4 @@
-"""The entry point of the process that copies a folder's events to MLflow. `launch/tracking.py` starts it."""
+"""The entry point of the process that copies a folder's events to MLflow. `tracker.py` starts it."""
 
 from __future__ import annotations
 

@@ -77,7 +77,7 @@ class Link:
             ending = self._channel.explain_end()
             if "status 127" in ending:  # As from a shell that does not find the program.
                 raise UsageError(f"{self.host} has no such Python ({ending}): name one with --python")
-            hint = f"; `ssh {self.host} true` must work without a prompt" * bool(_REFUSED.search(ending))
+            hint = f"; `ssh {self.host} true` must work without a prompt" if _REFUSED.search(ending) else ""
             raise UnavailableError(f"{self.host} cannot be reached: {ending}{hint}")
         self._arrived += self._decoder.feed(received)
 

@@ -56,7 +56,7 @@ class Relay:
         copy = OnHost(self._host, self._options.ssh_port, self._options.python, _project_of(folder), "")
         if (earlier := read_on_host(folder)) and earlier.host == copy.host:
             copy = dataclasses.replace(copy, project=earlier.project, files=earlier.files)
-        packages = [*bundle.OF_A_SWEEP * is_sweep, *bundle.OF_NOTICES * self._notifies]
+        packages = [*(bundle.OF_A_SWEEP if is_sweep else ()), *(bundle.OF_NOTICES if self._notifies else ())]
         has_pickles = any((folder.path / name).exists() for name in ("call.pickle", "search.pickle"))
         start = requests.StartLauncher(
             **address(folder, copy),

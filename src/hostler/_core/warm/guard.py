@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
+from hostler._core.job.target import is_users_code
 from hostler._core.job.variables import matters_at_import
-from hostler._core.project.sources import is_users_code
-from hostler._core.warm.preload import SAFE_PACKAGES, TRIED_PACKAGES
+from hostler._core.warm.packages import SAFE_PACKAGES, TRIED_PACKAGES
 
 # The variables that these set are their own affair. Hydra sets those of the user's config.
 _OWN_WRITERS = SAFE_PACKAGES | TRIED_PACKAGES - {"hydra"}

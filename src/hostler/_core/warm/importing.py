@@ -14,7 +14,7 @@ from typing import Any
 
 from hostler._core.job.variables import PER_WORKER
 from hostler._core.warm.guard import Preloaded, calling_package
-from hostler._core.warm.preload import SAFE_PACKAGES
+from hostler._core.warm.packages import SAFE_PACKAGES
 
 _IMPORTED_BY_ANY_WORKER = frozenset(sys.modules)
 

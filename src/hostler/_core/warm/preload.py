@@ -9,21 +9,8 @@ from hostler._core.job.job import Job
 from hostler._core.job.strategies import STRATEGIES
 from hostler._core.job.variables import matters_at_import
 from hostler._core.project.sources import EnvWrite, Import, Sources
-from hostler._core.protocol.specs import is_import
+from hostler._core.warm.packages import FRAMEWORKS, SAFE_PACKAGES, TRIED_PACKAGES, Step, is_import
 
-# Importing these touches no device, starts no Python thread and reads no rank.
-SAFE_PACKAGES = frozenset(
-    {"numpy", "scipy", "sklearn", "pandas", "h5py", "PIL", "sympy", "torch"}
-    | {"tensorflow", "keras", "tf_keras", "keras_tuner", "jax", "jaxlib", "optax"}
-)
-FRAMEWORKS = frozenset({"tensorflow", "torch", "jax"})
-
-# Libraries that are safe on most machines and versions. The template tries them, and starts again without them if
-# they fail, start a thread, or leave a framework unable to fork.
-TRIED_PACKAGES = frozenset(
-    {"transformers", "trl", "datasets", "accelerate", "peft", "timm", "torchvision", "flax", "orbax", "equinox"}
-    | {"lightning", "pytorch_lightning", "torchmetrics", "hydra", "omegaconf"}
-)
 _RANK_READERS = ("lightning", "pytorch_lightning", "torchmetrics")  # As they are imported.
 _THEIR_VARIABLES = ("HF_", "HUGGINGFACE_", "TRANSFORMERS_", "TOKENIZERS_", "TRL_", "ACCELERATE_", "FLAX_", "TIMM_")
 # The framework that each package brings, which is preloaded in any case.
@@ -41,9 +28,6 @@ _LATE_IMPORTS = {
 _SIGNS_OF_DDP = frozenset({"init_process_group", "init_device_mesh", "Trainer"})
 _DDP_LIBRARIES = frozenset({"accelerate", "deepspeed", "lightning", "pytorch_lightning", "trl"})
 _STARTS_MPI = frozenset({"mpi4py", "horovod"})
-
-# ("import", MODULE), ("try", MODULE), ("set", NAME, VALUE) or ("default", NAME, VALUE).
-Step = tuple[str, ...]
 
 
 @dataclass(frozen=True)

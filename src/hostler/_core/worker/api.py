@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hostler._core.job.values import as_number
-from hostler._core.worker import saving
 from hostler._core.worker.background import finish as finish_saves
 from hostler._core.worker.runtime import Context, Runtime
-from hostler._core.worker.state.pickling import load
+
+if TYPE_CHECKING:
+    from hostler._core.worker.saving import FolderSave
 
 _runtime: Runtime | None = None
 
@@ -50,12 +51,16 @@ def checkpoint(state: Any, step: int | None = None, *, background: bool = False,
     With `background`, it copies the state, returns, and writes the copy meanwhile. With `best`, this checkpoint is
     also kept as the best, which is never rotated away.
     """
+    from hostler._core.worker import saving
+
     with saving.timed(runtime := current()):
         saving.save_state(runtime, state, _as_step(step), background, best)
 
 
 def restore() -> Any:
     """Return the state of the last committed `checkpoint` that is not damaged, or None if there is none."""
+    from hostler._core.worker.state.pickling import load
+
     finish_saves()
     runtime = current()
     while (path := runtime.state_to_restore()) is not None:
@@ -67,8 +72,10 @@ def restore() -> Any:
     return None
 
 
-def checkpoint_folder(step: int | None = None) -> saving.FolderSave:
+def checkpoint_folder(step: int | None = None) -> FolderSave:
     """Give the ranks one folder to fill, which becomes `context().latest_checkpoint` once all are done."""
+    from hostler._core.worker import saving
+
     return saving.FolderSave(current(), _as_step(step))
 
 

@@ -15,7 +15,6 @@ from typing import Any
 
 from hostler._core.errors import UsageError, did_you_mean
 from hostler._core.job.target import Target, scripts_folder
-from hostler._core.project.notebooks import notebook_source
 from hostler._core.worker.frozen_code import FrozenCode, remember_source
 
 
@@ -101,6 +100,8 @@ def _loader(name: str, target: Target, frozen: FrozenCode | None) -> _TextLoader
     copy = frozen.copy_of(path) if frozen else path
     stored = Path(copy if os.path.isfile(copy) else path)
     if target.kind == "notebook":
+        from hostler._core.project.notebooks import notebook_source
+
         return _TextLoader(name, path, notebook_source(stored).encode())
     try:
         return _TextLoader(name, path, stored.read_bytes())

@@ -6,16 +6,16 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hostler._core.errors import UsageError
 from hostler._core.frameworks import adapters
 from hostler._core.frameworks.adapters import Setup
 from hostler._core.job.job import ActionRequest, Job
-from hostler._core.worker.arguments import Arguments, bind_arguments
-from hostler._core.worker.parameters import read_signature
 from hostler._core.worker.runtime import Runtime
-from hostler._core.worker_main.experiments import check_action, is_experiment, perform_action
+
+if TYPE_CHECKING:
+    from hostler._core.worker.arguments import Arguments
 
 
 @dataclass
@@ -36,12 +36,17 @@ class Execution:
         return self.runtime.strategy
 
     def call(self, function: Callable[..., Any], argv: Sequence[str], params: Mapping[str, Any]) -> Any:
+        from hostler._core.worker.arguments import bind_arguments
+        from hostler._core.worker.parameters import read_signature
+
         signature = read_signature(function)
         typed = {name: text for name, text in self.job.spellings.items() if signature.takes_text(name)}
         arguments = bind_arguments(signature, argv, {**params, **typed})
         return self.call_bound(function, arguments)
 
     def call_bound(self, function: Callable[..., Any], arguments: Arguments) -> Any:
+        from hostler._core.worker_main.experiments import check_action, is_experiment, perform_action
+
         request, performs = self.job.action or ActionRequest(), is_experiment(function)
         if performs and self.job.init_from:
             raise UsageError(

@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import NoReturn
 
-from hostler._core.project.sources import is_users_code
+from hostler._core.job.target import is_users_code
 
 _C_LIBRARY = ctypes.CDLL(None)
 _PATIENCE = 2.0  # An idle thread pool ends well within this.

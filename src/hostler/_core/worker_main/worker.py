@@ -9,21 +9,20 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
+from urllib.parse import urlsplit
 
 from hostler._core import boot, integrations
 from hostler._core.frameworks import adapters
 from hostler._core.frameworks.adapters import Setup
 from hostler._core.integrations.subprocesses import variables_for_subprocesses
 from hostler._core.job import placeholders
-from hostler._core.job.arguments import config_files
-from hostler._core.job.commands import command_line, with_own_programs
 from hostler._core.job.job import Job
 from hostler._core.job.values import is_too_large_for_json, scores_in, script_argv, script_params, to_json
-from hostler._core.job.variables import WANDB_PARAMS_VARIABLE
+from hostler._core.job.variables import PROXY_VARIABLES, WANDB_PARAMS_VARIABLE
 from hostler._core.protocol import messages
 from hostler._core.sync.scratch import FETCHED_TIME
 from hostler._core.warm.guard import Preloaded, StalenessGuard
@@ -31,15 +30,11 @@ from hostler._core.worker import api, background, loading
 from hostler._core.worker.connection import WorkerConnection
 from hostler._core.worker.control_file import ControlFile
 from hostler._core.worker.frozen_code import FrozenCode
-from hostler._core.worker.frozen_configs import freeze_configs
-from hostler._core.worker.frozen_subprocess import variables_to_freeze
 from hostler._core.worker.managed import WORKER_VARIABLE, ManagedRuntime
 from hostler._core.worker.stack_dumps import dump_stacks_to
 from hostler._core.worker_main import execution
-from hostler._core.worker_main.debugger import read_terminal_in_debugger
 from hostler._core.worker_main.exit import exit_worker, flush_streams, watch_remaining_threads
 from hostler._core.worker_main.failures import describe_failure, interrupt_behind
-from hostler._core.worker_main.host_variables import host_variables
 from hostler._core.worker_main.signals import HELD_SIGNALS, run_interruptibly
 
 T = TypeVar("T")
@@ -159,6 +154,8 @@ class WorkerProcess:
         loading.prepare_interpreter(target, argv)
         frozen = self._freeze(argv)
         if self._spec["debugger_input"]:
+            from hostler._core.worker_main.debugger import read_terminal_in_debugger
+
             read_terminal_in_debugger(self._spec["debugger_input"])
         if (target.is_program or frozen) and self._spec["runtime"]["integrations"]:
             os.environ.update(self._variables_for_subprocesses(os.environ))
@@ -207,6 +204,8 @@ class WorkerProcess:
         return self._filled([*argv, *self._spec["resume_args"]])
 
     def _variables_for_subprocesses(self, environment: Mapping[str, str]) -> dict[str, str]:
+        from hostler._core.worker.frozen_subprocess import variables_to_freeze
+
         hooks = variables_for_subprocesses(environment, only_freezes=not self._job.target.is_program)
         return hooks | variables_to_freeze(self._spec["frozen_code"])
 
@@ -214,6 +213,9 @@ class WorkerProcess:
         """Have the code and its config files read from the snapshot, if this worker is to."""
         if (spec := self._spec["frozen_code"]) is None:
             return None
+        from hostler._core.job.arguments import config_files
+        from hostler._core.worker.frozen_configs import freeze_configs
+
         frozen = FrozenCode(spec["top"], spec["snapshot"])
         frozen.install()
         if (configs := config_files(argv, self._job.cwd)) or spec["uses_hydra"]:
@@ -290,6 +292,8 @@ class WorkerProcess:
         os.execve(command[0], command, self._cold_environment)
 
     def _become_command(self) -> NoReturn:
+        from hostler._core.job.commands import command_line, with_own_programs
+
         self._on_script_begin()
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, HELD_SIGNALS)
@@ -331,3 +335,35 @@ def _pickled(value: Any) -> bytes:
 def _is_stock(hook: Any) -> bool:
     """Tell whether an exception hook would only print the traceback again, as PyTorch's does."""
     return hook is sys.__excepthook__ or str(getattr(hook, "__module__", "")).startswith(("torch.", "exceptiongroup"))
+
+
+def host_variables(environment: Mapping[str, str], peers: Sequence[str]) -> dict[str, str]:
+    """Return what to add to a worker's environment. `peers` are the addresses of its job's hosts."""
+    variables = _bypassing_proxy(environment, peers) if peers else {}
+    # W&B would ask every trial for a key, and none has a terminal.
+    if WANDB_PARAMS_VARIABLE in environment and "WANDB_MODE" not in environment and not has_wandb_login(environment):
+        variables["WANDB_MODE"] = "offline"
+    return variables
+
+
+def has_wandb_login(environment: Mapping[str, str]) -> bool:
+    import netrc
+
+    if environment.get("WANDB_API_KEY") or environment.get("WANDB_IDENTITY_TOKEN_FILE"):
+        return True
+    try:
+        hosts = netrc.netrc(environment.get("NETRC") or os.path.expanduser("~/.netrc")).hosts
+    except (OSError, netrc.NetrcParseError):
+        return False
+    server = urlsplit(environment.get("WANDB_BASE_URL", "")).netloc
+    # `wandb login --host` keeps another server's name in a settings file, and so any entry of its form counts.
+    return any("wandb" in host or host == server or login == "user" for host, (login, _, _) in hosts.items())
+
+
+def _bypassing_proxy(environment: Mapping[str, str], peers: Sequence[str]) -> dict[str, str]:
+    """gRPC, which JAX and TensorFlow connect by, would send even loopback traffic to the proxy."""
+    if not any(environment.get(name) for name in PROXY_VARIABLES):
+        return {}
+    earlier = {name: environment.get(name) for name in ("no_proxy", "NO_PROXY", "no_grpc_proxy")}
+    earlier["no_proxy"] = earlier["no_proxy"] or earlier["NO_PROXY"] or ""
+    return {name: ",".join(filter(None, [value, *peers])) for name, value in earlier.items() if value is not None}

@@ -14,7 +14,7 @@ from hostler._core.store.events import ended_event
 
 @dataclass(frozen=True)
 class Outcome:
-    """What the driver returns to a command or a Python caller. For a detached run the status is `running`."""
+    """What a launch returns. The status is `running` if another process has the run, and `pending` if it is requeued."""
 
     status: Status = "running"
     stop: Stop | None = None

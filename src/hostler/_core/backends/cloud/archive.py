@@ -1,7 +1,7 @@
 """The job archive: a zip file with Hostler, the job's manifest and perhaps its folder.
 
 A cloud's scheduler makes it in the submitting process. Each container unpacks it first, and then runs
-`mains/container.py` from it.
+`container_main.py` from it.
 """
 
 from __future__ import annotations

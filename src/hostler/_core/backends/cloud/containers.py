@@ -46,7 +46,7 @@ class Containers(Backend):
     """A back end whose scheduler starts a set of containers, with the launcher in the first.
 
     On the user's machine it only gives the scheduler. In the first container it waits for the others to connect, and
-    uses each as an agent. `mains/container.py` also makes one in every container, to learn its index.
+    uses each as an agent. `container_main.py` also makes one in every container, to learn its index.
     """
 
     options: CloudOptions

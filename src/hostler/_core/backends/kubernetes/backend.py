@@ -9,10 +9,11 @@ from pathlib import Path
 from hostler._core.backends.base import ResourceRequest
 from hostler._core.backends.cloud.containers import Containers, ReplicaInfo
 from hostler._core.backends.kubernetes import KubernetesOptions
-from hostler._core.backends.kubernetes.manifests import JOB_VARIABLE, PORT
-from hostler._core.backends.kubernetes.resources import (
+from hostler._core.backends.kubernetes.manifests import (
     ARCHITECTURE,
     GPU,
+    JOB_VARIABLE,
+    PORT,
     TPU_TOPOLOGY,
     pairs,
     pods_of_tpu_slice,

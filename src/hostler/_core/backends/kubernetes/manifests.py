@@ -9,11 +9,11 @@ import re
 import signal
 import unicodedata
 from collections.abc import Mapping, Sequence
+from fractions import Fraction
 from typing import Any
 
 from hostler._core.backends.cloud.archive import container_command
 from hostler._core.backends.kubernetes import KubernetesOptions
-from hostler._core.backends.kubernetes.resources import GPU, pairs, whole_count
 from hostler._core.errors import UsageError
 
 Manifest = dict[str, Any]
@@ -30,6 +30,9 @@ _KEPT_SECONDS = 7 * 24 * 3600  # A detached job's folder may be in its pod's log
 # The field by which Kubernetes tells a list's items apart. The first that all items have is taken.
 _MERGE_KEYS = ("mountPath", "name")
 _PARTIAL_ADMISSION = "kueue.x-k8s.io/job-min-parallelism"
+
+GPU, TPU = "nvidia.com/gpu", "google.com/tpu"
+TPU_TOPOLOGY, ARCHITECTURE = "cloud.google.com/gke-tpu-topology", "kubernetes.io/arch"
 
 
 def object_name(run: str, mark: str) -> str:
@@ -196,3 +199,22 @@ def _part_name(name: str, part: int) -> str:
 
 def _without_empty(fields: Mapping[str, Any]) -> Manifest:
     return {name: value for name, value in fields.items() if value not in (None, [], {})}
+
+
+def pairs(entries: Sequence[str]) -> dict[str, str]:
+    return dict(entry.split("=", 1) for entry in entries)
+
+
+def whole_count(quantity: object) -> int:
+    """Return a quantity such as 2, 1.5 or 1500m, rounded up. Any other gives 0, and is left to the API server."""
+    found = re.fullmatch(r"(\d{1,9}(?:\.\d{1,9})?)(m?)", str(quantity))
+    return math.ceil(Fraction(found[1]) / (1000 if found[2] else 1)) if found else 0
+
+
+def pods_of_tpu_slice(options: KubernetesOptions) -> int | None:
+    """Return how many pods a TPU slice on GKE takes: one for each of its hosts. Without a slice it is None."""
+    topology = pairs(options.node_selector).get(TPU_TOPOLOGY, "")
+    chips_per_pod = whole_count(pairs(options.resource).get(TPU))
+    if not (chips_per_pod and re.fullmatch(r"[1-9]\d{0,2}(x[1-9]\d{0,2}){1,2}", topology)):
+        return None
+    return math.ceil(math.prod(map(int, topology.split("x"))) / chips_per_pod)

@@ -15,9 +15,16 @@ from hostler._core.backends.cloud import archive
 from hostler._core.backends.cloud.api_errors import ApiError
 from hostler._core.backends.kubernetes import KubernetesOptions, manifests
 from hostler._core.backends.kubernetes.client import Client, client_for
-from hostler._core.backends.kubernetes.kueue import admission_problem
 from hostler._core.backends.kubernetes.manifests import Manifest
-from hostler._core.backends.kubernetes.status import has_started, has_succeeded, index_of, phase_of, queue_of, status_of
+from hostler._core.backends.kubernetes.status import (
+    admission_problem,
+    has_started,
+    has_succeeded,
+    index_of,
+    phase_of,
+    queue_of,
+    status_of,
+)
 from hostler._core.errors import UnavailableError, UsageError
 from hostler._core.job.job import Job
 from hostler._core.store.folder import Folder

@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from hostler._core.backends.base import JobStatus
+from hostler._core.backends.cloud.api_errors import ApiError
+from hostler._core.backends.kubernetes.client import Client
 from hostler._core.backends.kubernetes.manifests import CONTAINER, Manifest
 from hostler._core.sync.log_sync import MARK
 
@@ -22,6 +24,8 @@ _WAITS = {
     "CreateContainerConfigError": "cannot be set up",
     "CreateContainerError": "cannot be set up",
 }
+
+_VERSIONS = ("v1beta2", "v1beta1")
 
 
 def index_of(pod: Manifest) -> int:
@@ -150,3 +154,19 @@ def _container_state(pod: Manifest) -> dict[str, Any]:
 
 def _brief(text: str) -> str:
     return " ".join(text.split())[:400]
+
+
+def admission_problem(client: Client, job: Manifest) -> str:
+    """Return Kueue's own words, or nothing if it has none or the user may not read them."""
+    selector = f"kueue.x-k8s.io/job-uid={job['metadata']['uid']}"
+    for version in _VERSIONS:
+        try:
+            workloads = client.find(f"kueue.x-k8s.io/{version}:workloads", labelSelector=selector)
+        except ApiError as error:
+            if error.status == 404:
+                continue
+            return ""
+        conditions = [each for workload in workloads for each in workload.get("status", {}).get("conditions") or ()]
+        unreserved = (each for each in conditions if (each["type"], each["status"]) == ("QuotaReserved", "False"))
+        return " ".join(next((each.get("message", "") for each in unreserved), "").split())[:400]
+    return "the cluster seems to have no Kueue"

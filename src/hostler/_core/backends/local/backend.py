@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import os
+import resource
 import signal
 import socket
 import subprocess
+import sys
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 
 from hostler._core import boot
 from hostler._core.backends.base import Backend
-from hostler._core.backends.local import strays
 from hostler._core.job.hosts import Host
 from hostler._core.protocol.endings import describe_status
 from hostler._core.protocol.framing import Reader
+
+_RLIMIT_LOCKS = 10  # The `resource` module has no name for it.
+_PATIENCE_SECONDS = 5  # A process that waits for a device may take any time to die.
 
 
 class Local(Backend):
@@ -47,7 +52,7 @@ class LocalChannel:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
-        self._mark = strays.mark(self._process.pid)  # It starts no process before its first message.
+        self._mark = mark(self._process.pid)  # It starts no process before its first message.
 
     def send(self, data: bytes) -> None:
         self._continue_agent()
@@ -65,7 +70,7 @@ class LocalChannel:
             self._socket.shutdown(socket.SHUT_RDWR)
         self._continue_agent()
         if self._process.wait() != 0 and self._mark is not None:
-            strays.end_marked(self._mark)
+            end_marked(self._mark)
         self._socket.close()
 
     def explain_end(self) -> str:
@@ -93,3 +98,33 @@ def _has_stdin() -> bool:
         return os.get_inheritable(0)
     except OSError:
         return False
+
+
+def mark(pid: int) -> int | None:
+    """Mark a child that has no children yet. Return the mark, or None if this system does not allow one."""
+    if sys.platform == "linux":
+        value = 2**61 + int.from_bytes(os.urandom(7), "big")
+        with suppress(OSError, ValueError):
+            resource.prlimit(pid, _RLIMIT_LOCKS, (value, resource.prlimit(pid, _RLIMIT_LOCKS)[1]))
+            return value
+    return None
+
+
+def end_marked(value: int) -> None:
+    """Kill every process that has the mark, and any that those start meanwhile."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while time.monotonic() < deadline:
+        killed = [name for name in os.listdir("/proc") if name.isdigit() and _kill_if_marked(int(name), value)]
+        if not killed:
+            return
+        time.sleep(0.01)
+
+
+def _kill_if_marked(pid: int, value: int) -> bool:
+    """Return whether the process has the mark and was still alive."""
+    with suppress(OSError):  # It has ended, or is another user's.
+        if resource.prlimit(pid, _RLIMIT_LOCKS)[0] == value:
+            os.kill(pid, signal.SIGKILL)
+            with open(f"/proc/{pid}/stat", "rb") as file:
+                return file.read().rpartition(b")")[2].split()[:1] != [b"Z"]
+    return False

@@ -8,8 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from hostler._core.backends.base import Backend
 from hostler._core.backends.slurm import SlurmOptions
-from hostler._core.backends.slurm.commands import ask_slurm
-from hostler._core.backends.slurm.scheduler import SlurmScheduler, nodes_to_ask_for
+from hostler._core.backends.slurm.scheduler import SlurmScheduler, ask_slurm, nodes_to_ask_for
 from hostler._core.backends.transport import ProcessStreams, RemoteChannel, python_command
 from hostler._core.errors import UsageError
 from hostler._core.job.hosts import Host, share_out, slurm_hosts

@@ -6,14 +6,14 @@ import math
 import os
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from hostler._core import boot
 from hostler._core.backends.base import JobHandle, JobStatus, ResourceRequest
+from hostler._core.backends.programs import output_of
 from hostler._core.backends.slurm import SlurmOptions
-from hostler._core.backends.slurm.commands import ask_slurm
 from hostler._core.errors import UsageError
 from hostler._core.protocol.endings import WARNING_SIGNAL
 from hostler._core.store.folder import Folder
@@ -46,6 +46,17 @@ _REASONS = {
     "PartitionNodeLimit": "the partition does not allow that many --nodes",
     "PartitionConfig": "the partition cannot give what it asks for",
 }
+
+# These filter what is shown or cancelled, or make `sbatch` wait or submit many jobs.
+_MISLEADING = ("SQUEUE_", "SCANCEL_", "SCONTROL_", "SINFO_", "SBATCH_WAIT", "SBATCH_ARRAY_INX")
+_OUTAGE_SIGNS = (
+    "unable to contact slurm controller",
+    "socket timed out",
+    "zero bytes were transmitted",
+    "temporarily unable to accept",
+    "temporarily unavailable",
+    "in standby mode",
+)
 
 
 class SlurmScheduler:
@@ -159,3 +170,8 @@ def _state(handle: JobHandle) -> tuple[str, str]:
         rows = []
     state, _, reason = (rows[0] if rows else "").strip().partition("|")
     return state, "" if reason == "None" else reason
+
+
+def ask_slurm(command: Sequence[str], given: str = "", variables: Mapping[str, str] | None = None) -> str:
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(_MISLEADING)}
+    return output_of(command, given, environment | dict(variables or {}), _OUTAGE_SIGNS)

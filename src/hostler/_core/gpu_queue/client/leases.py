@@ -18,7 +18,7 @@ from hostler._core.protocol import messages
 
 
 class DeviceQueue:
-    """Makes a run's or a sweep's leases, all for the same kind of request. It runs on the loop."""
+    """Gets leases for a run or a sweep, all of the same size. It runs on the loop."""
 
     def __init__(
         self, cluster: Cluster, run: str, place: Place, find_placements: Callable[[Sequence[Node]], list[Placement]]
@@ -73,7 +73,7 @@ class Lease:
 
     @property
     def agents(self) -> list[AgentConnection]:
-        """Those that hold the devices. A node that has been reconnected has another, which holds nothing."""
+        """The agents that hold the devices. A node that has been reconnected has another, which holds nothing."""
         return [self._granted[request.node][0] for request in self.placement]
 
     @property

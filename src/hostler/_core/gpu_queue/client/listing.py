@@ -1,4 +1,4 @@
-"""Ask machines for their queues, for `hostler queue`."""
+"""`hostler queue`: ask machines for their queues, and lay those out as text."""
 
 from __future__ import annotations
 
@@ -76,7 +76,9 @@ def queue_text(queues: Mapping[str, Any]) -> str:
     for device in queues["devices"]:
         place = device["host"], f"{device['kind'].upper()} {device['index']}"
         for holder in device["holders"]:
-            who = describe_user(holder) + ", without --queue" * (bool(holder["run"]) and not holder["queued"])
+            who = describe_user(holder)
+            if holder["run"] and not holder["queued"]:
+                who += ", without --queue"
             devices.append((*place, who, _since(holder["since"])))
         if not device["holders"]:
             devices.append((*place, "free", ""))
@@ -84,7 +86,7 @@ def queue_text(queues: Mapping[str, Any]) -> str:
     for each in queues["waiting"]:
         needs = f"{each['count']} {each['kind'].upper()}{'s' * (each['count'] > 1)}"
         hosts = ", ".join(each["hosts"]) or "its hosts"
-        note = "free devices are kept for it" * each["reserves"]
+        note = "free devices are kept for it" if each["reserves"] else ""
         waiting.append(
             (each["run"] or "?", each["user"] or "?", needs, each["priority"], _since(each["since"]), hosts, note)
         )

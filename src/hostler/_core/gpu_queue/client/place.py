@@ -22,7 +22,7 @@ FOR_HOSTS = "hosts-"  # The start of such a pool's name.
 
 @dataclass
 class Place:
-    """When a job arrived, and its placeholder if it has one."""
+    """A job's place in the queue: when it arrived, and its ticket if it has been detached."""
 
     id: str = field(default_factory=board.new_id)
     arrival: int = field(default_factory=lambda: time.time_ns() // 1000)
@@ -30,7 +30,7 @@ class Place:
     descriptors: Sequence[int] = ()  # Of the ticket, and of its owner's name.
 
     def hold(self, placements: Sequence[Placement], priority: int, run: str) -> str:
-        """Post the placeholder, and say what the job waits for."""
+        """Post the ticket, and say what the job waits for."""
         if sys.platform != "linux":
             return placements_text(placements)
         ticket = placements[0][0].ticket(self.id, priority, self.arrival)
@@ -47,13 +47,13 @@ class Place:
         return placements_text(placements)
 
     def close(self) -> None:
-        """Close this process's copy of the placeholder."""
+        """Close this process's copy of the ticket."""
         for descriptor in self.descriptors:
             os.close(descriptor)
         self.descriptors = ()
 
     def give_up(self) -> None:
-        """Close it, and wake the jobs that are now at the front."""
+        """Close the ticket, and wake the jobs that are now at the front."""
         if self.descriptors:
             self.close()
             board.wake_front(self.pool)

@@ -1,4 +1,4 @@
-"""The placements in which a job that queues fits its hosts: what it would have to take on each. Pure."""
+"""What a job under `--queue` asks for: device requests, and the placements that would fit it. No I/O."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _MOST_POSITIONS = 64  # A ticket's name has room for no more.
 
 @dataclass(frozen=True)
 class DeviceRequest:
-    """Some devices of one node."""
+    """A request for some devices of one node."""
 
     node: Node
     pool: str
@@ -27,7 +27,7 @@ class DeviceRequest:
 
     @property
     def positions(self) -> list[int]:
-        """Those that it may be given."""
+        """The positions of the devices that it may be given."""
         if self.pool == CPU:
             return list(range(self.node.hardware.threads))
         return [gpu.position for gpu in self.node.hardware.gpus if gpu.position is not None]
@@ -45,7 +45,7 @@ class DeviceRequest:
         return dataclasses.replace(whole, gpus=gpus, threads=max(whole.threads * len(gpus) // len(whole.gpus), 1))
 
 
-# The needs that are all met at once: one, or for a job that spans hosts one on each.
+# The requests that must all be met at once: one, or for a job that spans hosts one on each.
 Placement = tuple[DeviceRequest, ...]
 
 

@@ -10,7 +10,7 @@ there is nothing to clear up, to get the permissions of right, or to plant a lin
     name/PID/ID/UID/RUN            whose an ID is
 
 Other releases of Hostler on the machine read the same names: add kinds, but never change one. Any user can bind any
-name, so one that does not parse is passed over. A dormant job imports this module, which must therefore stay small.
+name, so one that does not parse is passed over. `waiting_main.py` imports this module, which must stay small.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from typing import NamedTuple
 GPU, CPU = "gpu", "cpu"
 MOST_DEVICES = 4096
 _FIRST_IN_FRONT, _MOST_IN_FRONT = 4, 8
-# Bytes that are sent to a ticket: it is its turn; it is at the front; a later job of the same priority, or one of a
+# The hints that are sent to a ticket: it is its turn; it is at the front; a later job of the same priority, or one of a
 # lower priority, has got devices that it waits for.
 TURN, NEAR, PASSED, PASSED_BY_LOWER = b"t", b"n", b"p", b"l"
 
@@ -63,7 +63,7 @@ class Ticket(NamedTuple):
 
 class Hold(NamedTuple):
     id: str
-    is_leased: bool  # Else a run without `--queue` has marked the device.
+    is_leased: bool  # Else a run without `--queue` uses the device.
     since: int  # Seconds since 1970.
 
 
@@ -141,7 +141,7 @@ class Board:
         elif kind == "wait":
             pool, priority, arrival, count, among, reserves = rest.split("/")
             ticket = Ticket(id, pool, int(priority), int(arrival[:14], 16), int(count), int(among, 16), reserves == "1")
-            # For a moment, or while a dormant job wakes, a ticket has two sockets.
+            # For a moment, or while a waiting job becomes a launcher, a ticket has two sockets.
             if ticket.count > 0 and (ticket.reserves or id not in self._tickets):
                 self._tickets[id] = ticket
             self._addresses.setdefault(id, []).append(b"\0" + _PREFIX.encode() + name)
@@ -152,17 +152,17 @@ class Board:
             (each for each in self._tickets.values() if pool in (None, each.pool)), key=lambda each: each.rank
         )
 
-    def tell(self, tickets: Iterable[Ticket], word: bytes) -> None:
-        """Send a byte to each of these. It may be lost, so those who wait also look by themselves."""
+    def tell(self, tickets: Iterable[Ticket], hint: bytes) -> None:
+        """Send a hint to each ticket. It may be lost, so those who wait also look by themselves."""
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
             sender.setblocking(False)
             for address in (address for each in tickets for address in self._addresses.get(each.id, ())):
                 with suppress(OSError):
-                    sender.sendto(word, address)
+                    sender.sendto(hint, address)
 
 
 def front(tickets: Iterable[Ticket]) -> list[Ticket]:
-    """Return the tickets, of those in order, that need a launcher that is ready. Other detached jobs are dormant.
+    """Return the tickets, of those in order, that need a launcher that is ready. The others only wait.
 
     They are the first few, and those that would pass them: any with under two tickets ahead that are as small.
     """
@@ -182,11 +182,11 @@ def wake_front(pool: str) -> None:
 
 def hints_received(ticket: socket.socket) -> list[bytes]:
     """Return what has been sent to a ticket since the last call, up to a limit, since any user can send."""
-    words = []
+    hints = []
     with suppress(BlockingIOError):
         for _ in range(64):
-            words.append(ticket.recv(1))
-    return words
+            hints.append(ticket.recv(1))
+    return hints
 
 
 class Turn(NamedTuple):

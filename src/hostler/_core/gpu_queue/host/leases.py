@@ -1,4 +1,4 @@
-"""The agent's part in its machine's queue: it waits for devices, holds them, and marks those used without a lease."""
+"""The agent's part in its machine's queue: it waits for devices, holds them, and reports use without a lease."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class _Waiting:
     ticket: Ticket
     posted: socket.socket
     owner: socket.socket
-    words: Counter[bytes] = field(default_factory=Counter)  # All that it has been sent.
+    hints: Counter[bytes] = field(default_factory=Counter)  # All that it has been sent.
 
 
 @dataclass
@@ -42,7 +42,7 @@ class _Lease:
 
 
 class Leases:
-    """The tickets, leases and marks of this agent's launcher. The agent calls it on its only thread."""
+    """The tickets and leases of this agent's launcher. The agent calls it on its only thread."""
 
     def __init__(
         self, loop: Loop, send: Callable[[messages.DevicesGranted], None], get_ready: Callable[[], None]
@@ -53,9 +53,9 @@ class Leases:
         self._waiting: dict[int, _Waiting] = {}
         self._leases: dict[int, _Lease] = {}
         self._suspended: list[messages.JoinQueue] = []
-        self._marks: dict[str, socket.socket] = {}  # By device.
-        self._marks_id, self._marks_owner = board.new_id(), list[socket.socket]()
-        self._newly_marked: list[int] = []
+        self._reports: dict[str, socket.socket] = {}  # By device.
+        self._reports_id, self._reports_owner = board.new_id(), list[socket.socket]()
+        self._newly_reported: list[int] = []
         loop.every(math.inf, self._look)
 
     def join(self, message: messages.JoinQueue) -> None:
@@ -87,9 +87,9 @@ class Leases:
             self.join(self._suspended.pop(0))
 
     def stop_reporting_use(self) -> None:
-        if self._marks:
-            _close([*self._marks.values(), *self._marks_owner])
-            self._marks, self._marks_owner = {}, []
+        if self._reports:
+            _close([*self._reports.values(), *self._reports_owner])
+            self._reports, self._reports_owner = {}, []
             board.wake_front(board.GPU)
 
     def close(self) -> None:
@@ -98,41 +98,41 @@ class Leases:
         self.stop_reporting_use()
 
     def descriptors_for(self, use: DeviceUse) -> list[int]:
-        """Return what a gang's processes are to keep open. Without a lease, its GPUs are marked from now on."""
+        """Return what a gang's processes are to keep open. Without a lease, its use of GPUs is reported from now on."""
         if use["lease"] is not None:
             return [each.fileno() for each in self._leases[use["lease"]].locks[:MOST_INHERITED]]
         if sys.platform != "linux" or not use["gpus"]:
             return []
         devices = {device_name(board.GPU, position): position for position in use["gpus"]}
         with suppress(OSError):  # A sandbox may forbid these names. The run has not asked for the queue.
-            self._marks_owner = self._marks_owner or [board.post_owner(self._marks_id, use["run"])]
-            for device in devices.keys() - self._marks.keys():
-                self._marks[device] = board.post_hold(self._marks_id, device, is_leased=False)
-                self._newly_marked.append(devices[device])
-        return [self._marks[device].fileno() for device in devices if device in self._marks]
+            self._reports_owner = self._reports_owner or [board.post_owner(self._reports_id, use["run"])]
+            for device in devices.keys() - self._reports.keys():
+                self._reports[device] = board.post_hold(self._reports_id, device, is_leased=False)
+                self._newly_reported.append(devices[device])
+        return [self._reports[device].fileno() for device in devices if device in self._reports]
 
     def other_users(self) -> dict[int, str]:
-        """Say who else is on each GPU that has been marked since the last call."""
-        positions, self._newly_marked = sorted(self._newly_marked), []
+        """Say who else is on each GPU whose use has been reported since the last call."""
+        positions, self._newly_reported = sorted(self._newly_reported), []
         if not positions:
             return {}
         try:
             seen = Board()
-            found = {each: users_of(seen, board.GPU, each, self._marks_id, os.getpid()) for each in positions}
+            found = {each: users_of(seen, board.GPU, each, self._reports_id, os.getpid()) for each in positions}
         except OSError:
             return {}
         return {position: users for position, users in found.items() if users}
 
     def _listen(self, waiting: _Waiting) -> None:
-        self._loop.read(waiting.posted.fileno(), lambda: self._on_words(waiting))
+        self._loop.read(waiting.posted.fileno(), lambda: self._on_hints(waiting))
 
     def _withdraw(self, waiting: _Waiting) -> None:
         self._loop.forget(waiting.posted.fileno())
         waiting.posted.close()
 
-    def _on_words(self, waiting: _Waiting) -> None:
-        waiting.words.update(board.hints_received(waiting.posted))
-        passes = waiting.words[board.PASSED], waiting.words[board.PASSED_BY_LOWER]
+    def _on_hints(self, waiting: _Waiting) -> None:
+        waiting.hints.update(board.hints_received(waiting.posted))
+        passes = waiting.hints[board.PASSED], waiting.hints[board.PASSED_BY_LOWER]
         if board.must_reserve(waiting.ticket, *passes) and not waiting.ticket.reserves:
             waiting.ticket = waiting.ticket._replace(reserves=True)
             successor = board.post_ticket(waiting.ticket)
