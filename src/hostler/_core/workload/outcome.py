@@ -14,7 +14,7 @@ from hostler._core.store.events import ended_event
 
 @dataclass(frozen=True)
 class Outcome:
-    """What a launch returns. The status is `running` if another process has the run, and `pending` if it is requeued."""
+    """What a launch returns. Its status is `running` if another process has the run, and `pending` if requeued."""
 
     status: Status = "running"
     stop: Stop | None = None
