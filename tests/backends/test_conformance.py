@@ -16,6 +16,7 @@ KINDS = [
     *(pytest.param(kind, marks=pytest.mark.slow) for kind in SLOW_KINDS),
 ]
 AWKWARD = ['it\'s "a b" $HOME;*', "", "64(x2)", "line\nbreak\\", "\u00fc\u4e16", "--name"]
+SECRET = "hunter" + "2" * 9
 
 
 @pytest.fixture(params=KINDS)
@@ -34,11 +35,12 @@ def test_words_variables_output_metrics_and_results_arrive_unchanged(project, cl
         context = hostler.context()
         print(json.dumps([context.rank, sys.argv[1:], [os.environ[f"V{n}"] for n in range(6)], tools.VALUE]))
         sys.stdout.buffer.write(bytes(range(14, 256)) + b"\\n")
+        assert os.environ["TOKEN"] == "hunter" + "2" * 9
         hostler.log({f"from_{context.rank}": os.environ["WORLD_SIZE"]})
         (context.run_dir / f"made-by-{context.rank}").write_bytes(bytes(range(256)) * 10_000)
         """,
     )
-    variables = [f"--env=V{index}={value}" for index, value in enumerate(AWKWARD)]
+    variables = [f"--env=V{index}={value}" for index, value in enumerate(AWKWARD)] + [f"--env=TOKEN={SECRET}"]
     shown = project.hostler("run", "--name=a", *cluster.options, *variables, "train.py", *AWKWARD, errors="replace")
     for rank in (0, 1):
         line = json.dumps([rank, AWKWARD, AWKWARD, 7])
@@ -50,9 +52,10 @@ def test_words_variables_output_metrics_and_results_arrive_unchanged(project, cl
         assert (project / f"runs/a/made-by-{rank}").read_bytes() == bytes(range(256)) * 10_000
     summary = project.json("show", "a")
     assert (summary["status"], summary["metrics"]) == ("succeeded", {"from_0": "2", "from_1": "2"})
-    assert not any(
-        "64(x2)" in path.read_text() for path in project.path.glob("runs/a/*.json") if path.name != "run.json"
-    )
+    # The other variables' values are also arguments, which are recorded.
+    files = {path: path.read_bytes() for path in (project / "runs").rglob("*") if path.is_file()}
+    assert b'"TOKEN"' in files[project / "runs/a/run.json"]
+    assert [path for path, content in files.items() if SECRET.encode() in content] == []
 
 
 def test_the_first_failure_is_the_last_thing_on_the_screen(project, cluster):

@@ -42,9 +42,18 @@ def test_a_grid_runs_each_point_once_as_an_ordinary_run(project):
 
 
 @pytest.mark.parametrize(
-    "target", [["a.py:fit", "x=3,2,4", "--y", "5"], ["--metric=val_loss", "s.py", "lr=7,6", "--tag", "a b"]]
+    ("target", "params", "result", "last_line"),
+    [
+        (["a.py:fit", "x=3,2,4", "--y", "5"], {"x": 2, "y": 5, "note": ""}, 6, []),
+        (
+            ["--metric=val_loss", "s.py", "lr=7,6", "--tag", "a b"],
+            {"lr": 6, "tag": "a b", "args": ["--lr=6", "--tag", "a b"]},
+            None,
+            ["tag a b, val_loss: 6.0 and the score is -6.0"],
+        ),
+    ],
 )
-def test_show_ranks_the_trials_and_its_command_repeats_the_best(project, target):
+def test_show_ranks_the_trials_and_its_command_repeats_the_best(project, target, params, result, last_line):
     project.write("a.py", BOWL)
     project.write("s.py", SCRIPT)
     project.hostler("sweep", "--name", "s", "--seed", "3", *target)
@@ -53,7 +62,10 @@ def test_show_ranks_the_trials_and_its_command_repeats_the_best(project, target)
     command = shlex.split(lines[-1].removeprefix("repeat it: "))
     assert "--seed=3" in command
     again = project.hostler(*command[1:])
-    assert "result: 6" in again.stderr or "tag a b, val_loss: 6.0" in again.stdout
+    assert again.stdout.splitlines()[-1:] == last_line
+    _, run = project.json("ls")
+    assert (run["kind"], run["status"], run["result"]) == ("run", "succeeded", result)
+    assert run["params"] == {**params, "seed": 3}
 
 
 def test_a_seeded_search_gives_the_same_trials_and_finds_the_minimum(project):
