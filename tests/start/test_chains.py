@@ -6,6 +6,7 @@ import pytest
 
 from gpu_queue.holding import HOLD, finish, gpus_of, started
 from start.receiver import receiving
+from support import wait_for
 
 slow = pytest.mark.slow
 TRAIN = """
@@ -37,6 +38,30 @@ def test_a_run_starts_with_its_own_code_when_all_before_it_have_succeeded(projec
     assert "c: still pending" in project.hostler("wait", "--timeout=0.1", "a", "c", status=124).stderr
     finish(project, "b", "c")
     assert project.json("show", "c")["result"] == 7
+
+
+def test_a_detached_run_keeps_its_code_and_its_config_through_an_edit_and_a_restart(project):
+    project.write("value.py", "VALUE = 'first'")
+    project.write("a.yaml", "first")
+    project.write(
+        "edits.py",
+        """
+        import os, sys, time, value
+        print(value.VALUE, open(sys.argv[2]).read())
+        if not os.path.exists("edited"):
+            open("begun", "w").close()
+            while not os.path.exists("edited"):
+                time.sleep(0.02)
+            sys.exit(1)
+        """,
+    )
+    project.hostler("run", "--detach", "--name=a", "--restarts=1", "edits.py", "--config", "a.yaml")
+    wait_for((project / "begun").exists)
+    project.write("value.py", "VALUE = 'second one'")
+    project.write("a.yaml", "second one")
+    project.write("edited", "")
+    project.hostler("wait", "a")
+    assert project.hostler("logs", "a").stdout.count("first first") == 2
 
 
 @slow

@@ -230,3 +230,15 @@ def test_hosts_with_only_python_get_uv_and_the_projects_environment(project, on)
     assert all(f"{host}: building the environment" in first.stderr for host in cluster.hosts)
     assert "building" not in second.stderr
     assert len(list(cluster.folder.glob("h?/.cache/hostler/uv-*/bin/uv"))) == 2
+
+
+@pytest.mark.parametrize(
+    ("attribute", "expected"), [("result", "5"), ("metrics", "{'loss': 5}"), ("history()[0]['loss']", "5")]
+)
+def test_each_attribute_of_a_run_in_python_is_brought_up_to_date(project, via, attribute, expected):
+    project.write("train.py", "import hostler\ndef fit():\n    hostler.log(loss=5)\n    return 5")
+    name = f"fresh-{attribute[:6]}"
+    project.hostler("run", "--via=h1", "--detach", f"--name={name}", "train.py:fit")
+    wait_for(lambda: '"ended"' in (on_host(via, name) / "events.jsonl").read_text())
+    assert project.events(name, "ended") == []
+    assert project.python("-c", f"import hostler; print(hostler.Run({name!r}).{attribute})").stdout.strip() == expected

@@ -10,7 +10,7 @@ from hostler._core.cli import run
 from hostler._core.cli.command import Command, find_run, say
 from hostler._core.errors import UsageError
 from hostler._core.invocation.jobs import complete, settle_hosts
-from hostler._core.job.invocation import Invocation, OutputOptions
+from hostler._core.job.invocation import Invocation, NoticeOptions, OutputOptions
 from hostler._core.options.fields import Option, boolean, options_of, pick
 from hostler._core.start import states
 from hostler._core.start.request import LaunchRequest
@@ -48,7 +48,7 @@ def _changeable() -> list[Option]:
 
 def _resume(given: dict[str, Any], arguments: list[str]) -> int:
     # A folder does not keep these, so they come from the defaults again.
-    notices = {name: value for name, value in complete(given).items() if name in ("notify", "on_end")}
+    notices = vars(pick(NoticeOptions, complete(given)))
     folder, invocation = find_run(given, arguments[0]).current(), pick(Invocation, notices | given)
     kind = folder.record()["kind"]
     if (copy := read_on_host(folder)) and given.get("via", folder.record()["job"]["settings"].get("via")) == copy.host:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from hostler._core.errors import UsageError
@@ -80,14 +80,26 @@ class RootOptions:
 
 
 @dataclass(frozen=True)
-class ChainOptions:
+class NoticeOptions:
+    """The options that `notices/` acts on. A run folder never keeps them, since they may hold tokens."""
+
+    help_group = "chains and messages"
+
+    notify: tuple[str, ...] = option((), _url, "URL", "at the end, send a message by Apprise")
+    on_end: str | None = option(None, _command, "COMMAND", "at the end, run this with the JSON summary as its input")
+
+    @property
+    def wants_notices(self) -> bool:
+        return any(getattr(self, each.name) for each in fields(NoticeOptions))
+
+
+@dataclass(frozen=True)
+class ChainOptions(NoticeOptions):
     help_group = "chains and messages"
 
     after: tuple[str, ...] = option(
         (), _one_text, "NAME", "start when that run has succeeded", accepts="str | Handle | Sequence[str | Handle]"
     )
-    notify: tuple[str, ...] = option((), _url, "URL", "at the end, send a message by Apprise")
-    on_end: str | None = option(None, _command, "COMMAND", "at the end, run this with the JSON summary as its input")
 
 
 @dataclass(frozen=True)

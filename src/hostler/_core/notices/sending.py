@@ -5,14 +5,14 @@ from __future__ import annotations
 import json
 import os
 import subprocess
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
 
 from hostler._core import boot
 from hostler._core.errors import UsageError
-from hostler._core.job.invocation import ChainOptions
+from hostler._core.job.invocation import NoticeOptions
 from hostler._core.job.text import pairs
 from hostler._core.protocol.endings import describe_status, error_line
 from hostler._core.store.files import replace_file
@@ -27,18 +27,20 @@ _SENDING_SECONDS = 60
 _MOST_METRICS = 12
 
 
-def check_urls(urls: Sequence[str]) -> None:
-    """Refuse a URL that Apprise cannot read, now, while somebody is watching."""
+def check_notices(options: NoticeOptions) -> None:
+    """Refuse a notice that could not be sent, at the start, while somebody is watching."""
+    if not options.notify:
+        return
     if not find_spec("apprise"):
         raise UsageError("--notify needs Apprise, which is not installed: pip install apprise")
-    if unread := _run_notifier({"urls": urls, "message": None}):
+    if unread := _run_notifier({"urls": options.notify, "message": None}):
         advice = "see its documentation for the service"
         if unread[0].startswith("http"):
             advice = "for a webhook of your own, write json://HOST/PATH or jsons://"
         raise UsageError(f"--notify: Apprise cannot read {unread[0]}; {advice}")
 
 
-def send_notices(options: ChainOptions, folder: Folder, outcome: Outcome, say: Callable[[str], None]) -> None:
+def send_notices(options: NoticeOptions, folder: Folder, outcome: Outcome, say: Callable[[str], None]) -> None:
     """Tell of a launch's ending in each way that its options ask for."""
 
     def warn(text: str) -> None:

@@ -12,7 +12,8 @@ from typing import Any, Literal
 
 from hostler._core.cluster.agent_cache import AgentCache
 from hostler._core.gpu_queue.client.place import Place
-from hostler._core.job.invocation import Invocation
+from hostler._core.job.invocation import ChainOptions, Invocation
+from hostler._core.options.fields import pick
 from hostler._core.store.folder import Folder
 from hostler._core.store.lock import Lock
 from hostler._core.workload.base import Workload
@@ -22,7 +23,6 @@ Origin = Literal["command", "background", "scheduler", "via"]
 
 # Notices go to the next launcher in a variable and never in a file, since their URLs hold secrets.
 _VARIABLE = "HOSTLER_LAUNCH_OPTIONS"
-_PASSED_ON = ("after", "notify", "on_end")
 
 
 @dataclass(frozen=True)
@@ -42,13 +42,12 @@ class LaunchRequest:
     def received(cls, workload: Workload, folder: Folder, origin: Origin, locks: Sequence[Lock]) -> LaunchRequest:
         """Return the request that another launcher has passed on. Its variable is removed, so no worker inherits it."""
         values: dict[str, Any] = json.loads(os.environ.pop(_VARIABLE, "{}"))
-        after, notify, place = tuple(values.get("after", ())), tuple(values.get("notify", ())), values.get("place", {})
         # The connection of `--via` may break at any time, so its launcher never stays attached to it.
-        invocation = Invocation(after=after, notify=notify, on_end=values.get("on_end"), detach=origin == "via")
-        request = cls(workload, invocation, folder, origin, locks, values.get("finds_inputs", False), Place(**place))
-        for descriptor in request.place.descriptors:
+        invocation = pick(Invocation, {**values, "detach": origin == "via"})
+        place = Place(**values.get("place", {}))
+        for descriptor in place.descriptors:
             os.set_inheritable(descriptor, False)
-        return request
+        return cls(workload, invocation, folder, origin, locks, values.get("finds_inputs", False), place)
 
     @property
     def root(self) -> Path:
@@ -64,8 +63,8 @@ class LaunchRequest:
 
     def variables(self, with_place: bool) -> dict[str, str]:
         """Return the variables from which the next launcher reads it. A place is of use only on this machine."""
-        values = {name: getattr(self.invocation, name) for name in _PASSED_ON} | {"finds_inputs": self.finds_inputs}
-        values = {name: value for name, value in values.items() if value}
+        chain = vars(pick(ChainOptions, vars(self.invocation))) | {"finds_inputs": self.finds_inputs}
+        values = {name: value for name, value in chain.items() if value}
         if with_place:
             values["place"] = vars(self.place)
         return {_VARIABLE: json.dumps(values)} if values else {}

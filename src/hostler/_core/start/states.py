@@ -131,10 +131,10 @@ class Checking(State):
         request = launch.request
         if request.origin == "command":
             request = launch.request = chains.with_runs_resolved(request, launch.console)
-            if request.invocation.notify:
-                from hostler._core.notices.sending import check_urls
+            if request.invocation.wants_notices:
+                from hostler._core.notices.sending import check_notices
 
-                check_urls(request.invocation.notify)
+                check_notices(request.invocation)
         launch.set_up()
         if request.origin == "via":  # The command has made the folder.
             launch.hold_model()
@@ -397,7 +397,7 @@ class Ending(State):
                     return Outcome("pending")
             except (UsageError, OSError) as error:
                 outcome = record_failure(launch.folder, error)
-        if invocation.notify or invocation.on_end:
+        if invocation.wants_notices:
             from hostler._core.notices.sending import send_notices
 
             send_notices(invocation, launch.folder, outcome, say)
