@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from hostler._core.experiment.drawing import draw
-from hostler._core.experiment.traces import top_operations
+from hostler._core.experiment.profiling import top_operations
 
 RED = np.broadcast_to(np.array([1.0, 0, 0]), (8, 8, 3))
 

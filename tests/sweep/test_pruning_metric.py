@@ -1,6 +1,6 @@
 import pytest
 
-from hostler._core.sweep.pruning_metric import FinishedTrial, MetricFinder
+from hostler._core.sweep.objective import FinishedTrial, MetricFinder
 
 TWO_METRICS = """
     import hostler

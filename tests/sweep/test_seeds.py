@@ -14,10 +14,9 @@ from scipy import stats
 
 import hostler
 from hostler._core.store.folder import Folder
-from hostler._core.sweep.intervals import interval_of_mean
-from hostler._core.sweep.journal import JournalEntry, SweepState
+from hostler._core.sweep.journal import SweepState
 from hostler._core.sweep.planner import Planner
-from hostler._core.sweep.points import Seeds
+from hostler._core.sweep.points import JournalEntry, Seeds, interval_of_mean
 from hostler._core.views.repeat_command import repeat_command
 
 # "lucky" has the best single trial, and the worse mean.

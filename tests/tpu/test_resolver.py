@@ -38,7 +38,7 @@ def on_pause(monkeypatch, act):
         act(pauses)
 
     clock = SimpleNamespace(sleep=sleep, monotonic=lambda: sum(pauses))
-    monkeypatch.setattr("hostler._core.frameworks.tpu.retries.time", clock)
+    monkeypatch.setattr("hostler._core.frameworks.tpu.resolver.time", clock)
     return pauses
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hostler._core.cli.command import Command
+from hostler._core.cli.run import asks_for_help, launch, show_targets_help
 from hostler._core.errors import UsageError
 from hostler._core.experiment.registry import all_actions, built_in_action
 from hostler._core.experiment.settings import ActionSettings
@@ -34,7 +35,6 @@ COMMON_ACTION_OPTIONS = (
 
 
 def _do(given: dict[str, Any], arguments: list[str]) -> int:
-    from hostler._core.cli.run import asks_for_help, show_targets_help
     from hostler._core.invocation.actions import with_action
     from hostler._core.invocation.jobs import complete, is_elsewhere, make_job
     from hostler._core.job.target import parse_target
@@ -54,7 +54,6 @@ def _do(given: dict[str, Any], arguments: list[str]) -> int:
 
 
 def launch_action(job: Job, invocation: Invocation, call: bytes | None = None) -> int:
-    from hostler._core.cli.run import launch
     from hostler._core.experiment.cleaning import clean
     from hostler._core.job.text import strict_json
 

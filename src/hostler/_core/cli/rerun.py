@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hostler._core.backends.registry import job_options
+from hostler._core.cli import run
 from hostler._core.cli.command import Command, find_run, say
 from hostler._core.errors import UsageError
 from hostler._core.experiment.settings import ActionSettings
@@ -40,7 +41,6 @@ class _Linking:
 
 
 def _rerun(given: dict[str, Any], arguments: list[str]) -> int:
-    from hostler._core.cli import run
     from hostler._core.invocation.jobs import complete, settle_hosts
     from hostler._core.project.working_copy import WorkingCopy
     from hostler._core.rerun.notes import rerun_notes

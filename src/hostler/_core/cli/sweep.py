@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hostler._core.cli.command import MODULE, Command, say
+from hostler._core.cli.run import report, show_targets_help
 from hostler._core.errors import UsageError
 from hostler._core.invocation.options import sweep_options
 from hostler._core.job.invocation import Invocation
@@ -37,7 +38,6 @@ _COMMON = (
 
 
 def _sweep(given: dict[str, Any], arguments: list[str]) -> int:
-    from hostler._core.cli.run import report, show_targets_help
     from hostler._core.invocation.actions import with_own_model
     from hostler._core.invocation.sweeps import sweep_from_arguments
     from hostler._core.start import states

@@ -79,7 +79,7 @@ def _shell(given: dict[str, Any], _arguments: list[str]) -> int:
     from hostler._core.worker.loading import new_main_module
 
     _prepare(given)
-    from hostler._core.frameworks.tpu.shell import open_shell
+    from hostler._core.frameworks.tpu.connection import open_shell
 
     supplied, description = open_shell()
     print(description, flush=True)

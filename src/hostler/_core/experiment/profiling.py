@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import tempfile
 import time
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from itertools import count, islice, repeat
 from pathlib import Path
 from typing import Any
@@ -14,7 +16,8 @@ import numpy as np
 from hostler._core.experiment.action_context import ActionContext
 from hostler._core.experiment.batches import Position
 from hostler._core.experiment.nests import count_rows, map_leaves, to_numpy
-from hostler._core.experiment.traces import top_operations
+
+_MOST_OPERATIONS = 10
 
 
 def profile(ctx: ActionContext) -> dict[str, Any]:
@@ -80,3 +83,29 @@ def _timed(batches: Iterator[Any], waits: list[float]) -> Iterator[Any]:
 def _new_trace(ctx: ActionContext) -> Path:
     ctx.folder.traces.mkdir(parents=True, exist_ok=True)
     return ctx.folder.path / ctx.checkpoints.unused_trace()
+
+
+def top_operations(trace: Path, operation: Callable[[Mapping[str, Any]], str | None]) -> list[dict[str, Any]]:
+    """Rank operations by self time, which excludes the time of the operations that they call."""
+    threads: defaultdict[Any, list[tuple[float, float, str]]] = defaultdict(list)
+    for event in json.loads(trace.read_bytes())["traceEvents"]:
+        if event.get("ph") == "X" and (name := operation(event)):
+            threads[event.get("pid"), event.get("tid")].append((event["ts"], event.get("dur", 0), name))
+
+    microseconds: defaultdict[str, float] = defaultdict(float)
+    calls: defaultdict[str, int] = defaultdict(int)
+    for spans in threads.values():
+        callers: list[tuple[float, str]] = []
+        for start, duration, name in sorted(spans, key=lambda span: (span[0], -span[1])):
+            while callers and callers[-1][0] <= start:
+                callers.pop()
+            if callers:
+                end, caller = callers[-1]
+                microseconds[caller] -= min(duration, end - start)
+            callers.append((start + duration, name))
+            microseconds[name] += duration
+            calls[name] += 1
+
+    total = sum(microseconds.values()) or 1
+    ranked = sorted(microseconds.items(), key=lambda item: -item[1])[:_MOST_OPERATIONS]
+    return [{"name": name, "calls": calls[name], "ms": own / 1e3, "share": own / total} for name, own in ranked]

@@ -11,6 +11,7 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import dataclass
 from itertools import islice, pairwise
 from typing import Any
 
@@ -19,7 +20,6 @@ from hostler._core.experiment.checkpoint_index import Score
 from hostler._core.experiment.engine import MetricSums
 from hostler._core.experiment.evaluation import measure, prefixed
 from hostler._core.experiment.progress_bar import ProgressBar
-from hostler._core.experiment.schedule import Schedule
 from hostler._core.experiment.training_progress import save_checkpoint, start_or_resume
 from hostler._core.experiment.weight_checks import diverged
 from hostler._core.worker import background
@@ -249,3 +249,34 @@ class _Training:
             left = (self._settings.epochs - position.epoch) * per_epoch - position.batch
             limits.append(self._progress.step + max(left, 0))
         return min((limit for limit in limits if limit is not None), default=None)
+
+
+@dataclass
+class Schedule:
+    """When a task such as saving or evaluating is next due: by steps, by time, or never."""
+
+    steps: int | None = None  # At multiples of this, so that a resumed run is due at the same steps.
+    seconds: float | None = None
+    first_seconds: float | None = None  # The wait before the first time, where it differs.
+    _due_step: float = math.inf
+    _due_time: float = math.inf
+    _last_step: int | None = None
+
+    def restart(self, step: int, now: float) -> None:
+        """Count from here: training has started, or the task has just been done."""
+        self._due_step = self.next_multiple(step)
+        if self.seconds is not None:
+            is_first = self._last_step is None and self.first_seconds is not None
+            self._due_time = now + ((self.first_seconds or 0) if is_first else self.seconds)
+        self._last_step = step
+
+    def next_multiple(self, step: int) -> float:
+        """Return the first multiple of `steps` after this step, or infinity if the schedule has no `steps`."""
+        return step - step % self.steps + self.steps if self.steps else math.inf
+
+    def is_due(self, step: int, now: float) -> bool:
+        return step != self._last_step and (step >= self._due_step or now >= self._due_time)
+
+    def steps_left(self, step: int, now: float, steps_per_second: float) -> float:
+        """Estimate how many steps fit in before the task is due."""
+        return min(self._due_step - step, (self._due_time - now) * steps_per_second)

@@ -1,34 +1,38 @@
 """Hooks into the libraries that training code uses, so that it needs no line of Hostler's.
 
-Each library has a module here with a function `hook`, which gets the library's module once the code has imported it.
-No `hook` may use an `import` statement for its library: in a warm worker that would count as the code's own first
-import, at which the environment is compared with the template's.
+Each library has a hook function, which gets the library's module once the code has imported it. No hook may use an
+`import` statement for its library: in a warm worker that would count as the code's own first import, at which the
+environment is compared with the template's.
 """
 
 from __future__ import annotations
 
 import importlib
+import os
 import sys
+from collections.abc import Mapping
 from functools import partial
 
 from hostler._core.frameworks.import_hooks import when_imported
 
-# The library's module, and ours that hooks it.
+# The library's module, and our function that hooks it.
 _HOOKS = {
-    "transformers.trainer": "transformers",
-    "lightning.pytorch.trainer.trainer": "lightning",
-    "pytorch_lightning.trainer.trainer": "lightning",
-    "keras": "keras",
-    "tf_keras": "keras",
-    "wandb.sdk.wandb_run": "wandb",
-    "wandb.sdk.lib.noop_run": "wandb",
-    "torch.utils.tensorboard.writer": "tensorboard",
-    "tensorboardX.writer": "tensorboard",
-    "mlflow": "mlflow",
-    "hydra._internal.hydra": "hydra",
+    "transformers.trainer": "transformers:hook",
+    "lightning.pytorch.trainer.trainer": "lightning:hook",
+    "pytorch_lightning.trainer.trainer": "lightning:hook",
+    "keras": "keras:hook",
+    "tf_keras": "keras:hook",
+    "wandb.sdk.wandb_run": "capturing:hook_wandb",
+    "wandb.sdk.lib.noop_run": "capturing:hook_wandb",
+    "torch.utils.tensorboard.writer": "capturing:hook_tensorboard",
+    "tensorboardX.writer": "capturing:hook_tensorboard",
+    "mlflow": "capturing:hook_mlflow",
+    "hydra._internal.hydra": "hydra:hook",
 }
 
 _hooked: set[str] = set()
+
+_STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 
 
 def install() -> None:
@@ -43,4 +47,14 @@ def _hook(name: str) -> None:
     if name not in _hooked:
         _hooked.add(name)
         with guarded(f"hooking into {name}"):
-            importlib.import_module(f"{__name__}.{_HOOKS[name]}").hook(sys.modules[name])
+            module, _, function = _HOOKS[name].partition(":")
+            getattr(importlib.import_module(f"{__name__}.{module}"), function)(sys.modules[name])
+
+
+def variables_for_subprocesses(environment: Mapping[str, str], only_freezes: bool = False) -> dict[str, str]:
+    """Return the variables that make any new Python run `startup/sitecustomize.py`, which installs the hooks.
+
+    If the worker runs the training itself, that `only_freezes` the code.
+    """
+    others = [each for each in environment.get("PYTHONPATH", "").split(os.pathsep) if each and each != _STARTUP]
+    return {"PYTHONPATH": os.pathsep.join([_STARTUP, *others]), "HOSTLER_ONLY_FREEZES": "1" if only_freezes else ""}

@@ -1,18 +1,29 @@
-"""Records the numbers that code gives to other libraries, each name only once."""
+"""Records the numbers that code gives to other libraries, each name only once.
+
+MLflow, TensorBoard's writers and W&B have no callback, so their logging functions are wrapped here.
+"""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+import weakref
+from collections.abc import Iterator, Mapping
+from types import ModuleType
 from typing import Any
 
-from hostler._core.integrations.hooking import hooked_runtime, is_called_from
+from hostler._core.integrations.hooking import call_after, hooked_runtime, is_called_from
 from hostler._core.job.values import as_number
 
 _TRAINERS = ("transformers.", "lightning.", "pytorch_lightning.")
 
 _owners: dict[str, str] = {}  # The library through which each name came first.
 _passed_on: dict[str, float] = {}  # What a trainer logged last, and is now giving to its own loggers.
+
+# Trainer and Lightning add their step under these names.
+_STEP_NAMES = ("train/global_step", "trainer/global_step")
+
+# Counted here, since `run.step` asks W&B's service process, and is always 0 in a disabled run.
+_next_steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
 def capture_from_trainer(library: str, step: Any, values: Mapping[str, Any], *, record: bool = True) -> None:
@@ -57,3 +68,60 @@ def _record(library: str, step: Any, numbers: Mapping[str, float]) -> None:
     if own := {name: value for name, value in numbers.items() if _owners.setdefault(name, library) == library}:
         number = None if step is None else as_number(step)
         runtime.capture(None if number is None else int(number), own)
+
+
+def hook_mlflow(module: ModuleType) -> None:
+    if hasattr(module, "log_metric"):  # The distribution mlflow-tracing has no metrics.
+        call_after(module, "log_metric", _on_metric)
+        call_after(module, "log_metrics", _on_metrics)
+
+
+def _on_metric(key: str, value: Any, step: Any = None, *_: Any, **__: Any) -> None:
+    capture_from_logger("mlflow", step, {key: value})
+
+
+def _on_metrics(metrics: Mapping[str, Any], step: Any = None, *_: Any, **__: Any) -> None:
+    capture_from_logger("mlflow", step, metrics)
+
+
+def hook_tensorboard(module: ModuleType) -> None:
+    call_after(module.SummaryWriter, "add_scalar", _on_scalar)
+    call_after(module.SummaryWriter, "add_scalars", _on_scalars)
+
+
+def _on_scalar(writer: Any, tag: str, scalar_value: Any, global_step: Any = None, *_: Any, **__: Any) -> None:
+    if tag == "hp_metric" and is_called_from("lightning.", "lightning_fabric."):
+        return  # A placeholder, which Lightning writes beside the hyperparameters.
+    capture_from_logger("tensorboard", global_step, {tag: scalar_value})
+
+
+def _on_scalars(
+    writer: Any, main_tag: str, tag_scalar_dict: Mapping[str, Any], global_step: Any = None, *_: Any, **__: Any
+) -> None:
+    values = {f"{main_tag}/{tag}": value for tag, value in tag_scalar_dict.items()}
+    capture_from_logger("tensorboard", global_step, values)
+
+
+def hook_wandb(module: ModuleType) -> None:
+    # A disabled run is of a subclass, whose `log` does not call the other.
+    call_after(getattr(module, "NoopRun", None) or module.Run, "log", _on_log)
+
+
+def _on_log(
+    run: Any, data: Mapping[str, Any], step: Any = None, commit: bool | None = None, *_: Any, **__: Any
+) -> None:
+    if run not in _next_steps:
+        _next_steps[run] = getattr(run, "starting_step", 0) or 0
+    current = _next_steps[run] if step is None else step
+    is_committed = step is None if commit is None else commit
+    _next_steps[run] = max(_next_steps[run], current + 1 if is_committed else current)
+    capture_from_logger("wandb", current, {name: value for name, value in _flat(data) if name not in _STEP_NAMES})
+
+
+def _flat(data: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield nested values under dotted names, as W&B shows them."""
+    for name, value in data.items():
+        if isinstance(value, Mapping):
+            yield from _flat(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value

@@ -14,10 +14,10 @@ from types import ModuleType
 from typing import Any
 
 from hostler._core.frameworks.patches import lightning as patches
+from hostler._core.integrations import variables_for_subprocesses
 from hostler._core.integrations.capturing import capture_from_trainer
 from hostler._core.integrations.hooking import guarded, hooked_runtime
 from hostler._core.integrations.identity import numbers_in, torch_layers
-from hostler._core.integrations.subprocesses import variables_for_subprocesses
 from hostler._core.integrations.training import (
     Group,
     Training,

@@ -17,6 +17,7 @@ from hostler._core.job.job import ActionRequest, Job
 from hostler._core.job.settings import Settings
 from hostler._core.job.strategies import STRATEGIES
 from hostler._core.options.fields import options_of, pick
+from hostler._core.store.initial import is_of_an_experiment
 from hostler._core.worker_main.experiments import DEFAULT_ACTION
 
 
@@ -60,8 +61,6 @@ def with_own_model(job: Job, given: Mapping[str, Any], values: Mapping[str, Any]
 
 def _starts_an_experiment(given: Mapping[str, Any], values: Mapping[str, Any]) -> bool:
     """Tell whether an `--init-from` is the option of an Experiment's action, which takes only the weights."""
-    from hostler._core.store.initial import is_of_an_experiment
-
     others = {name: value for name, value in given.items() if name != "init_from"}
     return asks_for_action(others) or is_of_an_experiment(Path(pick(Invocation, values).root), values["init_from"])
 

@@ -13,6 +13,7 @@ from hostler._core.backends.registry import BUILT_IN, all_backends, job_options,
 from hostler._core.errors import UsageError
 from hostler._core.invocation.options import every_option
 from hostler._core.job.commands import read_command
+from hostler._core.job.hosts import parse_hosts, read_hostfile
 from hostler._core.job.invocation import RootOptions, RunOptions
 from hostler._core.job.job import Job
 from hostler._core.job.settings import Settings
@@ -55,8 +56,6 @@ def settle_hosts(values: Mapping[str, Any]) -> dict[str, Any]:
     """Parse the hosts, and read the hostfile now, so that a job holds its hosts, one to an entry."""
     if not (values.get("hosts") or values.get("hostfile")):
         return dict(values)
-    from hostler._core.job.hosts import parse_hosts, read_hostfile
-
     file = _hosts_of(values)["hostfile"]
     hosts = read_hostfile(Path(file).expanduser()) if file else parse_hosts(",".join(values["hosts"]))
     return {**values, "hosts": tuple(map(str, hosts)), "hostfile": None}

@@ -12,6 +12,7 @@ from typing import Any
 
 from hostler._core.errors import UsageError, did_you_mean
 from hostler._core.options.fields import Option, read_mapping
+from hostler._core.options.redaction import options_without_secrets
 
 DEFAULTS_FILES = ("hostler.toml", "pyproject.toml")
 
@@ -50,7 +51,6 @@ def merge_layers(layers: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
 def copy_without_secrets(path: Path) -> str | None:
     """Return the text that a snapshot keeps of one of the `DEFAULTS_FILES`, or None if it can keep the file itself."""
     from hostler._core.options.documents import as_toml, read_document
-    from hostler._core.options.redaction import options_without_secrets
 
     is_own = path.name == "hostler.toml"
     try:

@@ -16,12 +16,47 @@ from hostler._core.store.files import replace_file, size_of
 from hostler._core.store.folder import Folder
 from hostler._core.store.layout import NOTICE_PROBLEMS
 from hostler._core.store.submission import read_submission, with_own_log
-from hostler._core.store.time_spent import TimeSpent
 
 _ERROR_FIELDS = ("rank", "host", "type", "message")
 _WAITING = ("detached", "submitted", "waiting")
 _SUMMARY_FILE = ".summary.json"
 _MARK_BYTES = 256
+
+
+@dataclass
+class TimeSpent:
+    """Divides a run's seconds into starting, training, saving, and work that a later attempt had to do again."""
+
+    starting: float = 0.0
+    saving: float = 0.0
+    saved: float = 0.0  # Time in the code that a checkpoint covers, with the saving.
+    unsaved: float = 0.0
+    lost: float = 0.0
+    is_in_code: bool = False
+    has_checkpoints: bool = False
+
+    def take(self, event: Event, seconds: float) -> None:
+        """Add the seconds since the event before."""
+        if self.is_in_code:
+            self.unsaved += seconds
+        else:
+            self.starting += seconds
+        if event["event"] == "metrics":
+            return
+        if event["event"] == "params":
+            self.is_in_code = True
+        elif event["event"] == "saving":
+            self.saving += event["seconds"]
+        elif event["event"] == "checkpoint":
+            self.saved, self.unsaved, self.has_checkpoints = self.saved + self.unsaved, 0.0, True
+        elif event["event"] in ("failure", "attempt", "launched"):
+            self.lost, self.unsaved, self.is_in_code = self.lost + self.unsaved, 0.0, False
+
+    def parts(self) -> dict[str, float]:
+        """Return the seconds by name. Without checkpoints none count as lost, since the code may resume by itself."""
+        lost = self.lost if self.has_checkpoints else 0.0
+        training = max(self.saved + self.unsaved + self.lost - lost - self.saving, 0.0)
+        return {"starting": self.starting, "training": training, "saving": self.saving, "lost": lost}
 
 
 @dataclass

@@ -14,7 +14,8 @@ from hostler._core.options.fields import pick
 from hostler._core.protocol.events import Event
 from hostler._core.store.folder import Folder, find_in_any_root
 from hostler._core.store.state import read_state
-from hostler._core.sweep.journal import JournalEntry, SweepState, read_sweep
+from hostler._core.sweep.journal import SweepState, read_sweep
+from hostler._core.sweep.points import JournalEntry
 from hostler._core.sweep.settings import SearchOptions
 from hostler._core.sweep.spaces import Space, Spaces, spaces_from_json
 from hostler._core.sweep.spaces.keys import read_key

@@ -7,34 +7,33 @@ from __future__ import annotations
 
 import json
 import math
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from hostler._core.errors import UsageError
 from hostler._core.job.values import to_json
-from hostler._core.protocol.endings import error_line
-from hostler._core.protocol.events import ErrorRecord, Event, Status, TrialEndedEvent
+from hostler._core.protocol.events import ErrorRecord, Event, Status
 from hostler._core.store.events import read_events
 from hostler._core.store.folder import Folder
 from hostler._core.store.layout import EARLIER_TRIALS
 from hostler._core.store.state import RunState, read_state, read_status, waiting_reason
-from hostler._core.sweep.points import Result, Seeds, Standing, costs, group_trials, interval_of_difference, is_beaten
+from hostler._core.sweep.points import (
+    JournalEntry,
+    Result,
+    Seeds,
+    Standing,
+    TrialRecord,
+    costs,
+    group_trials,
+    interval_of_difference,
+    is_beaten,
+    trial_folder,
+)
 from hostler._core.sweep.spaces.data import decode
 
 Value = float | list[float] | None
 
-TrialRecord = dict[str, Any]
-"""One draw, as strict JSON. Old sweeps must resume: add to this format, never change it.
-
-`number`, `params` (see `data.encode`), and `drawn`: Optuna's internal number for each parameter.
-Where there are any: `texts`, the values as typed; `distributions`, those that a space function asked for;
-`dials`, the grid index; `user_attrs`, `trial_attrs` and `study_attrs`, which Optuna holds for a sampler;
-`enqueued`, the text that asked for the point; `outside`, true if the spaces do not hold it; `from`, the label and
-path of a trial of an earlier sweep. Under `--seeds`: `point`, its point's number; `seed`; and `finalist`.
-"""
 
 _ENDED = ("succeeded", "stopped", "pruned", "failed")
 
@@ -113,49 +112,12 @@ class Point:
         return {**vars(self), "params": to_json(self.params)}
 
 
-@dataclass
-class JournalEntry:
-    """What the journal says of one trial. `SweepState.take` updates it."""
-
-    record: TrialRecord
-    status: Status = "running"
-    has_ended: bool = False  # Its end is in the journal. Otherwise it runs again on a resume.
-    values: list[float] | None = None
-    error: ErrorRecord | None = None
-    reason: str | None = None
-    seconds: float | None = None
-    reports: dict[int, float] = field(default_factory=dict)
-    metrics: dict[str, Any] | None = None  # None where only the trial's own folder has them.
-    is_elsewhere: bool = False  # It ran in an earlier sweep's folder.
-
-    @property
-    def point(self) -> int:
-        return int(self.record["point" if "point" in self.record else "number"])
-
-    def end(self, event: TrialEndedEvent) -> None:
-        self.has_ended, self.status, self.values = True, event["status"], event["values"]
-        self.error, self.reason, self.seconds = event["error"], event["reason"], event["seconds"]
-        self.metrics = event.get("metrics")
-
-    def note(self) -> str:
-        """Return why the trial has no score, if it failed or was pruned."""
-        if self.status == "pruned" and self.reports:
-            step, value = max(self.reports.items())
-            return f"{value:.6g} at step {step}"
-        return error_line(self.error) if self.error else ""
-
-    def folder(self, sweep: Folder) -> Folder:
-        if not self.is_elsewhere:
-            return trial_folder(sweep, self.record["number"])
-        origin = self.record["from"]
-        return Folder(Path(os.path.normpath(sweep.path / origin["path"])), origin["label"])
-
-    def as_trial(self, sweep: Folder, values: list[float] | None = None) -> Trial:
-        """Return the trial as users see it. `values` take the place of its own."""
-        values = values or self.values
-        value = values[0] if values and len(values) == 1 else values
-        params, seed = params_of(self.record), self.record.get("seed")
-        return Trial(self.folder(sweep).name, self.status, params, value, dict(self.metrics or {}), seed)
+def as_trial(entry: JournalEntry, sweep: Folder, values: list[float] | None = None) -> Trial:
+    """Return the trial as users see it. `values` take the place of its own."""
+    values = values or entry.values
+    value = values[0] if values and len(values) == 1 else values
+    params, seed = params_of(entry.record), entry.record.get("seed")
+    return Trial(entry.folder(sweep).name, entry.status, params, value, dict(entry.metrics or {}), seed)
 
 
 @dataclass
@@ -227,7 +189,7 @@ class SweepState:
         return self.entries[number].folder(self.folder)
 
     def trial(self, number: int) -> Trial:
-        return self.entries[number].as_trial(self.folder)
+        return as_trial(self.entries[number], self.folder)
 
     def trials(self) -> list[Trial]:
         """Return all trials, each with its metrics."""
@@ -316,7 +278,7 @@ class SweepState:
 
     def _representative(self, result: Result) -> tuple[int, Trial]:
         number = next(iter(result.scores))
-        return number, self.entries[number].as_trial(self.folder, result.means)
+        return number, as_trial(self.entries[number], self.folder, result.means)
 
     def _with_metrics(self, number: int, trial: Trial) -> Trial:
         if self.entries[number].metrics is not None or not (folder := self.folder_of(number)).exists():
@@ -328,10 +290,6 @@ def history_of(result: Result) -> TrialHistory:
     """Return a point of the search as one Optuna trial. The pruner has followed its first seed."""
     values = None if result.has_failure else result.means
     return TrialHistory(result.first.record | {"number": result.point}, result.status, values, result.first.reports)
-
-
-def trial_folder(sweep: Folder, number: int) -> Folder:
-    return sweep.child(f"{number:04}")
 
 
 def has_any_trial_begun(sweep: Folder) -> bool:

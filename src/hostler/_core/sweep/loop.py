@@ -28,18 +28,11 @@ from hostler._core.store.state import RunState, read_state
 from hostler._core.supervisor.cleanup import Cleanup
 from hostler._core.supervisor.restarts import should_rerun_trial
 from hostler._core.supervisor.supervisor import Observer, Supervisor
-from hostler._core.sweep.journal import (
-    JournalEntry,
-    SweepState,
-    has_any_trial_begun,
-    history_of,
-    params_of,
-    trial_folder,
-)
-from hostler._core.sweep.objective import Objective
+from hostler._core.sweep.journal import SweepState, as_trial, has_any_trial_begun, history_of, params_of
+from hostler._core.sweep.objective import ENOUGH_TRIALS, FinishedTrial, MetricFinder, Objective
 from hostler._core.sweep.planner import Planner
+from hostler._core.sweep.points import JournalEntry, trial_folder
 from hostler._core.sweep.progress import Active, Display, Progress
-from hostler._core.sweep.pruning_metric import ENOUGH_TRIALS, FinishedTrial, MetricFinder
 from hostler._core.sweep.slot_pool import SlotPool
 from hostler._core.sweep.spaces import swept_names
 from hostler._core.sweep.spec import SweepSpec
@@ -283,7 +276,7 @@ class SweepLoop(Controller):
         points = min((each for each in (points, self._most_points) if each is not None), default=None)
         self._progress.total = None if points is None else self._planner.trials_in_all(points)
         if (best := self._planner.best) and len(self._spec.directions) == 1:
-            self._progress.best = best.entries[next(iter(best.scores))].as_trial(self.folder, best.means)
+            self._progress.best = as_trial(best.entries[next(iter(best.scores))], self.folder, best.means)
 
     def _on_sampler_error(self, error: Exception) -> None:
         self._is_asking = False
@@ -492,7 +485,7 @@ class SweepLoop(Controller):
         self._add_trials(self._planner.missing_trials())
         self._progress.add(entry.status, outcome.seconds)
         self._update_progress()
-        self._display.trial_ended(self._progress, entry.as_trial(self.folder), entry.note())
+        self._display.trial_ended(self._progress, as_trial(entry, self.folder), entry.note())
         # Refusals come at once, so five of them say nothing against a trial that is still training.
         if outcome.failure and not self._has_gone_well and not (_is_refusal(outcome) and self._has_any_begun()):
             self._early_failures.setdefault(entry.point, outcome.failure)

@@ -6,8 +6,8 @@ import bisect
 from collections.abc import Iterable
 
 from hostler._core.protocol.events import TrialEndedEvent
-from hostler._core.sweep.journal import JournalEntry, SweepState, TrialRecord
-from hostler._core.sweep.points import Result, Standing, costs, is_beaten
+from hostler._core.sweep.journal import SweepState
+from hostler._core.sweep.points import JournalEntry, Result, Standing, TrialRecord, costs, is_beaten
 
 
 class Planner:

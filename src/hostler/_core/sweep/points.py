@@ -1,22 +1,80 @@
-"""A sweep's points: the trials that share their parameters, and what they add up to. Nothing here does I/O.
+"""A sweep's trials as its journal has them, and its points: the trials that share parameters. Nothing here does I/O.
 
 Without `--seeds` a point is one trial. With `--finalists` it has a result in the search, and perhaps one in the final.
 """
 
 from __future__ import annotations
 
+import math
+import os
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import TYPE_CHECKING
+from functools import cache
+from pathlib import Path
+from typing import Any
 
-from hostler._core.sweep.intervals import interval_of_mean
-
-if TYPE_CHECKING:
-    from hostler._core.sweep.journal import JournalEntry
+from hostler._core.protocol.endings import error_line
+from hostler._core.protocol.events import ErrorRecord, Status, TrialEndedEvent
+from hostler._core.store.folder import Folder
 
 _SEED_LIMIT = 2**32
+
+_CONFIDENCE = 0.95
+
+
+TrialRecord = dict[str, Any]
+"""One draw, as strict JSON. Old sweeps must resume: add to this format, never change it.
+
+`number`, `params` (see `data.encode`), and `drawn`: Optuna's internal number for each parameter.
+Where there are any: `texts`, the values as typed; `distributions`, those that a space function asked for;
+`dials`, the grid index; `user_attrs`, `trial_attrs` and `study_attrs`, which Optuna holds for a sampler;
+`enqueued`, the text that asked for the point; `outside`, true if the spaces do not hold it; `from`, the label and
+path of a trial of an earlier sweep. Under `--seeds`: `point`, its point's number; `seed`; and `finalist`.
+"""
+
+
+@dataclass
+class JournalEntry:
+    """What the journal says of one trial. `SweepState.take` updates it."""
+
+    record: TrialRecord
+    status: Status = "running"
+    has_ended: bool = False  # Its end is in the journal. Otherwise it runs again on a resume.
+    values: list[float] | None = None
+    error: ErrorRecord | None = None
+    reason: str | None = None
+    seconds: float | None = None
+    reports: dict[int, float] = field(default_factory=dict)
+    metrics: dict[str, Any] | None = None  # None where only the trial's own folder has them.
+    is_elsewhere: bool = False  # It ran in an earlier sweep's folder.
+
+    @property
+    def point(self) -> int:
+        return int(self.record["point" if "point" in self.record else "number"])
+
+    def end(self, event: TrialEndedEvent) -> None:
+        self.has_ended, self.status, self.values = True, event["status"], event["values"]
+        self.error, self.reason, self.seconds = event["error"], event["reason"], event["seconds"]
+        self.metrics = event.get("metrics")
+
+    def note(self) -> str:
+        """Return why the trial has no score, if it failed or was pruned."""
+        if self.status == "pruned" and self.reports:
+            step, value = max(self.reports.items())
+            return f"{value:.6g} at step {step}"
+        return error_line(self.error) if self.error else ""
+
+    def folder(self, sweep: Folder) -> Folder:
+        if not self.is_elsewhere:
+            return trial_folder(sweep, self.record["number"])
+        origin = self.record["from"]
+        return Folder(Path(os.path.normpath(sweep.path / origin["path"])), origin["label"])
+
+
+def trial_folder(sweep: Folder, number: int) -> Folder:
+    return sweep.child(f"{number:04}")
 
 
 @dataclass(frozen=True)
@@ -143,3 +201,32 @@ def costs(values: Sequence[float], directions: Sequence[str]) -> list[float]:
 def is_beaten(own: Sequence[float], others: Iterable[Sequence[float]]) -> bool:
     """Tell whether any of the other costs is as low in every objective, and lower in one."""
     return any(other != own and all(map(float.__le__, other, own)) for other in others)
+
+
+def interval_of_mean(values: Sequence[float]) -> tuple[float, float] | None:
+    """Return the interval's ends, or None for a single value."""
+    if len(values) < 2:
+        return None
+    mean = statistics.mean(values)
+    half = _t_bound(len(values) - 1) * statistics.stdev(values) / math.sqrt(len(values))
+    return (mean - half, mean + half) if math.isfinite(abs(mean) + half) else None
+
+
+@cache
+def _t_bound(degrees: int) -> float:
+    """Return the t within which that share of the distribution lies. SciPy has this, but is not a dependency."""
+    low, high = 0.0, math.pi / 2
+    for _ in range(60):
+        middle = (low + high) / 2
+        low, high = (middle, high) if _share_within(middle, degrees) < _CONFIDENCE else (low, middle)
+    return math.sqrt(degrees) * math.tan(low)
+
+
+def _share_within(angle: float, degrees: int) -> float:
+    """Return P(|T| < sqrt(degrees) * tan(angle)), by Abramowitz and Stegun's series 26.7.3 and 26.7.4."""
+    is_odd = degrees % 2
+    term, total = math.cos(angle) if is_odd else 1.0, 0.0
+    for power in range(is_odd, degrees - 1, 2):
+        total += term
+        term *= math.cos(angle) ** 2 * (power + 1) / (power + 2)
+    return (angle + math.sin(angle) * total) * 2 / math.pi if is_odd else math.sin(angle) * total

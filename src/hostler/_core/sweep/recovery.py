@@ -12,7 +12,8 @@ from hostler._core.store.events import append_event, ended_event
 from hostler._core.store.files import shown_path
 from hostler._core.store.folder import Folder
 from hostler._core.store.state import read_status
-from hostler._core.sweep.journal import SweepState, TrialRecord, trial_folder
+from hostler._core.sweep.journal import SweepState
+from hostler._core.sweep.points import TrialRecord, trial_folder
 
 
 def recover(state: SweepState, say: Callable[[str], None]) -> None:

@@ -18,8 +18,8 @@ from hostler._core.sweep.points import Seeds
 from hostler._core.sweep.settings import SearchOptions, SweepLimits
 from hostler._core.sweep.spaces import EarlyTerminate, SpaceFunction, Spaces, spaces_from_json, spaces_to_json
 from hostler._core.sweep.spaces.command_line import parse_point
+from hostler._core.sweep.spaces.data import brief
 from hostler._core.sweep.spaces.kinds import are_lists
-from hostler._core.sweep.spaces.limits import brief
 from hostler._core.sweep.spaces.relations import check_point, check_relations, top_names
 
 OBJECTS_FILE = "search.pickle"

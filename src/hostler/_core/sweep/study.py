@@ -16,7 +16,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from hostler._core.errors import UsageError
-from hostler._core.sweep.journal import SweepState, TrialHistory, TrialRecord, params_of, score
+from hostler._core.sweep.journal import SweepState, TrialHistory, params_of, score
+from hostler._core.sweep.points import TrialRecord
 from hostler._core.sweep.spaces import EarlyTerminate, SpaceFunction, Spaces
 from hostler._core.sweep.spaces.command_line import parse_point
 from hostler._core.sweep.spaces.kinds import Shaped, leaves

@@ -22,7 +22,8 @@ from hostler._core.store.files import replace_file
 from hostler._core.store.folder import Folder
 from hostler._core.store.layout import LIBRARY_CHECKPOINTS
 from hostler._core.store.lock import Lock
-from hostler._core.sweep.journal import TrialRecord, params_of
+from hostler._core.sweep.journal import params_of
+from hostler._core.sweep.points import TrialRecord
 from hostler._core.sweep.spaces import expand_command, script_arguments
 from hostler._core.sweep.spec import SweepSpec
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from hostler._core.store.events import EventReader
 from hostler._core.store.folder import Folder
-from hostler._core.sweep.journal import trial_folder
+from hostler._core.sweep.points import trial_folder
 from hostler._core.tracking.mlflow_copies import MlflowRun, MlflowServer
 from hostler._core.tracking.tracker import LONGEST_CATCH_UP
 

@@ -15,7 +15,8 @@ from hostler._core.errors import UsageError
 from hostler._core.job.text import printable
 from hostler._core.store.folder import Folder
 from hostler._core.store.state import read_state
-from hostler._core.sweep.journal import SweepState, trial_folder
+from hostler._core.sweep.journal import SweepState
+from hostler._core.sweep.points import trial_folder
 
 _CHUNK = 1024 * 1024
 _POLL_SECONDS = 0.1

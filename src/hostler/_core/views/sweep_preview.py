@@ -11,19 +11,21 @@ from typing import Any
 from hostler._core.job import placeholders
 from hostler._core.job.job import Job
 from hostler._core.job.text import table
-from hostler._core.job.values import as_flags
+from hostler._core.job.values import as_flags, as_text
 from hostler._core.options.redaction import redacted
 from hostler._core.protocol.events import Event
 from hostler._core.store.folder import Folder
-from hostler._core.sweep.journal import SweepState, TrialRecord
+from hostler._core.sweep.journal import SweepState
 from hostler._core.sweep.planner import Planner
+from hostler._core.sweep.points import TrialRecord
 from hostler._core.sweep.settings import SweepLimits
 from hostler._core.sweep.spaces import EarlyTerminate
-from hostler._core.sweep.spaces.describing import describe
-from hostler._core.sweep.spaces.kinds import leaves
+from hostler._core.sweep.spaces.kinds import Choice, Fixed, Interval, Shaped, Steps, Swept, leaves
 from hostler._core.sweep.spec import SweepSpec
 from hostler._core.sweep.study import open_search
 from hostler._core.sweep.trials import trial_arguments, trial_job
+
+_MOST_OPTIONS = 12
 
 
 def preview(
@@ -80,3 +82,24 @@ def _command(common: Job, spec: SweepSpec, folder: Folder, record: TrialRecord) 
     values = {placeholders.RUN_DIR: str(folder.path), placeholders.NAME: folder.name}
     values[placeholders.SEED] = str(job.settings.seed or 0)
     return [str(job.target), *placeholders.filled(redacted(argv, stand_ins), values)]
+
+
+def describe(space: Fixed | Swept) -> str:
+    match space:
+        case Fixed():
+            return f"always {_spelled(space)}"
+        case Choice(options, weights):
+            more = f" and {len(options) - _MOST_OPTIONS:,} more" if len(options) > _MOST_OPTIONS else ""
+            listed = ", ".join(map(_spelled, options[:_MOST_OPTIONS]))
+            return f"one of {listed}{more}" + (", with their probabilities" if weights else "")
+        case Steps(start, step, count):
+            return f"from {start} to {space.at(count - 1)}, in steps of {step}"
+        case Interval(low, high, step, log):
+            how = ", on a log scale" if log else f", in steps of {step}" if step else ""
+            return f"{'an integer' if space.is_integer else 'a float'} from {low} to {high}{how}"
+        case Shaped(shape, a, b, q):
+            return f"{shape}({a}, {b})" + (f", rounded to a multiple of {q}" if q else "")
+
+
+def _spelled(option: Fixed) -> str:
+    return as_text(option.value) if option.text is None else option.text

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -26,8 +27,6 @@ class Arguments:
         named = {each.path: strategy for each in self.signature.supplied} | self.values
         leading = [each for each in (*self.signature.supplied, *self.signature.parameters) if each.by_position]
         if leading:
-            import inspect
-
             order = list(inspect.signature(function).parameters)
             leading.sort(key=lambda each: order.index(each.path))
         return function(*[named.pop(each.path, each.default) for each in leading], **named)

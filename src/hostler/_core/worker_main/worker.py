@@ -18,7 +18,7 @@ from urllib.parse import urlsplit
 from hostler._core import boot, integrations
 from hostler._core.frameworks import adapters
 from hostler._core.frameworks.adapters import Setup
-from hostler._core.integrations.subprocesses import variables_for_subprocesses
+from hostler._core.integrations import variables_for_subprocesses
 from hostler._core.job import placeholders
 from hostler._core.job.job import Job
 from hostler._core.job.values import is_too_large_for_json, scores_in, script_argv, script_params, to_json

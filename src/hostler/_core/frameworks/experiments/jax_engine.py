@@ -10,13 +10,15 @@ from pathlib import Path
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
+from jax import export
 
 from hostler._core.errors import UsageError
-from hostler._core.experiment.engine import EXAMPLES, MetricSums, Variable
+from hostler._core.experiment.engine import EXAMPLES, MetricSums, StepOptions, Variable
 from hostler._core.experiment.nests import count_rows
 from hostler._core.frameworks.experiments.base_engine import checked_metrics, checkpoint_mismatch
-from hostler._core.frameworks.experiments.jax_options import InBfloat16, with_options
 from hostler._core.frameworks.experiments.jax_runtime import OnJax
 
 _VARIABLES, _OPTIMIZER = "variables.npz", "optimizer.npz"
@@ -147,8 +149,6 @@ class JaxEngine(OnJax):
         return jax.device_get(self._experiment.forward(self.model, inputs, False, self._key(0)))
 
     def export(self, batch: Any, folder: Path) -> Path:
-        from jax import export
-
         variables, (rows,) = jax.device_get(self.model), export.symbolic_shape("examples")
 
         def forward(inputs: Any) -> Any:
@@ -253,3 +253,44 @@ def _read(file: Path, like: Any) -> Any:
         for name, array in wanted.items()
     ]
     return jax.tree.unflatten(jax.tree.structure(like), leaves)
+
+
+def with_options(optimizer: Any, options: StepOptions) -> Any:
+    """Return an optimizer that accumulates and clips as the options say."""
+    if options.clip_grad_norm:
+        optimizer = _clipping(optimizer, options.clip_grad_norm)
+    if options.accumulate_steps > 1:
+        accumulating = optax.MultiSteps(optimizer, options.accumulate_steps)
+        optimizer = optax.GradientTransformationExtraArgs(accumulating.init, accumulating.update)
+    return optimizer
+
+
+def _clipping(optimizer: Any, norm: float) -> Any:
+    """Unlike `optax.chain`, this keeps the state's layout, so that a resumed training can begin or cease to clip."""
+    clip, inner = optax.clip_by_global_norm(norm), optax.with_extra_args_support(optimizer)
+
+    def update(gradients: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+        return inner.update(clip.update(gradients, optax.EmptyState())[0], state, params, **extra)
+
+    return optax.GradientTransformationExtraArgs(inner.init, update)
+
+
+class InBfloat16:
+    """An Experiment's `forward`, which gets its weights and inputs in bfloat16. Its results become float32."""
+
+    def __init__(self, forward: Callable[..., Any]) -> None:
+        self._forward = forward
+        self.was_called = False
+
+    def __call__(self, variables: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        self.was_called = True
+        # Statistics keep their precision: their small updates would be rounded away.
+        weights = {name: _cast(variables[name], jnp.bfloat16) for name in ("params", "constants") if name in variables}
+        return _cast(self._forward({**variables, **weights}, _cast(inputs, jnp.bfloat16), *args, **kwargs), jnp.float32)
+
+
+def _cast(tree: Any, dtype: Any) -> Any:
+    def cast(leaf: Any) -> Any:
+        return leaf.astype(dtype) if hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
+
+    return jax.tree.map(cast, tree)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
+import re
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +17,13 @@ import tensorflow as tf
 from hostler._core.errors import UsageError
 from hostler._core.experiment.engine import StepOptions
 from hostler._core.experiment.nests import map_leaves, to_numpy
-from hostler._core.frameworks.experiments import tensorflow_trace
 from hostler._core.frameworks.experiments.base_engine import checked_strategy
 from hostler._core.frameworks.experiments.keras_engine import KerasEngine
+from hostler._core.frameworks.patches import tensorflow as patches
 from hostler._core.worker.api import context
+
+# An operation's event is named `scope/name:Type`. C++ functions have two colons.
+_OPERATION = re.compile(r"[^: ]+:(?P<type>[A-Z_]\w*)")
 
 
 class KerasOnTensorFlow(KerasEngine):
@@ -110,10 +115,10 @@ class KerasOnTensorFlow(KerasEngine):
         return [json.loads(text) for text in lines[:: self._local_replicas]]
 
     def tracing(self, path: Path) -> AbstractContextManager[None]:
-        return tensorflow_trace.tracing(path)
+        return tracing(path)
 
     def operation(self, event: Mapping[str, Any]) -> str | None:
-        return tensorflow_trace.operation(event)
+        return operation(event)
 
 
 def _average_before_applying(optimizer: Any) -> None:
@@ -129,3 +134,30 @@ def _average_before_applying(optimizer: Any) -> None:
         return apply([None if gradient is None else next(means) for gradient in grads], trainable_variables)
 
     optimizer.apply = apply_mean
+
+
+@contextmanager
+def tracing(path: Path) -> Iterator[None]:
+    with tempfile.TemporaryDirectory() as scratch:
+        with tf.profiler.experimental.Profile(scratch):
+            yield
+        planes = patches.profile_planes(next(Path(scratch).rglob("*.xplane.pb")).read_bytes())
+    path.write_text(json.dumps({"traceEvents": list(_events(planes))}))
+
+
+def operation(event: Mapping[str, Any]) -> str | None:
+    match = _OPERATION.fullmatch(event["name"])
+    return match["type"] if match else None
+
+
+def _events(planes: list[Any]) -> Iterator[dict[str, Any]]:
+    origin = min((line.timestamp_ns for plane in planes for line in plane.lines), default=0)
+    for process, plane in enumerate(planes, 1):
+        yield {"ph": "M", "name": "process_name", "pid": process, "args": {"name": plane.name}}
+        for thread, line in enumerate(plane.lines, 1):
+            place = {"pid": process, "tid": thread}
+            yield {"ph": "M", "name": "thread_name", **place, "args": {"name": line.name}}
+            for event in line.events:
+                start = (line.timestamp_ns - origin) / 1e3 + event.offset_ps / 1e6
+                name = plane.event_metadata[event.metadata_id].name
+                yield {"ph": "X", "name": name, **place, "ts": start, "dur": event.duration_ps / 1e6}

@@ -8,29 +8,26 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hostler._core.errors import UsageError
 from hostler._core.frameworks.patches.base import FrameworkPatch, Target
 from hostler._core.job.strategies import STRATEGIES
 
-if TYPE_CHECKING:
-    from hostler._core.frameworks.adapters import Setup
-
 _TESTED = ("3.16.0",)
 
 
-def patch_fit(setup: Setup) -> None:
+def patch_fit(world_size: int, strategy: str) -> None:
     """Apply the patches of `fit`, which concern Keras 3 only. Call this once Keras is imported."""
     keras = sys.modules["keras"]
     if int(getattr(keras, "__version__", "0").partition(".")[0]) < 3:
         return
-    if setup.rank_info.world_size > 1:
+    if world_size > 1:
         share_backup_folder()
     if keras.backend.backend() != "tensorflow":
         return
     build_from_first_replica()
-    if STRATEGIES[setup.settings.strategy].has_servers:
+    if STRATEGIES[strategy].has_servers:
         refuse_fit_on_parameter_servers()
 
 

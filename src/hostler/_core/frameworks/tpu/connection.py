@@ -1,4 +1,4 @@
-"""Connecting a process to its TPU, with errors that name the cause. `-s tpu` and `hostler tpu shell` call it."""
+"""Connecting a process to its TPU, with errors that name the cause. It serves `-s tpu` and `hostler tpu shell`."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ import socket
 from typing import Any
 from urllib.error import URLError
 
+import numpy as np
 import tensorflow as tf
 
 from hostler._core.errors import FatalRunError, UsageError
-from hostler._core.frameworks.tpu.resolver import TPUClusterResolver
+from hostler._core.frameworks.tpu.resolver import TPUClusterResolver, patch_tensorflow_interactive
 
 _TENSORFLOWS_VARIABLES = ("KUBE_GOOGLE_CLOUD_TPU_ENDPOINTS", "TPU_CONFIG")
 _PROXY_VARIABLES = ("grpc_proxy", "https_proxy", "http_proxy")
@@ -78,3 +79,21 @@ def build_strategy() -> Any:
             f"there is no TPU {place}: check --tpu, and that TensorFlow there is built for TPUs ({error.message})"
         ) from error
     return tf.distribute.TPUStrategy(resolver)
+
+
+def open_shell() -> tuple[dict[str, Any], str]:
+    """Connect, and return the prompt's variables and a description.
+
+    The TPU is not initialised, because that would wipe its memory.
+    """
+    patch_tensorflow_interactive()
+    resolver = connect()
+    devices = tf.config.list_logical_devices()
+    lines = [
+        f"cluster: {resolver.cluster_spec().as_dict()}",
+        f"master: {resolver.master() or 'local'}",
+        "devices:",
+        *(f"  {device.name}" for device in devices),
+        f"TPU cores: {sum(device.device_type == 'TPU' for device in devices)}",
+    ]
+    return {"tf": tf, "np": np, "resolver": resolver}, "\n".join(lines)

@@ -8,19 +8,26 @@ from __future__ import annotations
 
 import os
 import re
+import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import tensorflow as tf
 
 from hostler._core.frameworks.patches.tensorflow import patch_tpu_resolver
-from hostler._core.frameworks.tpu.retries import retrying
 from hostler._core.job.tpu import Route, read_route
+from hostler._core.options.durations import format_duration
 
 Host = str | Literal[False] | None
 
 _Stock: Any = tf.distribute.cluster_resolver.TPUClusterResolver
+
+T = TypeVar("T")
+
+_FIRST_PAUSE = 0.5
+_LONGEST_PAUSE = 30.0
 
 
 class TPUClusterResolver(_Stock):  # type: ignore[misc]
@@ -127,3 +134,45 @@ def _retry_stock_client(fetch: Callable[[], Any]) -> Any:
     if not _patches:
         return fetch()
     return retrying(fetch, _patches[-1]._route.timeout)
+
+
+class StillRefused(ValueError):
+    """The API refused every connection until the deadline. A `ValueError`, like the errors of TensorFlow's client."""
+
+
+def retrying(call: Callable[[], T], timeout: float) -> T:
+    """Call until no connection is refused, with exponential backoff, for at most `timeout` seconds."""
+    deadline, pause = time.monotonic() + timeout, _FIRST_PAUSE
+    callers_error = sys.exc_info()[1]
+    while True:
+        try:
+            return call()
+        except StillRefused:
+            raise
+        except Exception as error:
+            if not _was_refused(error, callers_error):
+                raise
+            if (left := deadline - time.monotonic()) <= 0:
+                raise StillRefused(
+                    f"the TPU API refused every connection for {format_duration(timeout)}: "
+                    "check its address and any tunnel to it, or raise --tpu-timeout"
+                ) from error
+        wait = min(pause, left)
+        print(
+            f"hostler: the TPU API refused the connection; retrying in {wait:.1f} s, for {left:.0f} s more",
+            file=sys.stderr,
+            flush=True,
+        )
+        time.sleep(wait)
+        pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+def _was_refused(error: BaseException | None, callers_error: BaseException | None) -> bool:
+    """Return whether a refused connection caused the error. The client wraps every failure in a `ValueError`."""
+    seen = [callers_error]
+    while error is not None and not any(error is other for other in seen):
+        if isinstance(error, ConnectionRefusedError):
+            return True
+        seen.append(error)
+        error = error.__cause__ or error.__context__
+    return False

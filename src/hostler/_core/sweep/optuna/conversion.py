@@ -8,8 +8,9 @@ from typing import Any
 from optuna.distributions import BaseDistribution, json_to_distribution
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
-from hostler._core.sweep.journal import TrialHistory, TrialRecord, score
+from hostler._core.sweep.journal import TrialHistory, score
 from hostler._core.sweep.optuna.distributions import option_index, pick, searched, shown
+from hostler._core.sweep.points import TrialRecord
 from hostler._core.sweep.spaces import SpaceFunction, Spaces
 from hostler._core.sweep.spaces.data import decode
 from hostler._core.sweep.spaces.kinds import Choice, Fixed, leaves

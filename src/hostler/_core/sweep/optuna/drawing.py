@@ -13,13 +13,13 @@ from optuna.distributions import BaseDistribution
 from optuna.samplers import BaseSampler, PartialFixedSampler
 
 from hostler._core.errors import UsageError
-from hostler._core.sweep.journal import TrialRecord
 from hostler._core.sweep.optuna.distributions import pick, suggest
 from hostler._core.sweep.optuna.failure_risk import SAFE_RISK, FailureRisk
 from hostler._core.sweep.optuna.given_points import Pin, pins_of
 from hostler._core.sweep.optuna.grid import GridSampler
 from hostler._core.sweep.optuna.in_memory_study import InMemoryStudy
 from hostler._core.sweep.optuna.space_functions import Renumbered, call_space_function, drawn_by, is_within
+from hostler._core.sweep.points import TrialRecord
 from hostler._core.sweep.spaces import SpaceFunction, Spaces
 from hostler._core.sweep.spaces.data import encode
 from hostler._core.sweep.spaces.kinds import Fixed, Swept

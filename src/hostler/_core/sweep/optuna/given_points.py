@@ -14,9 +14,10 @@ from optuna.distributions import json_to_distribution
 from optuna.trial import FixedTrial
 
 from hostler._core.errors import UsageError
-from hostler._core.sweep.journal import TrialRecord, params_of
+from hostler._core.sweep.journal import params_of
 from hostler._core.sweep.optuna.distributions import locate
 from hostler._core.sweep.optuna.space_functions import call_space_function, drawn_by, is_within
+from hostler._core.sweep.points import TrialRecord
 from hostler._core.sweep.spaces import SpaceFunction, Spaces
 from hostler._core.sweep.spaces.data import encode
 from hostler._core.sweep.spaces.keys import is_same

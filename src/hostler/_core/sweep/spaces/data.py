@@ -1,4 +1,4 @@
-"""The plain data that a parameter may hold, and its exact form in strict JSON."""
+"""The plain data that a parameter may hold, the limits of its size, and its exact form in strict JSON."""
 
 from __future__ import annotations
 
@@ -9,7 +9,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from hostler._core.errors import UsageError
-from hostler._core.sweep.spaces.limits import MAX_VALUES, check_depth
+
+MAX_TEXT = 64 * 1024
+MAX_DEPTH = 16
+MAX_CHOICES = 10_000
+MAX_VALUES = 100_000
+MAX_PARAMETERS = 1_000
+# Optuna holds every number as a float, which is exact only up to here.
+MAX_INTEGER = 2**53
 
 
 def plain(value: Any) -> Any:
@@ -68,3 +75,14 @@ def decode(stored: Any) -> Any:
         case list():
             return [decode(item) for item in stored]
     return stored
+
+
+def check_depth(depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise UsageError(f"nested deeper than the limit of {MAX_DEPTH} levels; flatten it")
+
+
+def brief(value: object) -> str:
+    """Return a value as text that is short enough for a message."""
+    text = str(value)
+    return text if len(text) <= 60 else text[:57] + "..."

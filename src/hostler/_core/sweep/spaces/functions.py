@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any
 
 from hostler._core.errors import UsageError
+from hostler._core.sweep.spaces.data import MAX_CHOICES, brief
 from hostler._core.sweep.spaces.kinds import Choice, Fixed, Interval, Steps
-from hostler._core.sweep.spaces.limits import MAX_CHOICES, brief
 
 Element = Fixed | Choice | Steps | Interval
 

@@ -6,9 +6,9 @@ import re
 from typing import Any
 
 from hostler._core.errors import UsageError, did_you_mean
+from hostler._core.sweep.spaces.data import brief, check_depth
 from hostler._core.sweep.spaces.functions import FUNCTIONS, Element, call
 from hostler._core.sweep.spaces.kinds import Choice, Fixed
-from hostler._core.sweep.spaces.limits import brief, check_depth
 
 _DIGITS = r"[0-9](?:_?[0-9])*"
 _UNSIGNED = r"(?:0|[1-9](?:_?[0-9])*)"

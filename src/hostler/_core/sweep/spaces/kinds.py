@@ -9,7 +9,7 @@ from fractions import Fraction
 from typing import Any, Literal
 
 from hostler._core.errors import UsageError
-from hostler._core.sweep.spaces.limits import MAX_CHOICES, MAX_INTEGER, MAX_PARAMETERS, brief
+from hostler._core.sweep.spaces.data import MAX_CHOICES, MAX_INTEGER, MAX_PARAMETERS, brief
 
 # Beyond this, exp() leaves the range of a float.
 MAX_EXPONENT = 700

@@ -8,10 +8,9 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from hostler._core.errors import UsageError, did_you_mean, naming
-from hostler._core.sweep.spaces.data import plain
+from hostler._core.sweep.spaces.data import MAX_CHOICES, brief, check_depth, plain
 from hostler._core.sweep.spaces.keys import Key, is_same, read_key
 from hostler._core.sweep.spaces.kinds import Choice, Fixed, Group, Interval, Space, Spaces, Steps, Swept
-from hostler._core.sweep.spaces.limits import MAX_CHOICES, brief, check_depth
 
 # Gets a space's dotted key, the dotted names of its parameters and the space itself, and returns one of its values.
 Chooser = Callable[[str, tuple[str, ...], Fixed | Swept], Fixed]

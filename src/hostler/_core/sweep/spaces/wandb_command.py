@@ -10,7 +10,7 @@ from typing import Any
 
 from hostler._core.errors import UsageError, did_you_mean
 from hostler._core.options.redaction import VARIABLE_MACRO
-from hostler._core.sweep.spaces.limits import brief
+from hostler._core.sweep.spaces.data import brief
 
 DEFAULT_COMMAND = ("${env}", "${interpreter}", "${program}", "${args}")
 

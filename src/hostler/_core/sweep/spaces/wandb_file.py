@@ -9,8 +9,8 @@ from typing import Any
 
 from hostler._core.errors import UsageError, did_you_mean, naming
 from hostler._core.options.documents import read_document, read_text
+from hostler._core.sweep.spaces.data import brief
 from hostler._core.sweep.spaces.kinds import Spaces, check_spaces
-from hostler._core.sweep.spaces.limits import brief
 from hostler._core.sweep.spaces.wandb_command import DEFAULT_COMMAND, check_command
 from hostler._core.sweep.spaces.wandb_parameters import check_keys, number, read_parameters, whole_number
 

@@ -7,10 +7,9 @@ from collections.abc import Collection, Mapping
 from typing import Any, Literal
 
 from hostler._core.errors import UsageError, did_you_mean, naming
-from hostler._core.sweep.spaces.data import plain
+from hostler._core.sweep.spaces.data import brief, plain
 from hostler._core.sweep.spaces.grammar import scalar
 from hostler._core.sweep.spaces.kinds import MAX_EXPONENT, Choice, Fixed, Group, Interval, Shaped, Space
-from hostler._core.sweep.spaces.limits import brief
 
 _BOUNDS = ("min", "max")
 _ROUNDABLE = {

@@ -10,7 +10,7 @@ from rich.text import Text
 from hostler._core.job.text import brief, pairs, printable
 from hostler._core.options.durations import format_duration
 from hostler._core.store.folder import Folder
-from hostler._core.sweep.journal import trial_folder
+from hostler._core.sweep.points import trial_folder
 from hostler._core.views.curves import Curve
 from hostler._core.views.history import History
 from hostler._core.views.live import parts

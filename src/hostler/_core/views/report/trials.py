@@ -12,7 +12,7 @@ from hostler._core.protocol.events import ErrorRecord
 from hostler._core.store.files import size_of
 from hostler._core.store.folder import Folder
 from hostler._core.store.tags import read_tags
-from hostler._core.sweep.journal import JournalEntry
+from hostler._core.sweep.points import JournalEntry
 from hostler._core.views.curves import Curve
 from hostler._core.views.history import History
 from hostler._core.views.logs import last_lines
