@@ -19,10 +19,18 @@ __all__ = ["TPUClusterResolver", "patch_tensorflow", "patch_tensorflow_interacti
 
 
 def reroute(address: str, host: str | Literal[False] | EllipsisType | None = ...) -> str:
-    """Return the gateway's address for a TPU's, or the same address if no rule maps it.
+    """Find the port of a gateway that leads to a TPU's address. It needs no TensorFlow, and contacts nothing.
 
-    Left out, `host` is `TPU_HOST` or the project's `tpu-host`. With None, False or "", nothing is rerouted.
-    An address that a rule refuses is a `ValueError`.
+    Args:
+        address: The TPU's address, with or without "grpc://". One that a rule refuses is a `ValueError`.
+        host: The gateway; by default `TPU_HOST` or the project's `tpu-host`. None, False and "" turn rerouting off.
+
+    Returns:
+        The address on the gateway, or the same address if no rule maps it.
+
+    Example:
+        >>> hostler.tpu.reroute("10.48.7.2:8470", "gw")
+        'gw:48007'
     """
     if not host:
         return address

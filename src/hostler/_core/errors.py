@@ -7,11 +7,28 @@ from contextlib import contextmanager
 
 
 class UsageError(ValueError):
-    """Bad usage or input. A command prints the message alone, and exits with status 2."""
+    """An option, an argument or a file is wrong. A command prints the message alone, and exits with status 2.
+
+    Example:
+        >>> try:
+        ...     hostler.run("train.py", wrokers=2)
+        ... except hostler.UsageError as error:
+        ...     print(error)
+        hostler.run: there is no option "wrokers"; did you mean workers?
+    """
 
 
 class UnavailableError(UsageError):
-    """A host, a scheduler or a service cannot be reached, or refuses for now. The same call may work later."""
+    """A host, a scheduler or a service cannot be reached, or refuses for now. The same call may work later.
+
+    Example:
+        >>> def run_when_reachable(target, **options):
+        ...     while True:
+        ...         try:
+        ...             return hostler.run(target, **options)
+        ...         except hostler.UnavailableError:
+        ...             time.sleep(60)
+    """
 
 
 class FatalRunError(RuntimeError):
@@ -19,7 +36,17 @@ class FatalRunError(RuntimeError):
 
 
 class RunFailed(RuntimeError):
-    """A run failed. The message holds the first failure: rank, host, traceback or signal, and log."""
+    """A run failed. The message holds the first failure: rank, host, traceback or signal, and log.
+
+    `hostler.run` raises it if a worker died. If a worker raised an exception, it is that exception's `__cause__`.
+
+    Example:
+        >>> try:
+        ...     hostler.run(lambda: 1 / 0)
+        ... except ZeroDivisionError as error:
+        ...     isinstance(error.__cause__, hostler.RunFailed)
+        True
+    """
 
 
 @contextmanager

@@ -69,26 +69,31 @@ class Handle:
 
     @property
     def name(self) -> str:
+        """The folder's name within the root, such as "first" or "tune/0003"."""
         return self._folder.name
 
     @property
     def path(self) -> Path:
+        """The folder that holds its record, logs and checkpoints."""
         return self._folder.path
 
     @property
     def status(self) -> str:
+        """One of "pending", "running", "succeeded", "stopped", "failed" and "lost"."""
         return read_status(self._current())
 
     @property
     def tags(self) -> list[str]:
+        """The tags that `--tag` or `hostler tag` have given it."""
         return read_tags(self.path)
 
     def wait(self: H) -> H:
+        """Wait until it has ended, and return it. A failure is not raised: read `status`."""
         wait_for_end(self._folder)
         return self
 
     def stop(self: H) -> H:
-        """Ask a detached one to stop, and wait until it has."""
+        """Ask it to stop gracefully, wait until it has, and return it."""
         if self._folder.is_alive():
             self._folder.request_stop()
         return self.wait()
@@ -106,12 +111,24 @@ def with_paths(keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class Run(Handle):
-    """A run. Each attribute is read afresh from its folder."""
+    """A run, as `hostler.run` returns it or as it is opened by name. Each attribute is read afresh from its folder.
+
+    Args:
+        folder: The run's name or path. "@last" is the newest run, and "SWEEP/best" a sweep's best trial.
+        root: The folder that holds the runs, if not the one that the commands use.
+
+    Example:
+        >>> _ = hostler.run(lambda: hostler.log(loss=0.5, step=1), name="first")
+        >>> run = hostler.Run("first")
+        >>> run.status, run.metrics
+        ('succeeded', {'loss': 0.5})
+    """
 
     _unrecorded: Outcome | None = None  # How it ended, if the folder lacks that because its disk was full.
 
     @property
     def status(self) -> str:
+        """One of "pending", "running", "succeeded", "stopped", "failed" and "lost"; for a trial also "pruned"."""
         return self._unrecorded.status if self._unrecorded else super().status
 
     def _checked(self, folder: Folder) -> Folder:
@@ -137,6 +154,7 @@ class Run(Handle):
 
     @property
     def params(self) -> dict[str, Any]:
+        """The arguments that the run was given, by name."""
         return self._state().params
 
     @property
@@ -146,11 +164,12 @@ class Run(Handle):
 
     @property
     def restarts(self) -> int:
+        """How often it has been restarted or resumed."""
         return max(self._state().attempts - 1, 0)
 
     @property
     def error(self) -> dict[str, Any] | None:
-        """The first failure's rank, host, type and message."""
+        """The first failure's `rank`, `host`, `type` and `message`, or None."""
         error: dict[str, Any] | None = self._state().summary()["error"]
         return error
 
@@ -191,12 +210,26 @@ def _run_options() -> list[Option]:
 def run(
     target: AnyTarget, args: Mapping[str, Any] | Sequence[str] | None = None, /, **options: Unpack[RunKeywords]
 ) -> Run:
-    """Run a function, or a TARGET given as text, with the options of `hostler run` as keywords.
+    """Run a function, a script or a command, as `hostler run` does, and wait for it unless `detach=True`.
 
-    With `action`, the target is an Experiment, and this is `hostler do`. A keyword that is None counts as not given.
+    Args:
+        target: A function, also a closure or a notebook's; or a TARGET as text, such as "train.py:fit". With `action`
+            it is an Experiment, and this call is `hostler do`.
+        args: The target's arguments: values by name, or the strings of a command line.
+        **options: The options that `hostler run --help all` describes, with `_` for `-`. None counts as not given.
 
-    A worker's exception is raised here, caused by a `RunFailed` that holds its remote traceback. A wrong option or
-    argument raises `UsageError`, and an outage its subclass `UnavailableError`.
+    Returns:
+        The `Run`, with its `result` and `metrics`.
+
+    Raises:
+        UsageError: An option or an argument is wrong. An outage raises its subclass `UnavailableError`.
+        RunFailed: A worker died. A worker's exception is raised as it is, with a `RunFailed` as its cause.
+
+    Example:
+        >>> def fit(lr):
+        ...     return lr * (hostler.context().rank + 1)
+        >>> hostler.run(fit, {"lr": 0.1}, workers=2).results
+        [0.1, 0.2]
     """
     given, values = read_keywords(with_paths(options), _run_options(), "hostler.run")
     check_run_defaults(given, values, asks_for_action(given))
@@ -240,9 +273,23 @@ def raise_failure(folder: Folder, failure: Failure) -> None:
 def list_runs(
     *names: str, where: str | None = None, sort: str | None = None, root: FilePath | None = None
 ) -> list[Run]:
-    """Return the runs that `hostler ls NAME... --where WHERE --sort SORT` lists, oldest first unless sorted.
+    """Find runs, as `hostler ls NAME... --where WHERE --sort SORT` does.
 
-    A model stands for its actions. A sweep stands for its trials if it is named, and is otherwise left out.
+    Args:
+        *names: Runs, models or sweeps; by default all. A model stands for its actions. A sweep stands for its trials
+            if it is named, and is otherwise left out.
+        where: A condition on parameters, metrics and facts, such as "lr < 0.01 and status = succeeded".
+        sort: The keys to sort by, with commas between them. A "-" before a key reverses its order.
+        root: The folder that holds the runs, if not the one that the commands use.
+
+    Returns:
+        The runs, oldest first unless they are sorted.
+
+    Example:
+        >>> for depth in (2, 4, 8):
+        ...     _ = hostler.run(lambda depth: None, {"depth": depth})
+        >>> [run.params for run in hostler.list_runs(where="depth > 2", sort="-depth")]
+        [{'depth': 8}, {'depth': 4}]
     """
     if not all(isinstance(each, str) for each in (*names, where or "", sort or "")):
         raise UsageError('give names, `where` and `sort` as text, as in where="lr < 0.01 and opt = adam"')

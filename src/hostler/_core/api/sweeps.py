@@ -41,7 +41,17 @@ if TYPE_CHECKING:
 
 
 class Sweep(Handle):
-    """A sweep. Each attribute is read afresh from its folder."""
+    """A sweep, as `hostler.sweep` returns it or as it is opened by name. Each attribute is read afresh from its folder.
+
+    Args:
+        folder: The sweep's name or path.
+        root: The folder that holds the runs, if not the one that the commands use.
+
+    Example:
+        >>> _ = hostler.sweep(lambda x: x * x, {"x": [1, 2]}, name="squares")
+        >>> sorted(trial.value for trial in hostler.Sweep("squares").trials)
+        [1.0, 4.0]
+    """
 
     def _checked(self, folder: Folder) -> Folder:
         if folder.record()["kind"] != "sweep":
@@ -64,11 +74,12 @@ class Sweep(Handle):
 
     @property
     def trials(self) -> list[Trial]:
+        """Every trial so far, also those that still run or have failed."""
         return self._state().trials()
 
     @property
     def best(self) -> Trial | None:
-        """None until a trial has a score, and with several objectives."""
+        """The trial with the best score. It is None until a trial has a score, and with several objectives."""
         return self._state().best()
 
     @property
@@ -97,9 +108,23 @@ def sweep(
     args: Mapping[str, Any] | Sequence[str] | None = None,
     **options: Unpack[SweepKeywords],
 ) -> Sweep:
-    """Search a space, with the options of `hostler sweep` as keywords. `args` are the same for every trial.
+    """Search for a target's best arguments, as `hostler sweep` does. Ctrl-C stops the search, and returns it.
 
-    A keyword that is None counts as not given. Ctrl-C stops the search, and returns what it has found.
+    Args:
+        target: A function, or a TARGET as text. Its result is minimized, unless `metric` or `maximize` say otherwise.
+        space: Each parameter's values, as a list or as text such as "1e-4..1e-1:log" or "1..8". Or a function that
+            takes an Optuna trial, and returns the parameters.
+        args: Further arguments, which are the same for every trial.
+        **options: The options that `hostler sweep --help all` describes, with `_` for `-`. None counts as not given.
+
+    Returns:
+        The `Sweep`, with its `trials` and its `best` one.
+
+    Example:
+        >>> def fit(x, goal):
+        ...     return (x - goal) ** 2
+        >>> hostler.sweep(fit, {"x": [1, 2, 3]}, args={"goal": 2}).best.params
+        {'x': 2}
     """
     given, values = read_keywords(with_paths(options), sweep_options(), "hostler.sweep")
     if not (callable(space) or isinstance(space, Mapping)):

@@ -24,6 +24,16 @@ _USAGE = "python -m hostler.entry_point --module-name MODULE --function-name FUN
 
 
 class DistributionStrategyType(enum.Enum):
+    """The strategy that `python -m hostler.entry_point` has built. Each value is the name of TensorFlow's class.
+
+    A function gets it by naming a parameter `distribution_strategy_type`. Without a strategy that is None.
+
+    Example:
+        >>> from hostler.entry_point import DistributionStrategyType
+        >>> DistributionStrategyType.MIRRORED.value
+        'tf.distribute.MirroredStrategy'
+    """
+
     ONE_DEVICE = "tf.distribute.OneDeviceStrategy"
     MIRRORED = "tf.distribute.MirroredStrategy"
     CENTRAL_STORAGE = "tf.distribute.experimental.CentralStorageStrategy"

@@ -34,9 +34,21 @@ _PREFIX = "--hostler-"
 
 
 def main(function: Callable[..., Any], /, argv: Sequence[str] | None = None, **defaults: Any) -> NoReturn:
-    """Read the launcher's options and the function's arguments from the command line, run, and exit.
+    """Make a script its own launcher: read options and arguments from the command line, run, and exit.
 
-    Keywords are defaults for the options.
+    Each worker runs the script again up to this call. A flag that names one of the function's parameters is the
+    function's, and `--hostler-NAME` is always the launcher's.
+
+    Args:
+        function: The function or Experiment to run.
+        argv: The command line, in place of `sys.argv[1:]`.
+        **defaults: Defaults for the options, which flags, variables and the defaults file override.
+
+    Example:
+        >>> def fit(lr: float = 0.1):
+        ...     hostler.log(loss=lr)
+        >>> if __name__ == "__main__":  # python train.py -n 2 --lr 0.01
+        ...     hostler.main(fit, restarts=1)
     """
     command_line = list(sys.argv[1:] if argv is None else argv)
     if running := execution.active:

@@ -38,11 +38,20 @@ def set_current_engine(engine: Engine | None) -> None:
 @dataclass_transform(kw_only_default=True, eq_default=False)
 @dataclasses.dataclass(kw_only=True, eq=False)
 class Experiment:
-    """A model, its data and how it learns.
+    """A model, its data and how it learns, on which `hostler do` runs actions such as `train` and `evaluate`.
 
-    Subclass `hostler.keras.Experiment`, `hostler.torch.Experiment` or `hostler.jax.Experiment`. Every
-    subclass is a keyword-only dataclass, whose fields are its command-line arguments. Fields named
-    `epochs` and `max_steps`, if it has them, are the defaults of `--epochs` and `--max-steps`.
+    Subclass `hostler.keras.Experiment`, `hostler.torch.Experiment` or `hostler.jax.Experiment`. Every subclass is a
+    keyword-only dataclass, whose fields are its command-line arguments. Fields named `epochs` and `max_steps`, if it
+    has them, are the defaults of `--epochs` and `--max-steps`.
+
+    Args:
+        batch_size: Examples in one step, over all workers together.
+
+    Example:
+        >>> class Shared(hostler.Experiment):  # What the Experiments for several frameworks have in common.
+        ...     lr: float = 0.01
+        >>> Shared(lr=0.1, batch_size=8)
+        Shared(batch_size=8, lr=0.1)
     """
 
     batch_size: int = 32
@@ -76,7 +85,9 @@ class Experiment:
                 setattr(cls, name, field)
 
     def load_data(self, mode: Mode) -> Any:
-        """Return all the data of a mode, the same on every worker, in one of three forms.
+        """Return all the data of a `mode`, which is "train", "eval" or "infer". It must be the same on every worker.
+
+        It may have one of three forms:
 
         - Arrays with a row for each example: one, or a tuple or dict of them.
         - A dataset of examples, with `__len__` and `__getitem__` but no `__iter__`.
@@ -96,15 +107,14 @@ class Experiment:
         return batch[0], batch[1] if len(batch) == 2 else batch[1:]
 
     def draw_example(self, example: Any) -> Any:
-        """Return what `vis-inputs` shows for one row of a batch.
+        """Return what `vis-inputs` shows for an `example`, which is one row of a batch.
 
-        That is an image (an array, a PIL image or a Matplotlib figure), text, numbers, or a tuple or
-        dict of those.
+        That is an image (an array, a PIL image or a Matplotlib figure), text, numbers, or a tuple or dict of those.
         """
         return example
 
     def draw_prediction(self, example: Any, prediction: Any) -> Any:
-        """Return what `vis-predictions` shows for one example and the model's output for it."""
+        """Return what `vis-predictions` shows for an `example` and the model's `prediction`, as `draw_example` does."""
         return self.draw_example(example), {"prediction": prediction}
 
     def _create_engine(self) -> Engine:

@@ -96,12 +96,23 @@ def action(function: F, /) -> F: ...
 @overload
 def action(name: str | None = None, /, *, trains: bool = False) -> Callable[[F], F]: ...
 def action(target: Any = None, /, *, trains: bool = False) -> Any:
-    """Make a function an action of `hostler do`, under its own name or the one given.
+    """Make a function an action of `hostler do`. Use it as `@hostler.action`, or call it with a name or `trains`.
 
-    It gets whichever of `experiment`, `model` (with the weights of the latest checkpoint, or of
-    `--checkpoint`), `model_dir` and `settings` it has as parameters. The first line of its docstring is
-    its help. The model is in evaluation mode. With `trains=True` it is as `build_model` left it, and the
-    action never runs beside another that trains.
+    The function gets whichever of these it has as parameters: `experiment`; `model`, with the weights of the latest
+    checkpoint or of `--checkpoint`; `model_dir`; and `settings`, the options. Its docstring's first line is its help.
+
+    Args:
+        target: The function, or a name to use in place of the function's own.
+        trains: Never run it beside another action that trains. Its `model` is then as `build_model` left it, and not
+            in evaluation mode.
+
+    Returns:
+        The function, unchanged; or if no function was given, a decorator.
+
+    Example:
+        >>> @hostler.action  # hostler do count-weights train.py:Digits
+        ... def count_weights(model):
+        ...     return sum(weights.numel() for weights in model.parameters())
     """
 
     def register(function: F) -> F:

@@ -83,7 +83,21 @@ def score(values: object, objectives: int) -> list[float] | None:
 
 @dataclass(frozen=True)
 class Trial:
-    """One trial of a sweep. Its label is also the name of its run."""
+    """One trial of a sweep, as `Sweep.trials` and `Sweep.best` give it.
+
+    Attributes:
+        label: The name of its run, which `hostler.Run` opens.
+        status: As a run's.
+        params: The parameters that the search chose.
+        value: Its score; a list with several objectives; None if it has none.
+        metrics: The last value of each metric.
+        seed: Its seed under `--seeds`, and else None.
+
+    Example:
+        >>> best = hostler.sweep(lambda x: x * x, {"x": [2, 3]}).best
+        >>> best.params, best.value, hostler.Run(best.label).result
+        ({'x': 2}, 4.0, 4)
+    """
 
     label: str
     status: str
@@ -93,13 +107,26 @@ class Trial:
     seed: int | None = None  # Under `--seeds`.
 
     def to_json(self) -> dict[str, Any]:
+        """Return the trial as plain data, as `hostler show --json` prints it."""
         found = {"label": self.label, "status": self.status, "params": to_json(self.params), "value": self.value}
         return found | {"metrics": to_json(self.metrics)} | ({} if self.seed is None else {"seed": self.seed})
 
 
 @dataclass(frozen=True)
 class Point:
-    """One set of parameters, with the mean of its `n` scored trials and that mean's 95% interval."""
+    """One set of parameters and what its trials scored, as `Sweep.points` gives it.
+
+    Attributes:
+        params: The parameters that the search chose.
+        mean, low, high: The mean score, and the ends of its 95% interval. They are lists with several objectives.
+        n: How many trials have a score.
+        labels: The names of its trials.
+
+    Example:
+        >>> point = hostler.sweep(lambda x: x + hostler.context().seed, {"x": [1, 5]}, seed=0, seeds=2).points[0]
+        >>> point.params, point.mean, point.n
+        ({'x': 1}, 1.5, 2)
+    """
 
     params: dict[str, Any]
     mean: Value  # This and the interval's ends are lists, where there are several objectives.
@@ -109,6 +136,7 @@ class Point:
     labels: list[str]
 
     def to_json(self) -> dict[str, Any]:
+        """Return the point as plain data, as `hostler show --json` prints it."""
         return {**vars(self), "params": to_json(self.params)}
 
 

@@ -33,13 +33,32 @@ def current() -> Runtime:
 
 
 def context() -> Context:
-    """Return this process's rank, role, device, strategy and run folder."""
+    """Describe this process's place in its run.
+
+    Returns:
+        A `Context`. Without a launcher, it is that of a single worker.
+
+    Example:
+        >>> context = hostler.context()
+        >>> context.rank, context.world_size, context.is_chief
+        (0, 1, True)
+    """
     runtime = current()
     return Context(**vars(runtime.rank_info), _runtime=runtime)
 
 
 def log(metrics: Mapping[str, Any] | None = None, /, *, step: int | None = None, **more: Any) -> None:
-    """Record metrics, given as a mapping or as keywords: numbers, scalar tensors or text."""
+    """Record metrics. The chief's values are the run's, which `hostler show`, reports and sweeps read.
+
+    Args:
+        metrics: Numbers, scalar tensors or text by name. The names of nested mappings are joined by "/".
+        step: The step or epoch that they belong to.
+        **more: Further metrics, as keywords.
+
+    Example:
+        >>> hostler.log(loss=0.31, step=100)
+        >>> hostler.log({"eval": {"accuracy": 0.9}}, step=100)
+    """
     if metrics is not None and not isinstance(metrics, Mapping):
         raise TypeError("hostler.log takes names with values, as in hostler.log(loss=0.3)")
     current().log(_as_step(step), dict(_metric_values({**(metrics or {}), **more})))
@@ -48,8 +67,14 @@ def log(metrics: Mapping[str, Any] | None = None, /, *, step: int | None = None,
 def checkpoint(state: Any, step: int | None = None, *, background: bool = False, best: bool = False) -> None:
     """Save the chief's state, completely or not at all. If it has sharded tensors, every rank must call this.
 
-    With `background`, it copies the state, returns, and writes the copy meanwhile. With `best`, this checkpoint is
-    also kept as the best, which is never rotated away.
+    Args:
+        state: Anything that can be pickled, such as a dict of a model's and an optimizer's state.
+        step: The step, which becomes part of the checkpoint's name.
+        background: Copy the state, return, and write the copy meanwhile.
+        best: Also keep this checkpoint as the best, which newer ones do not push out.
+
+    Example:
+        >>> hostler.checkpoint({"step": 100, "weights": [0.5, 1.5]}, step=100)
     """
     from hostler._core.worker import saving
 
@@ -58,7 +83,17 @@ def checkpoint(state: Any, step: int | None = None, *, background: bool = False,
 
 
 def restore() -> Any:
-    """Return the state of the last committed `checkpoint` that is not damaged, or None if there is none."""
+    """Load the state that `checkpoint` saved last, on any rank. A damaged checkpoint is skipped, with a warning.
+
+    Returns:
+        The state, or None if nothing has been saved and `--init-from` was not given.
+
+    Example:
+        >>> state = hostler.restore() or {"step": 0}
+        >>> hostler.checkpoint({"step": 1})
+        >>> hostler.restore()
+        {'step': 1}
+    """
     from hostler._core.worker.state.pickling import load
 
     finish_saves()
@@ -73,14 +108,38 @@ def restore() -> Any:
 
 
 def checkpoint_folder(step: int | None = None) -> FolderSave:
-    """Give the ranks one folder to fill, which becomes `context().latest_checkpoint` once all are done."""
+    """Give the ranks one folder to fill, for a sharded checkpoint or one in a framework's own format.
+
+    Args:
+        step: The step, which becomes part of the checkpoint's name.
+
+    Returns:
+        A context manager that gives the folder's path. When all ranks have left the block, the folder is renamed and
+        becomes `context().latest_checkpoint`. For a saver that goes on after the block, call its `commit_after`.
+
+    Example:
+        >>> with hostler.checkpoint_folder(step=100) as folder:
+        ...     _ = (folder / "weights.txt").write_text("0.5")
+        >>> (hostler.context().latest_checkpoint / "weights.txt").read_text()
+        '0.5'
+    """
     from hostler._core.worker import saving
 
     return saving.FolderSave(current(), _as_step(step))
 
 
 def should_stop() -> bool:
-    """Tell whether to save and return. Ranks that ask equally often get True at the same call."""
+    """Tell whether to save and return: after Ctrl-C, SIGTERM, a time limit or a pruner's decision.
+
+    Returns:
+        True once the run is to stop. Ranks that ask equally often get True at the same call. Asking is cheap.
+
+    Example:
+        >>> for step in range(100):
+        ...     if hostler.should_stop():
+        ...         hostler.checkpoint({"step": step}, step)
+        ...         break
+    """
     return current().should_stop()
 
 

@@ -26,6 +26,7 @@ class RankInfo:
 
     @property
     def is_chief(self) -> bool:
+        """Whether this is rank 0, whose metrics, checkpoints and result count as the run's."""
         return self.rank == 0
 
 
@@ -74,7 +75,21 @@ class Runtime(Protocol):
 
 @dataclass(frozen=True)
 class Context(RankInfo):
-    """This process's rank, role, device, strategy and run folder."""
+    """This process's rank, role, device, strategy and run folder. `hostler.context()` returns it.
+
+    Attributes:
+        rank, local_rank: This process's number in the run, and on its host. Both count from 0.
+        world_size: How many processes the run has.
+        role: "worker", or under some strategies another task type, such as "chief" or "ps".
+        device: The device to compute on, such as "cpu" or "cuda:0".
+        restarts: How many attempts came before this one.
+        seed: The value of `--seed`, or None.
+
+    Example:
+        >>> context = hostler.context()
+        >>> list(range(4))[context.rank :: context.world_size]  # This worker's share.
+        [0, 1, 2, 3]
+    """
 
     _runtime: Runtime = field(kw_only=True, repr=False, compare=False)
 
@@ -85,11 +100,12 @@ class Context(RankInfo):
 
     @property
     def run_dir(self) -> Path:
+        """The run's folder, for files of your own. Without a launcher, reading this makes the folder."""
         return self._runtime.run_dir()
 
     @property
     def latest_checkpoint(self) -> Path | None:
-        """The last committed `checkpoint_folder`; failing that, the folder of the last `checkpoint`."""
+        """The path of the last intact `checkpoint_folder`, else of the last `checkpoint`'s folder, else None."""
         background.finish()
         saved = self._runtime.saved()
         latest = saved and (saved.latest_intact("folder") or saved.latest_intact())

@@ -72,7 +72,16 @@ def _take_memory() -> io.BytesIO:
 
 
 class FolderSave(AbstractContextManager[Path]):
-    """A context manager that gives the ranks one folder to fill, and commits it when all have left the block."""
+    """What `hostler.checkpoint_folder` returns: a context manager that commits a folder when all ranks have left it.
+
+    Example:
+        >>> from concurrent.futures import ThreadPoolExecutor
+        >>> saving = hostler.checkpoint_folder(step=100)
+        >>> with saving as folder:
+        ...     saving.commit_after(ThreadPoolExecutor().submit((folder / "weights.txt").write_text, "1.5"))
+        >>> (hostler.context().latest_checkpoint / "weights.txt").read_text()
+        '1.5'
+    """
 
     def __init__(self, runtime: Runtime, step: int | None) -> None:
         self._runtime, self._step = runtime, step

@@ -15,37 +15,65 @@ from hostler._core.frameworks.experiments.jax_engine import JaxEngine
 
 
 class Experiment(experiment.Experiment):
-    """Define `build_model`, `forward`, `load_data`, `build_optimizer` and `compute_loss`.
+    """An Experiment for JAX. Define `load_data`, `build_model`, `forward`, `build_optimizer` and `compute_loss`.
 
-    The steps are compiled, and are written for a full batch however many devices share it.
+    Its fields are its command-line arguments. The steps are compiled, and are written for a full batch however many
+    devices share it.
+
+    Args:
+        batch_size: Examples in one step, over all workers together.
+
+    Example:
+        >>> class Line(hostler.jax.Experiment):
+        ...     def load_data(self, mode):
+        ...         x = np.linspace(-1, 1, 64, dtype="float32")
+        ...         return x, 3 * x
+        ...     def build_model(self, key):
+        ...         return {"params": {"slope": jax.random.normal(key)}}
+        ...     def forward(self, variables, inputs, training, key):
+        ...         return variables["params"]["slope"] * inputs
+        ...     def build_optimizer(self):
+        ...         return optax.sgd(0.1)
+        ...     def compute_loss(self, outputs, targets):
+        ...         return ((outputs - targets) ** 2).mean()
+        >>> hostler.run(Line, action="train", max_steps=5).result["step"]
+        5
     """
 
     def build_model(self, key: jax.Array) -> Mapping[str, Any]:
-        """Return the variables, as Flax's `init` does: `{"params": ...}`, which are trained.
+        """Return new variables, drawn with the random `key`, as Flax's `init` does: `{"params": ...}`.
 
-        Other entries, such as `batch_stats`, are state that `forward` updates; `constants` is neither.
+        The params are trained. Other entries, such as `batch_stats`, are state that `forward` updates; `constants` is
+        neither.
         """
         raise experiment.missing_method(self, "build_model(self, key)")
 
     def forward(self, variables: Any, inputs: Any, training: bool, key: jax.Array) -> Any:
-        """Return the outputs. In training, a model with state returns `(outputs, {"batch_stats": new})`."""
+        """Return the outputs of the model with these `variables` for a batch's `inputs`. `key` is for dropout.
+
+        When `training`, a model with state returns `(outputs, {"batch_stats": new})`.
+        """
         raise experiment.missing_method(self, "forward(self, variables, inputs, training, key)")
 
     def build_optimizer(self) -> optax.GradientTransformation:
+        """Return the Optax optimizer. Hostler makes its state, and keeps that in checkpoints."""
         raise experiment.missing_method(self, "build_optimizer(self)")
 
     def compute_loss(self, outputs: Any, targets: Any) -> jax.Array:
-        """Return the mean loss of a batch."""
+        """Return the mean loss of a batch, from the model's `outputs` and the `targets`, as an array of one number."""
         raise experiment.missing_method(self, "compute_loss(self, outputs, targets)")
 
     def compute_metrics(self, outputs: Any, targets: Any) -> Mapping[str, Any]:
-        """Return other metrics by name, each a mean over the batch."""
+        """Return other metrics of the `outputs` and `targets` by name, each a mean over the batch."""
         return {}
 
     def train_step(
         self, variables: Any, optimizer: Any, optimizer_state: Any, batch: Any, key: jax.Array
     ) -> tuple[Any, Any, Mapping[str, Any]]:
-        """Learn from one batch: return new variables, the optimizer's new state, and metrics with `loss`."""
+        """Learn from one `batch`, and return the new `variables`, the new `optimizer_state`, and metrics with `loss`.
+
+        `optimizer` is what `build_optimizer` returned, and `key` is this step's random key.
+        """
         inputs, targets = self.split_batch(batch)
 
         def objective(params: Any) -> tuple[jax.Array, Any]:
@@ -65,7 +93,7 @@ class Experiment(experiment.Experiment):
         return {**variables, **state, "params": params}, optimizer_state, metrics
 
     def eval_step(self, variables: Any, batch: Any, key: jax.Array) -> Mapping[str, Any]:
-        """Return the metrics of one batch."""
+        """Return the metrics of the model with these `variables` for one `batch`. `key` is a random key."""
         inputs, targets = self.split_batch(batch)
         return self._measure(self.forward(variables, inputs, False, key), targets)
 

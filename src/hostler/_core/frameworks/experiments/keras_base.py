@@ -14,7 +14,25 @@ _ENGINES = {"tensorflow": "KerasOnTensorFlow", "torch": "KerasOnTorch", "jax": "
 
 
 class Experiment(experiment.Experiment):
-    """Define `build_model` and `load_data`. Batches are as for `fit`: `(x, y)` or `(x, y, weights)`."""
+    """An Experiment for Keras 3, on any of its back ends. Define `load_data` and `build_model`.
+
+    Its fields are its command-line arguments. Batches are as for `fit`: `(x, y)` or `(x, y, weights)`.
+
+    Args:
+        batch_size: Examples in one step, over all workers together.
+
+    Example:
+        >>> class Line(hostler.keras.Experiment):
+        ...     def load_data(self, mode):
+        ...         x = np.linspace(-1, 1, 64)[:, None]
+        ...         return x, 3 * x
+        ...     def build_model(self):
+        ...         model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+        ...         model.compile("sgd", "mse")
+        ...         return model
+        >>> hostler.run(Line, action="train", max_steps=5).result["step"]
+        5
+    """
 
     def build_model(self) -> keras.Model:
         """Return the model, compiled with its optimizer, loss and metrics.

@@ -21,9 +21,19 @@ _EPOCHS = "epochs.json"
 
 
 class Callback(keras.callbacks.Callback):  # type: ignore[misc]
-    """Reports each epoch's metrics, saves after it, and ends `fit` when the run is stopped or pruned.
+    """A Keras callback that logs each epoch's metrics, saves after it, and ends `fit` when the run is stopped.
 
     After a restart, `fit` resumes from the last checkpoint, and repeats an epoch that was cut short.
+
+    Args:
+        checkpoint: False turns saving and resuming off.
+
+    Example:
+        >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+        >>> model.compile("sgd", "mse")
+        >>> _ = model.fit(np.ones((8, 1)), np.ones(8), epochs=2, verbose=0, callbacks=[hostler.keras.Callback()])
+        >>> hostler.context().latest_checkpoint.name
+        '000001-folder-step2'
     """
 
     _has_begun = False  # Only a process's first `fit` resumes: a second is not the first's restart.
@@ -33,6 +43,7 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
         self._checkpoints = checkpoint
 
     def on_train_begin(self, logs: Any = None) -> None:
+        """Resume from the last checkpoint, if there is one and this is the process's first `fit`."""
         self._is_cut_short = False
         should_stop()  # After the first call, Ctrl-C sets the stop flag and does not interrupt.
         latest = context().latest_checkpoint if self._checkpoints and not Callback._has_begun else None
@@ -53,11 +64,13 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
         patches.set_initial_epoch(model, json.loads((checkpoint / _EPOCHS).read_text()))
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        """End the training if the run is to stop."""
         if should_stop():
             self.model.stop_training = True
             self._is_cut_short = batch + 1 != self.params.get("steps")
 
     def on_epoch_end(self, epoch: int, logs: Mapping[str, Any] | None = None) -> None:
+        """Log the epoch's metrics, and save a checkpoint."""
         is_chief = context().is_chief
         done = epoch if self._is_cut_short else epoch + 1
         if is_chief and not self._is_cut_short:  # A pruner must not take part of an epoch for a complete one.
@@ -72,7 +85,8 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
             self.model.stop_training = True
 
     def on_train_end(self, logs: Any = None) -> None:
-        patches.clear_initial_epoch(self.model)  # A later `fit` counts from its own start.
+        """Let a later `fit` count its epochs from its own start."""
+        patches.clear_initial_epoch(self.model)
 
 
 def _generators_file(checkpoint: Path) -> Path:

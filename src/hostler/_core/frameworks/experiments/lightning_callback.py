@@ -19,9 +19,16 @@ _FILE = "model.ckpt"
 
 
 class LightningCallback(Callback):  # type: ignore[misc]
-    """Reports each epoch's metrics, saves after it, and ends `fit` when the run is stopped or pruned.
+    """A Lightning callback that logs each epoch's metrics, saves after it, and ends `fit` when the run is stopped.
 
-    To resume after a restart, call `trainer.fit(..., ckpt_path=callback.latest_checkpoint)`.
+    Args:
+        checkpoint: False turns saving off.
+
+    Example:
+        >>> callback = hostler.torch.LightningCallback()
+        >>> trainer = lightning.Trainer(max_epochs=2, callbacks=[callback])
+        >>> def fit(model, loader):
+        ...     trainer.fit(model, loader, ckpt_path=callback.latest_checkpoint)  # Resumes after a restart.
     """
 
     def __init__(self, *, checkpoint: bool = True) -> None:
@@ -29,16 +36,20 @@ class LightningCallback(Callback):  # type: ignore[misc]
 
     @property
     def latest_checkpoint(self) -> Path | None:
+        """The file of the last checkpoint, for the `ckpt_path` of `fit`, or None if there is none yet."""
         folder = context().latest_checkpoint
         return folder / _FILE if folder and (folder / _FILE).exists() else None
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        """End the training if the run is to stop."""
         _stop_if_asked(trainer)  # After the first call, Ctrl-C sets the stop flag and does not interrupt.
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        """End the training if the run is to stop."""
         _stop_if_asked(trainer)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        """Log the epoch's metrics, and save a checkpoint."""
         # Read on every rank: it may reduce over them.
         metrics = {name: value for name, value in trainer.callback_metrics.items() if value.numel() == 1}
         if trainer.is_global_zero and trainer.is_last_batch:

@@ -15,34 +15,57 @@ from hostler._core.frameworks.experiments.torch_updater import Updater
 
 
 class Experiment(experiment.Experiment):
-    """Define `build_model`, `load_data`, `build_optimizer` and `compute_loss`.
+    """An Experiment for PyTorch. Define `load_data`, `build_model`, `build_optimizer` and `compute_loss`.
 
-    Batches arrive as tensors on the model's device, with NumPy's float64 made float32.
+    Its fields are its command-line arguments. Batches arrive as tensors on the model's device, with NumPy's float64
+    made float32.
+
+    Args:
+        batch_size: Examples in one step, over all workers together.
+
+    Example:
+        >>> class Line(hostler.torch.Experiment):
+        ...     def load_data(self, mode):
+        ...         x = torch.linspace(-1, 1, 64)[:, None]
+        ...         return x, 3 * x
+        ...     def build_model(self):
+        ...         return torch.nn.Linear(1, 1)
+        ...     def build_optimizer(self, model):
+        ...         return torch.optim.SGD(model.parameters(), lr=0.1)
+        ...     def compute_loss(self, outputs, targets):
+        ...         return torch.nn.functional.mse_loss(outputs, targets)
+        >>> hostler.run(Line, action="train", max_steps=5).result["step"]
+        5
     """
 
     # The engine sets this where the usual update will not do. The prefix keeps it clear of a subclass's names.
     _hostler_updater = cast("Updater | None", None)
 
     def build_model(self) -> torch.nn.Module:
+        """Return a new model. Hostler seeds the generators first, and moves the model to the worker's device."""
         raise experiment.missing_method(self, "build_model(self)")
 
     def build_optimizer(self, model: torch.nn.Module) -> Any:
-        """Return an optimizer, or a tuple such as `(optimizer, scheduler)`. Checkpoints hold them all."""
+        """Return the `model`'s optimizer, or a tuple such as `(optimizer, scheduler)`. Checkpoints hold them all."""
         raise experiment.missing_method(self, "build_optimizer(self, model)")
 
     def forward(self, model: torch.nn.Module, inputs: Any) -> Any:
+        """Return the `model`'s outputs for a batch's `inputs`. Override it for a model that takes several arguments."""
         return model(inputs)
 
     def compute_loss(self, outputs: Any, targets: Any) -> torch.Tensor:
-        """Return the mean loss of a batch."""
+        """Return the mean loss of a batch, from the model's `outputs` and the `targets`, as a tensor of one number."""
         raise experiment.missing_method(self, "compute_loss(self, outputs, targets)")
 
     def compute_metrics(self, outputs: Any, targets: Any) -> Mapping[str, Any]:
-        """Return other metrics by name, each a mean over the batch."""
+        """Return other metrics of the `outputs` and `targets` by name, each a mean over the batch."""
         return {}
 
     def train_step(self, model: torch.nn.Module, optimizer: Any, batch: Any) -> Mapping[str, Any]:
-        """Learn from one batch, and return its metrics, `loss` among them."""
+        """Update the `model` from one `batch`, and return its metrics, `loss` among them.
+
+        `optimizer` is what `build_optimizer` returned.
+        """
         if self._hostler_updater is not None:
             return self._hostler_updater.train_step(lambda: self._measure(model, batch))
         metrics = self._measure(model, batch)
@@ -56,7 +79,7 @@ class Experiment(experiment.Experiment):
         return metrics
 
     def eval_step(self, model: torch.nn.Module, batch: Any) -> Mapping[str, Any]:
-        """Return the metrics of one batch. The model is in `eval` mode, and gradients are off."""
+        """Return the metrics of one `batch`. The `model` is in `eval` mode, and gradients are off."""
         return self._measure(model, batch)
 
     def _measure(self, model: torch.nn.Module, batch: Any) -> dict[str, Any]:

@@ -33,8 +33,15 @@ _LONGEST_PAUSE = 30.0
 class TPUClusterResolver(_Stock):  # type: ignore[misc]
     """TensorFlow's resolver, with its addresses rerouted to a gateway and its pod sliced.
 
-    Without `host`, `node_count` or `node_offset` it takes `TPU_HOST`, `TPU_NODE_COUNT` or `TPU_NODE_OFFSET`.
-    `host=False` turns rerouting off.
+    Args:
+        tpu, zone, project: As for TensorFlow's resolver, which also gets any further arguments.
+        host: The gateway; by default `TPU_HOST`. False turns rerouting off.
+        node_count: How many of a pod's workers to use; by default `TPU_NODE_COUNT`, or all.
+        node_offset: The first of them; by default `TPU_NODE_OFFSET`, or 0.
+
+    Example:
+        >>> hostler.tpu.TPUClusterResolver("grpc://10.48.7.2:8470", host="gw").master()
+        'grpc://gw:48007'
     """
 
     def __init__(
@@ -55,13 +62,14 @@ class TPUClusterResolver(_Stock):  # type: ignore[misc]
     def connect(
         cls, tpu: Any = None, zone: str | None = None, project: str | None = None, **kwargs: Any
     ) -> TPUClusterResolver:
-        """Resolve, connect and initialise. TensorFlow's own method would leave the route out."""
+        """Make a resolver from the same arguments as the class, connect to its TPU, initialise that, and return it."""
         resolver = cls(tpu, zone, project, **kwargs)
         tf.config.experimental_connect_to_cluster(resolver)
         tf.tpu.experimental.initialize_tpu_system(resolver)
         return resolver
 
     def cluster_spec(self) -> Any:
+        """Return the `tf.train.ClusterSpec` of the chosen workers, with their rerouted addresses."""
         # `master()` reads its address from here.
         return _routed(retrying(super().cluster_spec, self._route.timeout), self.task_type, self._route)
 
@@ -95,6 +103,7 @@ class Patch:
         _patches.append(self)
 
     def undo(self) -> None:
+        """End this patch. Doing so again has no effect."""
         if self in _patches:
             _patches.remove(self)
             if not _patches:
@@ -108,7 +117,20 @@ _uninstall: list[Callable[[], None]] = []  # One function while any patch is act
 def patch_tensorflow_interactive(
     host: Host = None, *, node_count: int | None = None, node_offset: int | None = None
 ) -> Patch:
-    """Make TensorFlow's own resolver behave as `TPUClusterResolver` does, until the handle's `undo()`."""
+    """Make TensorFlow's own resolver behave as `TPUClusterResolver` does, for a prompt or a notebook.
+
+    Args:
+        host, node_count, node_offset: As for `TPUClusterResolver`.
+
+    Returns:
+        A handle, whose `undo()` ends the patch.
+
+    Example:
+        >>> patch = hostler.tpu.patch_tensorflow_interactive("gw")
+        >>> tf.distribute.cluster_resolver.TPUClusterResolver("grpc://10.48.7.2:8470").master()
+        'grpc://gw:48007'
+        >>> patch.undo()
+    """
     return Patch(read_route(host, node_count, node_offset))
 
 
@@ -116,7 +138,19 @@ def patch_tensorflow_interactive(
 def patch_tensorflow(
     host: Host = None, *, node_count: int | None = None, node_offset: int | None = None
 ) -> Iterator[None]:
-    """Make TensorFlow's own resolver behave as `TPUClusterResolver` does, within the block."""
+    """Make TensorFlow's own resolver behave as `TPUClusterResolver` does, within a `with` block.
+
+    Args:
+        host, node_count, node_offset: As for `TPUClusterResolver`.
+
+    Returns:
+        A context manager.
+
+    Example:
+        >>> with hostler.tpu.patch_tensorflow("gw"):
+        ...     tf.distribute.cluster_resolver.TPUClusterResolver("grpc://10.48.7.2:8470").master()
+        'grpc://gw:48007'
+    """
     patch = patch_tensorflow_interactive(host, node_count=node_count, node_offset=node_offset)
     try:
         yield
