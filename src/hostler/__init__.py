@@ -3,7 +3,7 @@
 __version__ = "0.1.0"
 
 # Each name is imported when it is first used, so that `import hostler` costs next to nothing.
-_HOMES = {
+_MODULES = {
     "Context": "worker.runtime",
     "Experiment": "experiment.experiment",
     "Run": "api.runs",
@@ -61,9 +61,9 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name):
-        if name not in _HOMES:
+        if name not in _MODULES:
             raise AttributeError(f"module 'hostler' has no attribute {name!r}")
-        value = globals()[name] = getattr(__import__(f"hostler._core.{_HOMES[name]}", fromlist=[name]), name)
+        value = globals()[name] = getattr(__import__(f"hostler._core.{_MODULES[name]}", fromlist=[name]), name)
         return value
 
     def __dir__():

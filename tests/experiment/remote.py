@@ -104,7 +104,7 @@ class Recording(StandaloneRuntime):
 def _do(target, action, folder, fields, seed, stop_after, settings):
     api.install(runtime := Recording(folder.parent, seed, stop_after))
     import_module(target.partition(":")[0])  # It may add actions.
-    with ModelFolder(folder).claim(trains=find_action(action).trains):
+    with ModelFolder(folder).locked(trains=find_action(action).trains):
         return SimpleNamespace(result=as_worker(target, action, folder, fields, settings), logged=runtime.logged)
 
 

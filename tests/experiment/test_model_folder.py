@@ -12,14 +12,14 @@ FORCE = EffectiveSettings(force_confirm=True)
 
 @pytest.fixture
 def model(folder):
-    with ModelFolder(folder).claim(trains=False):
+    with ModelFolder(folder).locked(trains=False):
         return ModelFolder(folder)
 
 
 def test_one_trains_at_a_time_while_others_may_read(model):
-    with model.claim(trains=True), model.claim(trains=False):
+    with model.locked(trains=True), model.locked(trains=False):
         assert model.is_training()
-        with pytest.raises(UsageError, match="being trained already"), model.claim(trains=True):
+        with pytest.raises(UsageError, match="being trained already"), model.locked(trains=True):
             pass
     assert not model.is_training()
 
@@ -27,7 +27,7 @@ def test_one_trains_at_a_time_while_others_may_read(model):
 def test_another_folder_is_neither_claimed_nor_cleaned(folder):
     folder.mkdir()
     (folder / "thesis.tex").touch()
-    with pytest.raises(UsageError, match="no model folder"), ModelFolder(folder).claim(trains=False):
+    with pytest.raises(UsageError, match="no model folder"), ModelFolder(folder).locked(trains=False):
         pass
     with pytest.raises(UsageError, match="no model folder"):
         clean(folder, FORCE)
@@ -35,7 +35,7 @@ def test_another_folder_is_neither_claimed_nor_cleaned(folder):
 
 
 def test_clean_spares_a_folder_in_use(model):
-    with model.claim(trains=False), pytest.raises(UsageError, match="in use"):
+    with model.locked(trains=False), pytest.raises(UsageError, match="in use"):
         clean(model.path, FORCE)
     assert model.exists()
 

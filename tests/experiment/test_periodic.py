@@ -17,7 +17,7 @@ def test_it_follows_a_trainer_and_ends_with_it(torch, tmp_path, folder):
         with shelf.recent.writing("folder", checkpoint.step) as draft:
             shutil.copytree(checkpoint.path, draft, dirs_exist_ok=True)
 
-    with ModelFolder(folder).claim(trains=True):
+    with ModelFolder(folder).locked(trains=True):
         following = torch.start("periodic-evaluate", folder, delay=0, period=0, higher_is_better=True)
         save(first)
         while not shelf.best.latest() and not following.done():
@@ -32,7 +32,7 @@ def test_it_follows_a_trainer_and_ends_with_it(torch, tmp_path, folder):
 
 
 def test_training_that_ended_without_a_checkpoint_is_an_error(torch, folder):
-    with ModelFolder(folder).claim(trains=True):
+    with ModelFolder(folder).locked(trains=True):
         pass
     with pytest.raises(UsageError, match="ended without a checkpoint"):
         torch.do("periodic-eval", folder, delay=0)

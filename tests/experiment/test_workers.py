@@ -130,7 +130,7 @@ def test_steps_that_bypass_ddp_learn_what_one_worker_does(remotes, launch, tmp_p
 def test_two_workers_clip_as_one_does_through_a_resume(remotes, launch, tmp_path, name, strategy, option, tolerance):
     remote, fields, settings = remotes(name), {"stochastic": False}, {"clip_grad_norm": 0.1, **option}
     remote.do("train", tmp_path / "alone", fields, max_steps=9, **settings)
-    with ModelFolder(tmp_path / "shared").claim(trains=True):
+    with ModelFolder(tmp_path / "shared").locked(trains=True):
         launch(remote, "train", tmp_path / "shared", fields, {"max_steps": 5, **settings}, workers=2, strategy=strategy)
     remote.do("train", tmp_path / "shared", max_steps=9)
     assert_same(remote.weights(tmp_path / "alone"), remote.weights(tmp_path / "shared"), tolerance)

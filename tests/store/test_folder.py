@@ -90,7 +90,7 @@ def test_folders_of_format_1_open_whole(project, request, name):
 
 def test_a_name_whose_launcher_was_killed_before_it_began_is_free(tmp_path):
     half_made = create_folder(tmp_path, "a", "")
-    with half_made.claim(), pytest.raises(UsageError, match="is in use"):
+    with half_made.take_lock(), pytest.raises(UsageError, match="is in use"):
         create_folder(tmp_path, "a", "")
     assert create_folder(tmp_path, "a", "") == half_made
     for name in ("lock", "data.csv"):

@@ -49,10 +49,10 @@ def test_a_copy_by_artifacts_ends_up_the_same(tmp_path, seed):
     for step in range(30):
         work(there, chance, step)
         if chance.random() < 0.5:
-            contents = artifacts.push(there, contents, Contents(), hurries=True)
+            contents = artifacts.push(there, contents, Contents(), only_latest=True)
         if chance.random() < 0.5:
             artifacts.pull(copy, artifacts.contents().files, checkpoints=chance.random() < 0.5)
-    artifacts.push(there, contents, Contents(), hurries=False)
+    artifacts.push(there, contents, Contents(), only_latest=False)
     artifacts.pull(copy, artifacts.contents().files, checkpoints=True)
     assert content(here) == content(there)
     assert len([path for path in (tmp_path / "store").rglob("*") if path.is_file()]) == len(content(there)) + 1
@@ -86,7 +86,7 @@ def test_a_checkpoint_outlives_its_rotation_while_it_is_sent(tmp_path):
 def test_a_checkpoint_that_cannot_be_fetched_whole_does_not_appear(tmp_path):
     there, here, artifacts = folder_in(tmp_path / "there"), folder_in(tmp_path / "here"), Artifacts(str(tmp_path / "s"))
     save(there, 1)
-    files = artifacts.push(there, Contents(), Contents(), hurries=False).files
+    files = artifacts.push(there, Contents(), Contents(), only_latest=False).files
     artifacts.remove("checkpoints/000000-folder-step1/weights")
     with pytest.raises(UsageError, match="cannot use"):
         artifacts.pull(SyncReceiver(here), files, checkpoints=True)
@@ -96,7 +96,7 @@ def test_a_checkpoint_that_cannot_be_fetched_whole_does_not_appear(tmp_path):
 def test_an_action_takes_its_model_and_neither_locks_nor_other_actions(tmp_path):
     model = folder_in(tmp_path, "m")
     for name in ("0000-train", "0001-evaluate"):
-        folder_in(tmp_path, f"m/{name}").claim().release()
+        folder_in(tmp_path, f"m/{name}").take_lock().release()
     (model.path / ".in-use.lock").touch()
     assert set(list_files(model.child("0001-evaluate"))) == {"run.json", ".in-use.lock", "0001-evaluate/run.json"}
 

@@ -73,7 +73,8 @@ def _print_groups(given: dict[str, Any], table: Table, columns: list[str]) -> No
     groups = grouped(rows, by)
     groups = ordered(groups, [(key, False) for key in by], Group.value, None)
     groups = ordered(groups, order or [(by[0], False)], Group.value, given.get("limit"))
-    numbers = ["result"] * any(group.spread("result") for group in groups) + [*printing.main_metrics(rows), "seconds"]
+    result = ["result"] if any(group.spread("result") for group in groups) else []
+    numbers = [*result, *printing.main_metrics(rows), "seconds"]
     averaged = [key for key in columns or numbers if key not in by]
     if given.get("json"):
         print(strict_json([group.to_json({key: keys.short(key) for key in (*by, *averaged)}) for group in groups]))

@@ -96,7 +96,7 @@ def _place_of_command(arguments: list[str]) -> int:
     from hostler._core.options.fields import by_flag
 
     take_values = {flag for flag, option in by_flag(every_option()).items() if option.metavar}
-    places = [index for index, word in enumerate(arguments) if word in COMMANDS]
+    places = [index for index, argument in enumerate(arguments) if argument in COMMANDS]
     return next((index for index in places if arguments[index - 1].replace("_", "-") not in take_values), 0)
 
 

@@ -29,7 +29,7 @@ def _rm(given: dict[str, Any], arguments: list[str]) -> int:
                 raise UsageError(f"{folder.name} is a part of {folder.name.partition('/')[0]}; remove all of that")
             if running := next((child for child in folder.children() if child.is_alive()), None):
                 raise UsageError(f"{running.name} is running; `{folder.command('stop')}` ends it")
-            locks.enter_context(folder.claim())
+            locks.enter_context(folder.take_lock())
         for folder in folders:
             copies = _working_copies(folder)
             if on_host := read_on_host(folder):

@@ -89,7 +89,7 @@ class _SelfTest:
         for framework in _STRATEGIES:
             versions = {each["frameworks"].get(framework) for each in before}
             if None in versions:
-                yield Row(framework, "skipped", "it is not installed" + " on every host" * (len(versions) > 1))
+                yield Row(framework, "skipped", "it is not installed" + (" on every host" if len(versions) > 1 else ""))
             else:
                 yield Row(framework, "ok", ", ".join(sorted(versions)))
                 yield from self._rows_of(framework)
@@ -108,7 +108,7 @@ class _SelfTest:
             advice = f"check that {framework} computes on this device by itself, and that hosts reach each other"
             yield Row(f"{framework}: computes on each device", "FAILED", f"{failure}; {advice}")
             return
-        yield Row(f"{framework}: computes on each device", "ok", f"{len(cold)} worker{'s' * (len(cold) > 1)}")
+        yield Row(f"{framework}: computes on each device", "ok", _counted(len(cold), "worker"))
         ended: dict[str, Any] = {}
 
         def restart() -> str:
@@ -141,7 +141,9 @@ class _SelfTest:
     def _packed_trials(self, framework: str) -> str | Row:
         if not find_spec("optuna"):
             return _skipped("a sweep needs Optuna: pip install optuna")
-        options = [f"--gpus-per-trial={1 / _PACKED_TRIALS}"] if self._has_gpus else ["--parallel=2"] * self._is_local
+        options = ["--parallel=2"] if self._is_local else []
+        if self._has_gpus:
+            options = [f"--gpus-per-trial={1 / _PACKED_TRIALS}"]
         numbers = range(_PACKED_TRIALS)
         arguments = [f"trial={','.join(map(str, numbers))}", f"held_bytes={self._gpu_bytes // _PACKED_TRIALS // 3}"]
         sweep = self._job("sweep", framework, "hold_memory", *options, arguments=arguments)
@@ -176,9 +178,9 @@ class _SelfTest:
         # The job runs in another folder.
         given = [os.path.abspath(each) for each in environment.get("PYTHONPATH", "").split(os.pathsep) if each]
         environment |= {"PYTHONPATH": os.pathsep.join(given)} if given else {}
-        words = [*boot.command(boot.COMMAND_LINE), command, "--json", name, *_LIMITS, *self._flags, *rest]
+        argv = [*boot.command(boot.COMMAND_LINE), command, "--json", name, *_LIMITS, *self._flags, *rest]
         with subprocess.Popen(
-            words, cwd=self._folder, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, errors="replace"
+            argv, cwd=self._folder, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, errors="replace"
         ) as process:
             try:
                 output, said = process.communicate()
@@ -188,7 +190,7 @@ class _SelfTest:
                 raise
         if not output:
             problem = said.rpartition("error: ")[2].strip()
-            if process.returncode == 2 and "--name=probe-first" in words:
+            if process.returncode == 2 and "--name=probe-first" in argv:
                 raise UsageError(problem)
             raise _CheckFailedError(" ".join(problem.split())[-300:])
         summary = json.loads(output)
@@ -214,6 +216,10 @@ def _skipped(why: str) -> Row:
 def _require(holds: object, problem: str) -> None:
     if not holds:
         raise _CheckFailedError(problem)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}s" if count > 1 else f"{count} {noun}"
 
 
 def _first_error(folder: Path) -> str:
@@ -243,7 +249,7 @@ def _all_reduce(results: Sequence[Any]) -> str | Row:
 def _hosts_text(probes: Sequence[Any]) -> str:
     hosts, gpus = sum(each["is_first_on_host"] for each in probes), sum(each["device"] != "cpu" for each in probes)
     models = sorted({gpu["model"] for each in probes for gpu in each["gpus"].values()})
-    text = f"{hosts} host{'s' * (hosts > 1)}, " + (f"{gpus} GPU{'s' * (gpus > 1)}" if gpus else "no GPU")
+    text = f"{_counted(hosts, 'host')}, {_counted(gpus, 'GPU') if gpus else 'no GPU'}"
     return text + (f": {'; '.join(models)}" if models else "")
 
 

@@ -76,7 +76,7 @@ def _show_stacks(given: dict[str, Any], folder: Folder) -> int:
     if given.get("json"):
         print(strict_json(found))
     else:
-        print("\n\n".join(f"{name}:\n" * has_parts + stacks_text(stacks) for name, stacks in found.items()))
+        print("\n\n".join((f"{name}:\n" if has_parts else "") + stacks_text(stacks) for name, stacks in found.items()))
     return 0
 
 

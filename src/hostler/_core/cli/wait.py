@@ -33,7 +33,7 @@ def _wait(given: dict[str, Any], arguments: list[str]) -> int:
     except TimeoutError:
         for folder in waiting:
             status = "ending" if has_ended(folder) else read_status(folder)
-            known = ", as far as is known here" * folder.submission_file.exists()
+            known = ", as far as is known here" if folder.submission_file.exists() else ""
             say(f"{folder.name}: still {status} after {format_duration(given['timeout'])}{known}")
         return _TIMED_OUT
 

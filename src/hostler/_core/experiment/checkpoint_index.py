@@ -60,7 +60,7 @@ class CheckpointIndex:
         self.best = self.recent.best
 
     def find(self, name: str | None, checks: bool = True) -> Path:
-        """Return the checkpoint that a `--checkpoint` names. A damaged latest one gives way, and another is refused."""
+        """Return the checkpoint that `--checkpoint` names. If damaged, the latest is skipped, and any other refused."""
         if checks and name in (None, "latest") and (latest := self.recent.latest_intact("folder")):
             return latest.path
         recent, best = self.recent.committed("folder"), self.best.committed("folder")
@@ -88,7 +88,7 @@ class CheckpointIndex:
         """Return the checkpoint that an `--init-from` names: NAME, NAME:CHECKPOINT, or a path."""
         name, _, checkpoint = run.partition(":")
         root = self._folder.path.parent
-        if Folder(root, root.name).exists():  # This is a trial, and that is its sweep.
+        if Folder(root, root.name).exists():  # The model is a trial's, so the root is one level further up.
             root = root.parent
         for path, which in ((root / name, checkpoint), (Path(run), ""), (Path(name), checkpoint)):
             if (path / PROGRESS).is_file():

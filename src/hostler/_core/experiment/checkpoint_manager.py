@@ -75,7 +75,7 @@ class CheckpointManager:
             with store.filling(self.folder.path / draft) as path:
                 yield path
                 record_checksums(path)
-            if best:  # First, so that no checkpoint speaks of a best that was not kept.
+            if best:  # Before the commit, since the checkpoint's progress records this best.
                 self.offer_best(draft, step, asdict(best))
             self._commit(draft, step, keep)
         finally:
@@ -154,7 +154,7 @@ class CheckpointManager:
         return self._name_of(next(path for path in paths if not path.exists()))
 
     def _hold(self, find: Callable[[], Path], held: str) -> list[str]:
-        """If rotation wins the race, there is a newer checkpoint to find, or an error."""
+        """Hard-link the checkpoint that `find` gives into `held`. If rotation deletes it first, call `find` again."""
         attempts = ((f"{held}/{number}", find()) for number in count())
         return next([name, str(source)] for name, source in attempts if hold(source, self.folder.path / name))
 

@@ -24,7 +24,7 @@ def clean(model_dir: Path, settings: ActionSettings) -> dict[str, Any]:
     elif Path.cwd().is_relative_to(model_dir.resolve()):
         raise UsageError(f"the current folder is inside {model_dir}: leave it first")
     else:
-        with folder.claim_alone():
+        with folder.lock_for_removal():
             deleted = settings.force_confirm or _confirm(model_dir)
             if deleted:
                 shutil.rmtree(model_dir)

@@ -151,5 +151,5 @@ def _survives_json(value: Any, parameter: Parameter) -> bool:
         return True
     try:
         return not parameter.group and bool(convert(to_json(value, exact=True), parameter.hint) == value)
-    except (ValueError, TypeError, RuntimeError):  # Also an array, whose comparison has no one answer.
+    except (ValueError, TypeError, RuntimeError):  # Comparing arrays raises these too.
         return False

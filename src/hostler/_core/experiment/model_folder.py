@@ -29,7 +29,7 @@ _TRAINING = ".training.lock"
 class ModelFolder:
     """The paths and locks of a model folder.
 
-    The launcher claims the folder for as long as an action runs. Workers and views use the paths, and read the locks.
+    The launcher locks the folder for as long as an action runs. Workers and views use the paths, and read the locks.
     """
 
     path: Path
@@ -59,7 +59,7 @@ class ModelFolder:
         return (self.path / _IN_USE).is_file()
 
     @contextmanager
-    def claim(self, *, trains: bool) -> Iterator[list[lock.Lock]]:
+    def locked(self, *, trains: bool) -> Iterator[list[lock.Lock]]:
         """Create the folder if needed, and lock it for one action and all its restarts. Yield the locks."""
         if self.path.exists() and not (self.path.is_dir() and (not os.listdir(self.path) or self.exists())):
             raise UsageError(f"{self.path} exists, and is no model folder: choose another --name")
@@ -74,7 +74,7 @@ class ModelFolder:
             with self._lock_exclusively(_TRAINING, problem) if trains else nullcontext() as training:
                 yield [shared, training] if training else [shared]
 
-    def claim_alone(self) -> lock.Lock:
+    def lock_for_removal(self) -> lock.Lock:
         """Lock the folder against all actions, so that it can be deleted."""
         return self._lock_exclusively(_IN_USE, "is in use by a running action: stop that first")
 
@@ -100,15 +100,15 @@ def model_of(job: Job) -> Folder | None:
 def holding_model(job: Job, trains_now: bool = True) -> Iterator[list[Lock]]:
     """Hold the job's model folder, if it has one, through all of its restarts.
 
-    Without `trains_now` another training may still go on, as one does that the job is to start after.
+    Without `trains_now` the training lock stays free, so that a training which this job waits for can go on.
     """
     model = model_of(job)
     if model is None or job.action is None:
         yield []
         return
-    # Of a user's action only the worker knows whether it trains, and takes that lock itself.
+    # Only the worker knows whether a user's action trains, so it takes that lock itself.
     known = built_in_action(job.action.name or "")
-    with ModelFolder(model.path).claim(trains=bool(trains_now and known and known.trains)) as locks:
+    with ModelFolder(model.path).locked(trains=bool(trains_now and known and known.trains)) as locks:
         if not model.exists():
             model.write_record({"kind": "model", "job": job.to_json(), "created": time.time()})
         yield locks

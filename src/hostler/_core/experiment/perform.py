@@ -25,7 +25,7 @@ def perform(
 ) -> Any:
     """Run one action on an Experiment, and return its result. A built-in action's result is JSON.
 
-    Every worker makes the same call. The launcher holds `ModelFolder.claim` meanwhile. `on_begin` is told the fields
+    Every worker makes the same call. The launcher holds `ModelFolder.locked` meanwhile. `on_begin` is told the fields
     that were given or inherited.
     """
     chosen, folder = find_action(action), ModelFolder(Path(model_dir))

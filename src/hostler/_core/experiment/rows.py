@@ -72,7 +72,7 @@ def _of_arrays(data: Any, source: str) -> Rows:
     shapes = [array.shape for array in leaves(arrays)]
     if len({shape[:1] for shape in shapes}) != 1 or not shapes[0]:
         raise UsageError(f"{source} returned arrays of shapes {shapes}: each needs one row for each example")
-    # `take` is the faster, but would copy all of an array that is not contiguous.
+    # `take` is faster, but would copy all of an array that is not contiguous.
     if type(arrays) is tuple and all(type(part) is np.ndarray and part.flags.c_contiguous for part in arrays):
         row_bytes = sum(part[:1].nbytes for part in arrays)
         return Rows(shapes[0][0], lambda rows: tuple([part.take(rows, 0) for part in arrays]), row_bytes)

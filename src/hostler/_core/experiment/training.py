@@ -211,7 +211,10 @@ class _Training:
         return is_best
 
     def _report_evaluation(self) -> None:
-        """Tell the schedulers. An extra evaluation at a run's end is not told: a training in pieces would differ."""
+        """Give the latest evaluation to the schedulers.
+
+        The extra evaluation at a run's end is left out, or a resumed training would differ from an unbroken one.
+        """
         assert self._evaluation
         step, metrics = self._evaluation
         if self._progress.reported_step != step:

@@ -25,7 +25,7 @@ def configure(setup: Setup) -> None:
 
 
 def is_built_for_gpus() -> bool:
-    return True  # That is a matter of the framework below it.
+    return True  # This depends on the framework that it is used with.
 
 
 def build_strategy(setup: Setup) -> Any:

@@ -91,7 +91,7 @@ def hook_tensorboard(module: ModuleType) -> None:
 
 def _on_scalar(writer: Any, tag: str, scalar_value: Any, global_step: Any = None, *_: Any, **__: Any) -> None:
     if tag == "hp_metric" and is_called_from("lightning.", "lightning_fabric."):
-        return  # A placeholder, which Lightning writes beside the hyperparameters.
+        return  # A dummy value, which Lightning writes beside the hyperparameters.
     capture_from_logger("tensorboard", global_step, {tag: scalar_value})
 
 

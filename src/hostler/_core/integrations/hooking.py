@@ -1,4 +1,4 @@
-"""What all hooks share: whether they are wanted, and that their failure is never the training's."""
+"""What all hooks share: finding the runtime to report to, and turning a hook's errors into warnings."""
 
 from __future__ import annotations
 

@@ -115,7 +115,7 @@ class _Fit:
                     state["dirpath"] = each.dirpath
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
-        """Here the optimizers are as the code has built them. They are loaded next."""
+        """Note the learning rates as the code has built them, before a checkpoint replaces them."""
         with guarded(f"{_LIBRARY}: reading the learning rates"):
             groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
             self._rate_factors = self._training.rate_factors([float(g.get("initial_lr", g["lr"]) or 0) for g in groups])
@@ -262,7 +262,7 @@ def _hooks_in_new_ranks(trainer: Any) -> AbstractContextManager[None]:
 
 @contextmanager
 def _sigterm_is_no_success() -> Iterator[None]:
-    """Lightning turns SIGTERM into an exit with status 0. Die by the signal instead, as other code does."""
+    """Die by SIGTERM if that ends the block. Lightning would exit with status 0, which looks like success."""
     is_handled = has_own_sigterm_handler() or threading.current_thread() is not threading.main_thread()
     try:
         yield

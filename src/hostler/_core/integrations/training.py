@@ -28,7 +28,7 @@ from hostler._core.worker import saving
 if TYPE_CHECKING:
     from hostler._core.worker.managed import ManagedRuntime
 
-_MOST_TRAININGS = 10  # That save, in one process. Some code calls `fit` for each of thousands of batches.
+_MOST_TRAININGS = 10  # How many a process saves. Some code calls `fit` for each of thousands of batches.
 _SEARCH_PACKAGES = ("optuna.", "keras_tuner.", "ray.tune.", "hyperopt.", "sklearn.")
 
 _begun = 0
@@ -123,7 +123,7 @@ class Training:
         return None
 
     def start_polling(self) -> None:
-        """From here on, a stop waits for `should_stop`."""
+        """Stop interrupting the code at a stop: from now on the training must ask `should_stop`."""
         self._poll = self._polling.enter_context(self._runtime.polling())
 
     def should_stop(self) -> bool:
@@ -229,7 +229,7 @@ class Training:
         elif not checkpoint:
             again = "; it starts over, since this training has no checkpoint yet"
             self._say(hooked + again if self._runtime.rank_info.restarts else hooked)
-        # One that has ended may be skipped by the code this time, and then this is the next.
+        # The code may skip a training that has ended, so this may be a later one with the same key.
         elif earlier["has_ended"] and not self.group.from_chief(earlier["variables"] == self._variables):
             self._say(f"{hooked}; it starts over, since it may not be the training that ended in an earlier attempt")
         elif not self.group.all(self._is_intact(checkpoint)):

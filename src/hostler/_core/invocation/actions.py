@@ -32,7 +32,7 @@ def with_action(job: Job, values: Mapping[str, Any], model: str | None = None) -
     if name and (known := built_in_action(name)):
         name = known.name
         spans = job.settings.workers not in (None, 1) or STRATEGIES[job.settings.strategy].spans_processes
-        if known.workers == "one" and spans:  # So that defaults which are meant for training do no harm.
+        if known.workers == "one" and spans:  # The defaults may ask for the several workers of a training.
             job = job.with_settings(workers=1, strategy=Settings.strategy, ps=Settings.ps)
         if known.workers == "one" and job.settings.backend_options.get("nodes"):
             job = job.with_backend_options(nodes=1)
@@ -47,7 +47,7 @@ def with_action(job: Job, values: Mapping[str, Any], model: str | None = None) -
 def with_own_model(job: Job, given: Mapping[str, Any], values: Mapping[str, Any]) -> Job:
     """Return the job of a trial or a plain run, whose own folder holds the model if its target is an Experiment.
 
-    Defaults from a file apply only if it is one. An option that was given insists that it is.
+    The defaults of actions apply only to an Experiment. If an action's option was given, any other target is refused.
     """
     if "init_from" in given and not _starts_an_experiment(given, values):
         job = dataclasses.replace(job, init_from=values["init_from"])

@@ -32,7 +32,7 @@ def complete(given: Mapping[str, Any]) -> dict[str, Any]:
     for option in given.keys() & {"init_from", "from_"}:
         from hostler._core.views.names import real_name, without_last
 
-        # A job records which run it was, since `@last` is soon another. A sweep's best is known after `--after`.
+        # Resolve `@last` now, since it changes. With `--after`, a sweep's best is resolved only after the wait.
         name, colon, checkpoint = values[option].partition(":")
         root, knows_best = Path(values.get("root", RootOptions.root)), not values.get("after")
         values[option] = (real_name if knows_best else without_last)(root, name) + colon + checkpoint
@@ -64,7 +64,7 @@ def settle_hosts(values: Mapping[str, Any]) -> dict[str, Any]:
 def _hosts_of(layer: Mapping[str, Any]) -> dict[str, Any]:
     """Return the values by which a layer of options overrules the hosts of the layers below.
 
-    Either way to name hosts overrules both ways, and so does a back end that takes no hosts.
+    `hosts` and `hostfile` each replace both, and a back end that takes no hosts clears both.
     """
     named = {"hosts": layer.get("hosts", ()), "hostfile": layer.get("hostfile")}
     if all(named.values()):
@@ -129,7 +129,7 @@ def with_printed_metrics(job: Job, given: Mapping[str, Any]) -> Job:
 
 def _read_config(path: Path) -> dict[str, Any]:
     params = read_document(path)
-    # What a failed export leaves must not pass for the defaults.
+    # An empty file is more likely a failed export than a wish for the default arguments.
     if path.is_file() and path.stat().st_size == 0:
         raise UsageError(f"{path} is empty: write the arguments in it, or leave out --config")
     return params

@@ -31,7 +31,7 @@ def sweep_options() -> list[Option]:
     from hostler._core.sweep.settings import SearchOptions, SweepLimits
 
     own = options_of(SweepLimits, SearchOptions)
-    taken = by_flag(own)  # The registry, a layer below, cannot keep another package's back end off these.
+    taken = by_flag(own)  # Another package's back end may use these names, since the registry cannot know them.
     return [*own, *(option for option in launch_options() if option.flag not in taken), *action_options()]
 
 

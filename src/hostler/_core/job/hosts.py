@@ -80,12 +80,12 @@ def slurm_hosts(node_list: str, tasks_per_node: str | None) -> list[Host]:
 def _parse_line(text: str) -> Iterator[Host]:
     fields = re.sub(r" ?([=,]) ?", r"\1", " ".join(text.split())).split(" ")
     given: dict[str, str] = {}
-    for word in fields[1:]:
-        key, equals, value = word.partition("=")
+    for field in fields[1:]:
+        key, equals, value = field.partition("=")
         key = key.lower().replace("-", "_")
         if not equals or key not in _KEYS:
             hint = did_you_mean(key, _KEYS) or "; write HOST slots=N"
-            raise UsageError(f'"{word[:30]}" is none of slots=N, max_slots=N and user=NAME{hint}')
+            raise UsageError(f'"{field[:30]}" is none of slots=N, max_slots=N and user=NAME{hint}')
         if key in given:
             raise UsageError(f"{key} is given twice; keep one")
         given[key] = value

@@ -14,7 +14,7 @@ _OUTPUT_GROUP = "output and folders"
 
 
 def _one_text(value: Any) -> list[str]:
-    """Take a text whole, since it may have commas. An error does not show it, since it may be secret."""
+    """Take a text without splitting it at commas. An error does not show it, since it may be secret."""
     if not isinstance(value, str) or not value.strip() or "\0" in value:
         raise UsageError(
             f"expected some text, not {'an empty one' if isinstance(value, str) else type(value).__name__}"

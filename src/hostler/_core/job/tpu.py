@@ -185,10 +185,10 @@ def gateway_route(settings: TpuSettings, host: Any = None) -> Route:
 
 
 def read_route(host: Any = None, node_count: int | None = None, node_offset: int | None = None) -> Route:
-    """Arguments that are None come from the variables, or from the project's file."""
-    whole = gateway_route(read_settings(), host)
+    """Return the route to a pod's slice. Arguments that are None come from the variables, or the project's file."""
+    pod = gateway_route(read_settings(), host)
     count, offset = _slice_number("node_count", node_count), _slice_number("node_offset", node_offset)
-    return Route(whole.host, whole.rules, whole.timeout, count, offset)
+    return Route(pod.host, pod.rules, pod.timeout, count, offset)
 
 
 def _slice_number(name: str, given: int | None) -> int:

@@ -41,7 +41,7 @@ def option_layers(
 
 
 def merge_layers(layers: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
-    """A later value replaces an earlier one, except that the entries of `env` add up."""
+    """Merge layers of options. A later value replaces an earlier one, except that the entries of `env` add up."""
     merged: dict[str, Any] = {}
     for layer in layers:
         merged |= {**layer, "env": merged.get("env", ()) + layer.get("env", ())}
@@ -55,7 +55,7 @@ def copy_without_secrets(path: Path) -> str | None:
     is_own = path.name == "hostler.toml"
     try:
         document = read_document(path)
-    except UsageError:  # So its secrets cannot be told from the rest.
+    except UsageError:  # The secrets of an unreadable file cannot be found, so keep none of it.
         return _REDACTED if is_own or b"tool.hostler" in path.read_bytes() else None
     if is_own:
         kept = options_without_secrets(document)

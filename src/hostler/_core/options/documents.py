@@ -16,7 +16,7 @@ MAX_DEPTH = 32
 MAX_VALUES = 100_000
 MAX_CHARACTERS = 4_000_000  # Of all values together, with YAML's aliases written out.
 
-# Each may be left unclosed, so that a bad file is still read only once.
+# Each pattern also matches a string that is never closed, so that a bad file takes linear time.
 _TOML_TEXT_OR_COMMENT = (
     r'(?s)"""(?:\\.?|[^\\])*?(?:"{3,5}|\Z)'
     r"|'''.*?(?:'{3,5}|\Z)"
@@ -64,6 +64,7 @@ def read_document(path: Path) -> dict[str, Any]:
 
 
 def as_toml(document: dict[str, Any]) -> str:
+    """Return what was read from a TOML file as TOML again."""
     import tomlkit
 
     return tomlkit.dumps(document)

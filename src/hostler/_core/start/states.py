@@ -155,7 +155,7 @@ class Creating(State):
         launch.hold_model()
         folder = workload.create_folder(request.root, request.invocation.name)
         launch.request = dataclasses.replace(request, folder=folder)
-        launch.locks.append(launch.held.enter_context(folder.claim()))
+        launch.locks.append(launch.held.enter_context(folder.take_lock()))
         if copy_initial:
             copy_initial(folder)
         for name, data in workload.first_files().items():
@@ -176,7 +176,7 @@ class Reopening(State):
     """Locks the folder of a run or a sweep that is resumed."""
 
     def step(self, launch: Launch) -> State:
-        launch.locks.append(launch.held.enter_context(launch.folder.claim()))
+        launch.locks.append(launch.held.enter_context(launch.folder.take_lock()))
         launch.hold_model()
         then = _plan(launch)
         launch.workload.on_resume(launch.context, launch.folder)

@@ -39,7 +39,7 @@ class EventWriter:
         return cast("Event", timed)
 
     def is_at(self, path: Path) -> bool:
-        """Tell whether the file is still at this path. If that cannot be told, as in an outage of NFS, it is."""
+        """Tell whether the file is still at this path. If that cannot be checked, as in an outage of NFS, assume so."""
         try:
             return os.path.samestat(os.fstat(self._descriptor), path.stat())
         except OSError as error:

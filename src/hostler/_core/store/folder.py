@@ -1,4 +1,4 @@
-"""A run's folder: where its files are, and how it is made, found and claimed."""
+"""A run's folder: where its files are, and how it is made, found and locked."""
 
 from __future__ import annotations
 
@@ -166,8 +166,8 @@ class Folder:
         entries = {"wandb_version": 1} | {name: {"value": value} for name, value in params.items()}
         replace_file(self.wandb_config, _as_yaml(entries).encode())
 
-    def claim(self) -> lock.Lock:
-        """Become the folder's one launcher."""
+    def take_lock(self) -> lock.Lock:
+        """Take the lock that makes this process the folder's only launcher."""
         try:
             held = lock.acquire(self.path / "lock")
         except OSError as error:
@@ -265,7 +265,7 @@ def _run_paths(parent: Path) -> list[Path]:
 
 
 def _as_yaml(params: Mapping[str, Any]) -> str:
-    """JSON is YAML, and needs no library in a trial's path. Floats are spelled so that YAML 1.1 agrees."""
+    """Write values as YAML in JSON's syntax, so that a trial imports no library. Floats also suit YAML 1.1."""
 
     def spell(value: Any) -> str:
         if isinstance(value, dict):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from hostler._core.errors import UsageError
 
-# A reader holds the lock for an instant, so one refusal proves nothing.
+# Try several times, since a reader may hold the lock for an instant.
 _TRIES, _PAUSE = 25, 0.01
 # Lustre without its `flock` option gives the first, and NFS without its lock service the second.
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP)

@@ -20,7 +20,7 @@ from hostler._core.store.submission import read_submission, with_own_log
 _ERROR_FIELDS = ("rank", "host", "type", "message")
 _WAITING = ("detached", "submitted", "waiting")
 _SUMMARY_FILE = ".summary.json"
-_MARK_BYTES = 256
+_LAST_BYTES = 256
 
 
 @dataclass
@@ -138,7 +138,7 @@ class RunState:
 
 
 def read_status(folder: Folder) -> Status:
-    # The lock is looked at first: a launcher writes its last event before it lets go.
+    # Check the lock first: a launcher writes its last event before it releases that.
     alive = folder.is_alive() or folder.outermost.submission_file.exists()  # A cloud's trial holds no lock here.
     last = last_event(folder.events)
     if last and last["event"] == "ended":
@@ -192,7 +192,7 @@ def write_summary(state: RunState) -> None:
     fields |= {"spent": vars(state.spent), "_from_chief": sorted(state._from_chief)}
     with suppress(OSError):
         size = size_of(state.folder.events)
-        summary = {"size": size, "mark": _mark(state.folder, size), "state": fields}
+        summary = {"size": size, "mark": _last_bytes(state.folder, size), "state": fields}
         replace_file(state.folder.path / _SUMMARY_FILE, json.dumps(summary).encode())
 
 
@@ -201,18 +201,18 @@ def _take_summary(state: RunState) -> int:
     with suppress(OSError, ValueError, KeyError, TypeError):
         summary = json.loads((state.folder.path / _SUMMARY_FILE).read_bytes())
         size, fields = int(summary["size"]), dict(summary["state"])
-        if summary["mark"] == _mark(state.folder, size) and {*fields, "folder", "status"} == vars(state).keys():
+        if summary["mark"] == _last_bytes(state.folder, size) and {*fields, "folder", "status"} == vars(state).keys():
             fields |= {"spent": TimeSpent(**fields["spent"]), "_from_chief": set(fields["_from_chief"])}
             vars(state).update(fields)
             return size
     return 0
 
 
-def _mark(folder: Folder, size: int) -> str:
+def _last_bytes(folder: Folder, size: int) -> str:
     """Return the events' last bytes before an offset. They hold a time, and so tell one file from another."""
     with folder.events.open("rb") as file:
-        file.seek(max(size - _MARK_BYTES, 0))
-        return file.read(min(size, _MARK_BYTES)).hex()
+        file.seek(max(size - _LAST_BYTES, 0))
+        return file.read(min(size, _LAST_BYTES)).hex()
 
 
 def starts_over(job: Job, folder: Folder, integration_states: Mapping[str, Any]) -> bool:

@@ -33,7 +33,7 @@ class HydraSweeper:
 
 
 def may_declare_a_sweep(top: Path) -> bool:
-    """Tell whether any YAML file of the project speaks of one. This spares other sweeps a start of the application."""
+    """Tell whether any YAML file of the project mentions one. If none does, the application need not be started."""
     files = (path for path in snapshot.source_files(top) if path and path.suffix in (".yaml", ".yml"))
     return any(re.search(rb"sweeper|MULTIRUN", path.read_bytes()) for path in files if os.access(path, os.R_OK))
 

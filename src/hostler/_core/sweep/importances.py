@@ -31,7 +31,9 @@ def importances(state: SweepState, spaces: Spaces) -> list[dict[str, float]]:
     study = build_study(spaces, sample, directions=state.directions)
     found = []
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Optuna speaks to its caller: of `target`, and of what is experimental.
+        warnings.simplefilter(
+            "ignore"
+        )  # Optuna warns about `target` and experimental features, which do not concern the user.
         for index, direction in enumerate(state.directions):
             varies = len({trial.values[index] for trial in study.trials}) > 1
             cost = partial(_cost, index, -1 if direction == "maximize" else 1)

@@ -341,7 +341,7 @@ class SweepLoop(Controller):
         return objective
 
     def _replan_trial(self, spec: LaunchSpec, then: Callable[[LaunchSpec | None], None]) -> None:
-        """A trial restarts in its own slot, if that slot's nodes are there or can be reconnected."""
+        """Plan a trial's restart in its own slot, if that slot's nodes are there or can be reconnected."""
         nodes = spec.nodes
         if spec.lease:  # A new agent would not hold its devices.
             then(spec if spec.lease.is_intact else None)
@@ -427,7 +427,7 @@ class SweepLoop(Controller):
         if should_rerun_trial(failure, trial.drawn.reruns):
             self._waiting.appendleft(dataclasses.replace(trial.drawn, reruns=trial.drawn.reruns + 1))
             return dataclasses.replace(outcome, status="stopped")
-        # Arguments that the function does not take are the sweep's fault, unless it has taken others or still may.
+        # Refused arguments mean that the sweep is wrong, unless another trial's were accepted or still may be.
         if failure and _is_refusal(outcome) and len(self._running) == 1 and not self._has_any_begun():
             self._abort(failure)
             return outcome
@@ -452,7 +452,7 @@ class SweepLoop(Controller):
         folder = trial.supervisor.folder
         if values is None and problem is None:
             advice = "it gave no objective: return a number, or name a metric with --metric"
-            # A grid or a random search is of use without one, just to run the trials.
+            # A grid or a random search needs no objective to run its trials.
             if outcome.stop or self._search.sampler not in ("grid", "random"):
                 problem = advice
             else:
@@ -486,7 +486,7 @@ class SweepLoop(Controller):
         self._progress.add(entry.status, outcome.seconds)
         self._update_progress()
         self._display.trial_ended(self._progress, as_trial(entry, self.folder), entry.note())
-        # Refusals come at once, so five of them say nothing against a trial that is still training.
+        # Refused arguments fail at once, so five such failures do not end a sweep while a trial still trains.
         if outcome.failure and not self._has_gone_well and not (_is_refusal(outcome) and self._has_any_begun()):
             self._early_failures.setdefault(entry.point, outcome.failure)
             if len(self._early_failures) == _GIVE_UP_AFTER:

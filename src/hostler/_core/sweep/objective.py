@@ -131,7 +131,7 @@ class Objective:
         return self._best(old, new) if math.isfinite(new) else old
 
     def _choose_or_keep(self, metrics: Metrics, numbers: Mapping[str, float]) -> None:
-        # A name that is logged alone, with no value yet, announces itself as the one to follow.
+        # A name that is logged alone, with no value yet, is the one to follow.
         if list(metrics.values.values()) == [None]:
             self.follow(next(iter(metrics.values)))
         elif numbers and (self._may_follow == "first" or (self._may_follow == "only" and len(self._logged) == 1)):
@@ -143,7 +143,7 @@ class Objective:
                     curve.append((self._reported + len(curve) if metrics.step is None else metrics.step, value))
 
     def _last_value(self, index: int, name: str) -> float | None:
-        """Return what was logged, else printed, else captured. A printed value yields to its own exact form."""
+        """Return what was logged, else printed, else captured. A rounded printed value is replaced by the exact one."""
         printed, captured = self._printed.get(index), self._captured.get(name)
         if name in self._logged:
             return self._logged[name]
@@ -152,7 +152,7 @@ class Objective:
         return printed
 
     def _report(self, source: Source, step: int | None, value: float) -> None:
-        """Pass a value to the pruner. Only one source is heard, since each counts steps in its own way."""
+        """Pass a value to the pruner. Only one source is used, since each counts steps in its own way."""
         if self._reporting is None or source == "logged" or (source, self._reporting) == ("captured", "printed"):
             self._reporting = source
         if source != self._reporting:
@@ -193,7 +193,7 @@ class MetricFinder:
     def add(self, trial: FinishedTrial) -> str | None:
         """Return the metric's name, if the trials so far tell it."""
         self.trials.append(trial)
-        # A trial that logged nothing, such as one that gave up at once, speaks for no metric and against none.
+        # A trial that logged nothing, such as one that gave up at once, is no evidence about any metric.
         trials = [each for each in self.trials if each.curves]
         names = [name for name in trial.curves if all(name in each.curves for each in trials)]
         equal = [name for name in names if all(self._is_result(each, name) for each in trials)]
@@ -203,7 +203,8 @@ class MetricFinder:
         if len(trials) < ENOUGH_TRIALS or not names:
             return None
         closest = max(names, key=lambda name: _agreement(trials, name))
-        least = _LEAST_AGREEMENT * math.sqrt(ENOUGH_TRIALS / len(trials))  # Chance explains less with more trials.
+        # With more trials, a lower agreement is enough.
+        least = _LEAST_AGREEMENT * math.sqrt(ENOUGH_TRIALS / len(trials))
         return closest if _agreement(trials, closest) >= least else None
 
     def _is_result(self, trial: FinishedTrial, name: str) -> bool:

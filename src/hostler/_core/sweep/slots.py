@@ -103,7 +103,7 @@ def _join(job: Job, limits: SweepLimits, hosts: Mapping[int, tuple[Hardware, int
     for node, (hardware, slots) in hosts.items():
         missing = workers - sum(each.slots or 0 for each in shares)
         if share := min(len(hardware.gpus) if uses_gpus else slots or 0, missing):
-            parts[node] = replace(hardware, gpus=hardware.gpus[: share * uses_gpus])
+            parts[node] = replace(hardware, gpus=hardware.gpus[:share] if uses_gpus else ())
             shares.append(Host(hardware.host, share))
         if share == missing:
             yield Slot(job, parts, hosts=tuple(shares))

@@ -1,6 +1,6 @@
 """The sweep's interface to Optuna: ask for trials, report their metrics, and tell how they ended.
 
-Nothing here touches a process or the run folder. Optuna is slow to import, so it and `search.optuna` are imported on
+Nothing here touches a process or the run folder. Optuna is slow to import, so it and `sweep.optuna` are imported on
 first use.
 """
 

@@ -101,7 +101,7 @@ def open_trial(folder: Folder, spec: LaunchSpec, sweep: SweepSpec, draw: TrialRe
     """
     job = spec.plan.job
     folder.path.mkdir(exist_ok=True)
-    lock = folder.claim()
+    lock = folder.take_lock()
     try:
         folder.checkpoints.discard_drafts()
         folder.write_config(job.params)
@@ -109,8 +109,8 @@ def open_trial(folder: Folder, spec: LaunchSpec, sweep: SweepSpec, draw: TrialRe
             replace_file(folder.path / "args.json", json.dumps(job.params).encode())
         if sweep.sets_wandb_config:
             folder.write_wandb_config(job.params)
-        words = spec.argv and redacted(list(spec.argv), spec.stand_ins)
-        record = {"kind": "trial", "job": job.to_json(), "words": words, "variables": dict(spec.variables)}
+        arguments = spec.argv and redacted(list(spec.argv), spec.stand_ins)
+        record = {"kind": "trial", "job": job.to_json(), "words": arguments, "variables": dict(spec.variables)}
         folder.write_record({**record, "draw": draw, "created": time.time()})
     except OSError:
         lock.release()
@@ -127,7 +127,7 @@ def delete_checkpoints(folder: Folder) -> None:
 
 
 def with_switches_hint(failure: Failure, params: Mapping[str, Any]) -> Failure:
-    """If a script's parser refused `--name=true` or a list, say which option passes them in its way."""
+    """Add a hint about `--pass-as` to the failure of a script whose parser refused `--name=true` or a list."""
     said = "\n".join(failure.details.get("last_lines", ()))
     refused = [name for name, value in params.items() if isinstance(value, bool | list) and _mentions(said, name)]
     if failure.type != "exit" or not refused:

@@ -76,15 +76,15 @@ class Artifacts:
             data = json.loads(self.read(INDEX) or '{"files": {}}')
             return Contents(**{**data, "files": read_index(data["files"])})
 
-    def push(self, folder: Folder, before: Contents, label: Contents, *, hurries: bool) -> Contents:
+    def push(self, folder: Folder, before: Contents, label: Contents, *, only_latest: bool) -> Contents:
         """Upload what has changed since `before`, and return `label` with the new index.
 
-        With `hurries`, only the latest of the new checkpoints are sent.
+        With `only_latest`, only the latest of the new checkpoints are sent.
         """
         from concurrent.futures import ThreadPoolExecutor
 
         def leave_out(index: Index) -> set[str]:
-            return superseded(index) - before.files.keys() if hurries else set()
+            return superseded(index) - before.files.keys() if only_latest else set()
 
         def send(name: str) -> None:
             self._files.put_file(str(snapshot.changed[name]), f"{self.url}/{name}")

@@ -104,7 +104,7 @@ class Mirror:
                 raise problems[0]
             for name in sorted(self._theirs.keys() - there.keys(), reverse=True):
                 ours = self._ours.pop(name, None)
-                # If its folder has become a link, the name now leads to another file. And a changed one is another's.
+                # If its folder has become a link, the name now leads to another file. A changed one is another host's.
                 is_replaced = any(there.get(str(each), _FOLDER) != _FOLDER for each in Path(name).parents)
                 if not is_replaced and trees.entry_of(self.destination, name) == ours:
                     trees.remove(self.destination, name)
@@ -143,7 +143,7 @@ class Mirror:
             os.unlink(own_path)
             self._ours[name] = entry
         else:
-            self._ours[name] = entry  # Unlike the file here, so that the host gets that at the next attempt.
+            self._ours[name] = entry  # This differs from the file here, so the next attempt sends that to the host.
             self.say(f"warning: {first} and {self.host} both wrote {name}; that of {self.host} is kept as {own_name}")
 
 

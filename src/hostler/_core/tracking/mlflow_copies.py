@@ -1,4 +1,4 @@
-"""Sending a run's events to MLflow. `mains.mlflow` calls this in its own process, so a slow server delays nothing."""
+"""Sending a run's events to MLflow. `mlflow_main.py` calls this in its own process, so a slow server delays nothing."""
 
 from __future__ import annotations
 
@@ -199,8 +199,8 @@ def _name(name: str) -> str:
     accepted = "/".join(re.sub(r"^\.+|^$", "_", part) for part in parts)
     if len(accepted) <= _LONGEST_NAME:
         return accepted
-    mark = f"-{zlib.crc32(accepted.encode()):08x}"  # Keeps apart the names that differ only after the cut.
-    return accepted[: _LONGEST_NAME - len(mark)] + mark
+    suffix = f"-{zlib.crc32(accepted.encode()):08x}"  # Keeps apart the names that differ only after the cut.
+    return accepted[: _LONGEST_NAME - len(suffix)] + suffix
 
 
 def _text(value: str) -> str:

@@ -144,7 +144,7 @@ class _Host:
         submissions.refresh(folder)
         spec: LauncherSpec = {"job": request.job, "limits": request.limits, "variables": request.variables}
         payload = write_payload(json.dumps(spec).encode())
-        with folder.claim() as lock:
+        with folder.take_lock() as lock:
             process = subprocess.Popen(
                 boot.command(boot.LAUNCHER, "via", folder.path, folder.name, payload, lock.descriptor),
                 stdin=subprocess.DEVNULL,

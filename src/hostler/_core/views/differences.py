@@ -157,5 +157,5 @@ def _lines(file: Path | None) -> list[str]:
 
 
 def _shown(difference: Mapping[str, Any], side: str) -> str:
-    """Values are given in full, since two may differ only at their ends."""
+    """Return a value as text, in full, since two may differ only at their ends."""
     return as_text(difference[side]) if side in difference else "-"

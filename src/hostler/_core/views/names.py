@@ -31,7 +31,7 @@ def without_last(root: Path, name: str) -> str:
 
 
 def _newest(root: Path) -> str:
-    """A model is as new as its latest action."""
+    """Return the run that `@last` stands for. A model counts as being as new as its latest action."""
     from hostler._core.views.table.index import rows_within
 
     times = {}

@@ -36,7 +36,7 @@ def repeat_command(folder: Folder, init_from: str | None = None) -> str:
     record = folder.record()
     if "job" not in record:
         return shlex.join(["python", *record["argv"]])
-    if "rerun" in record:  # Its code is not today's.
+    if "rerun" in record:  # It ran a snapshot, and not the current code.
         return folder.command("rerun")
     left_out = SET_BY_A_SWEEP if record["kind"] == "trial" else ()
     job = Job.from_json(record["job"])

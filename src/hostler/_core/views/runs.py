@@ -111,7 +111,7 @@ def left_on_host_text(folder: Folder) -> str | None:
     if not files:
         return None
     places = sorted({name.removeprefix(prefix_of(folder)).partition("/")[0] for name in files})
-    named = ", ".join(places[:3]) + ", ..." * (len(places) > 3)
+    named = ", ".join(places[:3]) + (", ..." if len(places) > 3 else "")
     return f"{shown_size(sum(files.values()))} in {named}; `{folder.command('fetch')}` copies them here"
 
 

@@ -16,7 +16,7 @@ from hostler._core.job.target import is_users_code
 from hostler._core.job.variables import matters_at_import
 from hostler._core.warm.packages import SAFE_PACKAGES, TRIED_PACKAGES
 
-# The variables that these set are their own affair. Hydra sets those of the user's config.
+# The variables that these set for themselves do not count. Hydra sets those of the user's config.
 _OWN_WRITERS = SAFE_PACKAGES | TRIED_PACKAGES - {"hydra"}
 
 
@@ -93,7 +93,7 @@ class StalenessGuard:
         return None
 
     def _folders_put_first(self) -> list[str]:
-        """Those behind the installed packages can hide none of them."""
+        """Return the folders that the code has put before the installed packages. Only those can hide one."""
         folders = [os.path.abspath(folder) for folder in sys.path if isinstance(folder, str)]
         installed = {folder for folder in self._preloaded.search_path if not is_users_code(folder)}
         return list(itertools.takewhile(lambda folder: folder not in installed, folders))

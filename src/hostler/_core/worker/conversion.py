@@ -95,7 +95,7 @@ def _convert_to(value: Any, hint: Any) -> Any:
     if hint is bool:
         return boolean(value)
     if not isinstance(value, _PLAIN) or not isinstance(hint, type) or hint in (Any, object):
-        return value  # An object from a Python caller is the caller's business.
+        return value  # An object from a Python caller is passed on unchecked.
     build: Any = Path if hint is os.PathLike else hint
     if hint is str or hint is os.PathLike or issubclass(hint, PurePath):
         if value is None or isinstance(value, list | dict):
@@ -138,12 +138,12 @@ def _choices(hint: Any) -> dict[str, Any] | None:
 
 
 def _choose(value: Any, choices: dict[str, Any]) -> Any:
-    def loosely(word: Any) -> str:
-        return str(word).lower().replace("-", "_")
+    def loosely(name: Any) -> str:
+        return str(name).lower().replace("-", "_")
 
     for spell in (str, loosely):
-        for word, choice in choices.items():
-            spellings = (word, choice, getattr(choice, "name", word), getattr(choice, "value", word))
+        for name, choice in choices.items():
+            spellings = (name, choice, getattr(choice, "name", name), getattr(choice, "value", name))
             if spell(value) in map(spell, spellings):
                 return choice
     raise UsageError(f'"{value}" is not one of {", ".join(choices)}{did_you_mean(str(value), choices)}')

@@ -15,7 +15,7 @@ class FrozenCode:
     """An import hook for a trial, so that an edit during a sweep changes no trial."""
 
     def __init__(self, top: str, snapshot: str, until: float | None = None) -> None:
-        """A file that has been written after the time `until` is read as it is."""
+        """Set up the hook. A file that has been written after the time `until` is read from the project itself."""
         self._top, self._snapshot, self._until = top, snapshot, until
 
     def copy_of(self, path: str) -> str:

@@ -29,7 +29,7 @@ def variables_to_freeze(spec: FrozenCodeSpec | None) -> dict[str, str]:
 
 
 def freeze() -> None:
-    """As Python starts. If its script has been edited or deleted, start again with `main`, which runs the copy."""
+    """Switch a starting Python to the snapshot. If its script was edited or deleted, restart it to run the copy."""
     frozen, script = FrozenCode(*json.loads(os.environ[_VARIABLE])), sys.argv[0]
     if script.endswith(".py") and os.path.realpath(script) != os.path.realpath(boot.__file__):
         copy = frozen.copy_of(script)
@@ -40,7 +40,7 @@ def freeze() -> None:
     open_code = io.open_code
 
     def open_frozen_code(path: str) -> Any:
-        """`multiprocessing` reads the parent's script with this."""
+        """Open a source file's copy in the snapshot. `multiprocessing` reads the parent's script with this."""
         return open_code(copy if os.path.isfile(copy := frozen.copy_of(path)) else path)
 
     io.open_code = open_frozen_code

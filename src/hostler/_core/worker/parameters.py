@@ -77,7 +77,7 @@ def read_signature(function: Callable[..., Any], supplied: Collection[str] = ("s
     except (TypeError, ValueError):
         raise UsageError(f"cannot read the parameters of {name}; wrap it in a function of your own") from None
     parameters = _parameters(function, "", REQUIRED, ())
-    # `strategy: str` is the user's own word, such as a way of sampling.
+    # `strategy: str` is the user's own parameter, such as a way of sampling.
     ours = tuple(each for each in parameters if each.path in supplied and not _is_wordy(each))
     takes_any = any(each.kind is each.VAR_KEYWORD for each in declared)
     return Signature(name, tuple(each for each in parameters if each not in ours), ours, takes_any)

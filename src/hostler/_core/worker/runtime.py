@@ -49,7 +49,7 @@ class Runtime(Protocol):
     def state_to_restore(self) -> Path | None: ...
 
     def note_checkpoint_call(self) -> None:
-        """Learn that the code has called `checkpoint`. Only on the chief does `save_state` follow."""
+        """Record that the code has called `checkpoint`. Only on the chief does `save_state` follow."""
 
     def wait_for_all_ranks(self, digest: str) -> None:
         """Return when all ranks are about to save the sharded tensors that this describes, or raise `UsageError`."""
@@ -63,7 +63,7 @@ class Runtime(Protocol):
         """Record that a checkpoint is complete, if it was saved otherwise than through the methods above."""
 
     def report_background_save(self, has_ended: bool) -> None:
-        """Record that one begins or ends, so that a process that exits in between does not count as successful."""
+        """Record that a background save begins or ends. A process that exits in between has not succeeded."""
 
     def report_saving(self, seconds: float) -> None:
         """Record how long the code has waited for a save."""

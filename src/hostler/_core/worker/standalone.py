@@ -33,7 +33,7 @@ class StandaloneRuntime:
     """The `Runtime` that writes the run folder itself. `worker/api.py` calls it, on the user's threads."""
 
     def __init__(self, rank_info: RankInfo | None = None, root: str | None = None, name: str | None = None) -> None:
-        """Make no folder yet. With a name, the chief's is the same at every start, so its checkpoints are found."""
+        """Set up a runtime, whose folder is made later. With a `name`, the chief gets the same one at every start."""
         given = given_rank(os.environ)
         self.rank_info = rank_info or (RankInfo(given.rank, given.local_rank, given.size) if given else RankInfo())
         self.remote_files: RemoteFiles | None = None
@@ -56,7 +56,7 @@ class StandaloneRuntime:
         return self._folder.checkpoints if self._folder else None
 
     def initial_checkpoint(self, kind: Kind | None) -> None:
-        """Only a launcher has `--init-from`."""
+        """Return None, since only a launcher has `--init-from`."""
 
     def state_to_restore(self) -> Path | None:
         saved = self.saved()
@@ -68,7 +68,7 @@ class StandaloneRuntime:
             self._open()  # Now, so that a save in the background ends before the run does.
 
     def wait_for_all_ranks(self, digest: str) -> None:
-        """Without a launcher there is no way to check."""
+        """Do nothing, since only a launcher can check the other ranks."""
 
     def save_state(self, step: int | None, is_best: bool) -> AbstractContextManager[Path]:
         return self._save("state", step, is_best)
@@ -80,10 +80,10 @@ class StandaloneRuntime:
         self._record({"event": "checkpoint", "step": step})
 
     def report_background_save(self, has_ended: bool) -> None:
-        """A process that exits in between records no ending either."""
+        """Do nothing: a process that exits during a save records no ending, and so never counts as successful."""
 
     def report_saving(self, seconds: float) -> None:
-        """Only a launcher's events tell where the time went."""
+        """Do nothing, since only a launcher records where the time went."""
 
     def log(self, step: int | None, values: dict[str, Any]) -> None:
         self._record({"event": "metrics", "rank": 0, "step": step, "values": pack_metrics(values)})
@@ -130,7 +130,7 @@ class StandaloneRuntime:
             folder.path.mkdir(parents=True, exist_ok=True)
         else:
             folder = create_folder(self._root, None, Path(sys.argv[0] if sys.argv else "").stem)
-        self._lock = folder.claim()
+        self._lock = folder.take_lock()
         if not folder.exists():
             folder.write_record({"kind": "standalone", "argv": sys.argv, **provenance(os.getcwd())})
         append_event(folder.events, {"event": "launched", "host": os.uname().nodename, "pid": os.getpid()})

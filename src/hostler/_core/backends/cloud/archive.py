@@ -89,7 +89,7 @@ def stage(folder: Folder, submission: str, count: int, *, sees_artifacts: bool, 
     if url and sees_artifacts:
         artifacts = Artifacts(url)
         artifacts.remove(STOP)
-        receiver.known = artifacts.push(folder, artifacts.contents(), Contents(), hurries=False).files
+        receiver.known = artifacts.push(folder, artifacts.contents(), Contents(), only_latest=False).files
     else:
         receiver.known = list_files(folder)
         left_out = too_large(receiver.known)

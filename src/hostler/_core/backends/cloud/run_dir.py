@@ -152,7 +152,7 @@ class ContainerRunDir:
     def _push(self, status: int | None) -> None:
         if self._artifacts:
             label = Contents({}, self._manifest.submission, status)
-            self._contents = self._artifacts.push(self.folder, self._contents, label, hurries=status is None)
+            self._contents = self._artifacts.push(self.folder, self._contents, label, only_latest=status is None)
 
     def _show_output(self) -> None:
         """Copy the launcher's new output to the container's own log."""

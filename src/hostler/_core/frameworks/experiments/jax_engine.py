@@ -266,7 +266,7 @@ def with_options(optimizer: Any, options: StepOptions) -> Any:
 
 
 def _clipping(optimizer: Any, norm: float) -> Any:
-    """Unlike `optax.chain`, this keeps the state's layout, so that a resumed training can begin or cease to clip."""
+    """Add clipping to an optimizer. Unlike `optax.chain` this keeps the state's layout, so a resume may change it."""
     clip, inner = optax.clip_by_global_norm(norm), optax.with_extra_args_support(optimizer)
 
     def update(gradients: Any, state: Any, params: Any = None, **extra: Any) -> Any:

@@ -45,7 +45,7 @@ def connect() -> TPUClusterResolver:
         cluster = resolver.cluster_spec()
     except UsageError:
         raise
-    except Exception as error:  # TensorFlow lets those of the credentials and of Google's API client through.
+    except Exception as error:  # TensorFlow passes on the errors of the credentials and of Google's API client.
         raise FatalRunError(f"cannot resolve the TPU: {error}") from error
     if cluster:
         for address in cluster.job_tasks(resolver.get_job_name()):
@@ -57,7 +57,7 @@ def connect() -> TPUClusterResolver:
 def _probe(address: str) -> None:
     """Fail if nothing listens at a TPU worker's address. TensorFlow would wait silently, and ignore Ctrl-C."""
     if any(os.environ.get(variable) for variable in _PROXY_VARIABLES):
-        return  # gRPC may have a way there that a plain socket has not.
+        return  # gRPC may reach it through a proxy, which a plain socket would not.
     host, _, port = address.rpartition(":")
     try:
         socket.create_connection((host.strip("[]"), int(port)), _PROBE_SECONDS).close()

@@ -12,9 +12,9 @@ _HERE = os.path.dirname(os.path.abspath(__file__))
 
 
 def _install_hooks() -> None:
-    home = os.path.abspath(os.path.join(_HERE, "..", "..", "..", ".."))
+    folder = os.path.abspath(os.path.join(_HERE, "..", "..", "..", ".."))
     # First, so that no other release stands in for the launcher's. It does not stay, since it may hold other packages.
-    sys.path.insert(0, home)
+    sys.path.insert(0, folder)
     try:
         if "HOSTLER_FROZEN" in os.environ:
             importlib.import_module("hostler._core.worker.frozen_subprocess").freeze()
@@ -22,7 +22,7 @@ def _install_hooks() -> None:
             importlib.import_module("hostler._core.integrations").install()
             importlib.import_module("hostler._core.worker.stack_dumps").offer_stacks()
     finally:
-        sys.path.remove(home)
+        sys.path.remove(folder)
 
 
 def _run_the_hidden_one() -> None:

@@ -1,4 +1,4 @@
-"""The modules that are built on Optuna. `search.study.Search` drives them.
+"""The modules that are built on Optuna. `sweep.study.Search` drives them.
 
 Optuna is slow to import, so import these inside the function that needs them.
 """

@@ -14,7 +14,7 @@ from optuna.trial import FrozenTrial, TrialState
 _CHECKS = (0.1, 0.25, 0.5)  # As shares of a whole trial's values.
 _EARLY_SHARE = 0.1  # So many of the trials pass the first check, even if they are behind the best.
 _FEWEST_TO_JUDGE, _MOST_TO_JUDGE = 3, 30  # Trials, by which a check is judged.
-_PATIENCE = 3  # A trial may take so many times as long again to draw level with the best.
+_PATIENCE = 3  # A trial may take so many times as long again to reach the best.
 _ENDED = (TrialState.COMPLETE, TrialState.PRUNED)
 
 
@@ -57,7 +57,7 @@ class Checks:
         return len(judged) >= _FEWEST_TO_JUDGE and agreement < 0
 
     def is_catching_up(self, trial: FrozenTrial, count: int) -> bool:
-        """Tell whether a trial that gains on the best as it has of late will draw level in time."""
+        """Tell whether a trial will reach the best in time, if it goes on gaining at its recent rate."""
         before = count - (count // 3 or 1)
         if before < 1:
             return False

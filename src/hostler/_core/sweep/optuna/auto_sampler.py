@@ -23,7 +23,7 @@ _RANDOM_TRIALS = 5
 _LEADERS, _NEAR_LEADERS, _ANYWHERE = 3, 150, 50  # Candidates.
 _SPREADS = (0.2, 0.2, 0.05)  # Of the steps from a leader, on the unit scale.
 _OTHER_CHOICE = 0.25  # The chance that a candidate does not keep a leader's choice.
-_OUTER_QUANTILE = 0.005  # The model likes the ends of a range, and those of a normal distribution are six sigma out.
+_OUTER_QUANTILE = 0.005  # The model favours the ends of a range, and those of a normal distribution are six sigma out.
 
 Space = Mapping[str, BaseDistribution]
 
@@ -157,7 +157,7 @@ def _fit_scales(x: Array, y: Array) -> Array:
 
 
 def _distances(a: Array, b: Array) -> Array:
-    """Return them times the root of 5, as the kernel uses them."""
+    """Return the distances between points, times the root of 5, as the kernel uses them."""
     squares = (a**2).sum(axis=1)[:, None] + (b**2).sum(axis=1) - 2 * a @ b.T
     return np.asarray(np.sqrt(5 * np.maximum(squares, 0)))
 

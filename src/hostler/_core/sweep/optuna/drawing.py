@@ -155,6 +155,6 @@ class Drawer:
 
 
 def _identity(record: Mapping[str, Any]) -> bytes:
-    """The spelling counts, since a script gets 1.10 and 1.1 as different text."""
+    """Return what tells a point from others. Spelling counts, since a script gets 1.10 and 1.1 as different text."""
     text = json.dumps([record["params"], record["texts"]], sort_keys=True)
     return hashlib.blake2b(text.encode(), digest_size=12).digest()

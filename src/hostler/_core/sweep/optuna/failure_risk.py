@@ -20,7 +20,9 @@ SAFE_RISK = 0.03
 
 _FEWEST_FAILURES = 2
 _MOVE = 0.02  # On the unit scale.
-_QUIET_TRIALS = 20  # After so many without a failure, any point may be tried. That corrects a model that is too wary.
+_QUIET_TRIALS = (
+    20  # After so many without a failure, any point may be tried. That corrects a model that is too cautious.
+)
 _LEAST_EXPLAINED = 0.25  # Of the deviance. Below it, the failures are taken to have nothing to do with the parameters.
 _MOST_FEATURES = 200
 _RIDGE, _NEWTON_STEPS = 0.02, 12

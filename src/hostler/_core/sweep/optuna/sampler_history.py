@@ -67,7 +67,7 @@ class SamplerHistory:
         return trial
 
     def _rank(self, trial: FrozenTrial) -> tuple[float, float, int]:
-        """As TPE ranks: complete trials first, and then those that were pruned latest."""
+        """Return a sort key that ranks as TPE does: complete trials first, and then those that were pruned latest."""
         reached = math.inf if trial.state == TrialState.COMPLETE else trial.last_step or 0
         return -reached, self._signs[0] * trial.values[0], trial.number
 

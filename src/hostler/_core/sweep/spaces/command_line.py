@@ -74,9 +74,9 @@ def parse_space(name: str, text: str) -> Space:
 def parse_point(text: str) -> dict[str, Fixed]:
     """Return the values in text such as `lr=0.01 opt=adam`."""
     point = {}
-    for word in filter(None, split_outside_brackets(" ".join(text.splitlines()), " ") or [text]):
-        if not (assignment := re.fullmatch(rf"({NAME})=(.*)", word)):
-            raise UsageError(f"{brief(word)} is not NAME=VALUE; write a point as 'lr=0.01 opt=adam'")
+    for argument in filter(None, split_outside_brackets(" ".join(text.splitlines()), " ") or [text]):
+        if not (assignment := re.fullmatch(rf"({NAME})=(.*)", argument)):
+            raise UsageError(f"{brief(argument)} is not NAME=VALUE; write a point as 'lr=0.01 opt=adam'")
         name, value = assignment[1], parse_space(*assignment.groups())
         if name in point or not isinstance(value, Fixed):
             raise UsageError(f"{name} has several values; give it one, and repeat the option for another point")

@@ -107,7 +107,7 @@ def read_sweep_file(path: Path) -> SweepFile:
 
 
 def _boolean_warnings(path: Path) -> Iterator[str]:
-    """W&B reads its files as YAML 1.1, where a bare `yes` is true. Here it is text, as YAML 1.2 has it."""
+    """Yield a warning for each bare `yes` or the like. It is true in W&B's YAML 1.1, and text in our YAML 1.2."""
     from ruamel.yaml import YAML
     from ruamel.yaml.nodes import MappingNode, ScalarNode, SequenceNode
 

@@ -124,6 +124,6 @@ def _is_log(space: Space | None, values: Sequence[float]) -> bool:
         return False
     if isinstance(space, Interval | Shaped):
         return space.log if isinstance(space, Interval) else "log" in space.shape
-    # A list or a function does not say; its values do, if half of them would crowd at one end.
+    # A list or a function has no scale. Use a log scale if half of the values would crowd at one end.
     middle = sorted(set(values))[(len(set(values)) - 1) // 2]
     return max(values) >= 50 * min(values) and middle < max(values) / 5

@@ -1,6 +1,6 @@
 """A cache of the rows of runs that have ended, in `.index/` of the root. It can be deleted at any time.
 
-An entry counts only while the sizes and times of its run's files are the same. Each cache file is replaced whole,
+An entry counts only while the sizes and times of its run's files are the same. Each cache file is replaced atomically,
 and needs no lock, so readers on several NFS clients cannot spoil it.
 """
 

@@ -25,7 +25,7 @@ _FACTS = ("kind", "target")  # Columns that are no keys.
 
 
 def main_metrics(rows: Sequence[Row]) -> list[str]:
-    """Return the full keys of the numeric metrics, the most telling first, as far as their names show that."""
+    """Return the full keys of the numeric metrics, the most informative first, as far as their names show that."""
     counts = Counter(name for row in rows for name, value in row.metrics.items() if is_number(value))
 
     def rank(name: str) -> tuple[bool, bool, bool, int]:
@@ -43,7 +43,7 @@ def differing_params(rows: Sequence[Row]) -> list[str]:
     counts = Counter(name for row in rows for name in row.params)
     runs = sum(row.kind not in ("sweep", "unreadable") for row in rows)
     names = [name for name in values if len(values[name]) > 1 or counts[name] < runs or runs == 1]
-    # An output folder differs in every run, and says nothing.
+    # Leave out output folders, which differ in every run.
     is_path = {name: all(isinstance(each, str) and "/" in each for each in values[name]) for name in names}
     names.sort(key=lambda name: (is_path[name], len(values[name]) == 1, -counts[name]))
     return [f"params.{name}" for name in names]
@@ -61,8 +61,8 @@ def rows_text(
         return _joined([_row_column(rows, keys, key, is_cut=False) for key in columns]), []
     params, metrics = differing_params(rows), main_metrics(rows)
     results = sum(row.result is not None and not isinstance(row.result, dict) for row in rows)
-    own = ["tag"] * any(row.tags for row in rows) + ["result"] * bool(results)
-    first = ["result"] * (results > len(rows) / 2) + metrics[:1]
+    own = (["tag"] if any(row.tags for row in rows) else []) + (["result"] if results else [])
+    first = ["result", *metrics[:1]] if results > len(rows) / 2 else metrics[:1]
     facts = [fact for fact in _FACTS if len({getattr(row, fact) for row in rows}) > 1]
     needed = ["name", "status", *named]
     by_worth = [*first, *params[:_FIRST_PARAMS], *own, *metrics[:_FIRST_METRICS], *params, *facts]

@@ -45,7 +45,7 @@ class Reducer(Protocol):
         """Tell, quickly, whether this process can have a tensor that it shares with others."""
 
     def sharding_of(self, tensor: Any) -> str | None:
-        """Describe a tensor whose saving takes all ranks, in words that are the same on each. Else return None."""
+        """Describe a tensor whose saving takes all ranks, as text that is the same on each. Else return None."""
 
     def gather(self, tensor: Any) -> Any:
         """Return all of a sharded tensor. All ranks must call this together."""
