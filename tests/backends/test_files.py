@@ -99,7 +99,7 @@ def test_the_launchers_temporary_files_are_not_sent(project, on):
         """,
     )
     project.hostler("run", "--name=a", "--tag=mine", "a.py:fit", status=1)
-    for name in (".sending-x1/piece", ".summary.json.123", ".own"):
+    for name in (".sending-x1/piece", ".0123456789ab.part", ".own"):
         project.write(f"runs/a/{name}", "")
     assert [name for name in project.json("resume", "a", "--hosts=h1")["result"] if name.startswith(".")] == [".own"]
 

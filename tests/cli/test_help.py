@@ -68,6 +68,7 @@ def test_a_script_has_the_same_help(project, script):
 def test_an_unknown_topic_is_refused_and_a_target_is_no_topic(shown):
     assert shown("run", "--help", "slrum", status=2) == 'error: there is no help topic "slrum"; did you mean slurm?\n'
     assert "use one of output, " in shown("help", "run", "zzz", status=2)
+    assert "one argument too many" in shown("help", "run", "slurm", "ssh", status=2)
     assert "give just --help" in shown("help", "ls", "slurm", status=2)
     assert shown("run", "--help", "train.py") == shown("run", "--help")
     assert shown("help", "tpu", "exec").startswith("usage: hostler tpu exec")

@@ -19,7 +19,7 @@ SWITCHES = """
     --strategy-scope --deterministic --memory-growth --allow-growth --legacy-keras --cold --watch --queue --install
     --integrations --dry-run --detach --json --csv --verbose --build --push --spot --maximize --window --force-confirm
     --higher-is-better --background-saves --use-dummy-inputs --test-variables-changed --test-update-ops --follow -f
-    --open --stacks --remove --self-test -m
+    --open --stacks --remove --self-test -m --help
     """.split()  # noqa: SIM905
 # A value for each option that would refuse "1".
 VALUES = {

@@ -24,7 +24,7 @@ def test_one_trains_at_a_time_while_others_may_read(model):
     assert not model.is_training()
 
 
-def test_another_folder_is_neither_claimed_nor_cleaned(folder):
+def test_another_folder_is_neither_locked_nor_cleaned(folder):
     folder.mkdir()
     (folder / "thesis.tex").touch()
     with pytest.raises(UsageError, match="no model folder"), ModelFolder(folder).locked(trains=False):

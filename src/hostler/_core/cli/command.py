@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import sys
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -71,7 +71,8 @@ def help_text(
 
     It shows the `common` options and names the topics. Without common ones it shows all, and has no topics.
     """
-    head, topic, known = f"usage: {usage}\n\n{about}", _topic_in(arguments), topics(options) if common else {}
+    head, known = f"usage: {usage}\n\n{about}", topics(options) if common else {}
+    topic = _topic_in(arguments, known)
     if topic in known:
         return _topic_text(known[topic])
     if topic not in ("", "all"):
@@ -97,10 +98,12 @@ def topics(options: Sequence[Option]) -> dict[str, list[Option]]:
     return found
 
 
-def _topic_in(arguments: Sequence[str]) -> str:
-    """Return the last argument if it follows `--help`, and is no path or TARGET."""
-    follows_help = len(arguments) > 1 and arguments[-2] in by_flag([HELP])
-    return arguments[-1].lower() if follows_help and re.fullmatch(r"\w[\w -]*", arguments[-1]) else ""
+def _topic_in(arguments: Sequence[str], known: Collection[str]) -> str:
+    """Return the one argument after `--help`, unless it is a path or a TARGET."""
+    after = next((arguments[index + 1 :] for index, each in enumerate(arguments) if each in by_flag([HELP])), [])
+    if len(after) > 1 and after[0].lower() in (*known, "all"):
+        raise UsageError(f'"{after[1]}" is one argument too many: --help shows one topic, or all')
+    return after[0].lower() if len(after) == 1 and re.fullmatch(r"\w[\w -]*", after[0]) else ""
 
 
 def _topic_text(options: Sequence[Option]) -> str:
