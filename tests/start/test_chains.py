@@ -170,6 +170,6 @@ def test_python_takes_runs_and_sweeps_to_start_after(project):
     finish(project, "a", "b")
 
 
-def test_a_function_with_kwargs_keeps_flags_of_these_names(project):
+def test_a_function_with_kwargs_gets_flags_of_these_names_after_two_dashes(project):
     project.write("own.py", "import hostler\nhostler.main(lambda **kwargs: print(kwargs))")
-    assert "'after': '3'" in project.python("own.py", "--after=3", "--queue=1", "--hostler-priority=2").stdout
+    assert "'after': '3'" in project.python("own.py", "--hostler-priority=2", "--", "--after=3", "--queue=1").stdout

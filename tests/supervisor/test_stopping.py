@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from hostler._core.protocol.endings import TIME_LIMIT
-from hostler._core.workload.outcome import Outcome
+from hostler._core.workload.controller import Outcome
 from support import HOSTLER, wait_for
 
 POLLING = """

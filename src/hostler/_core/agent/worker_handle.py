@@ -1,19 +1,21 @@
-"""The agent's handle on one worker: its streams, its connection and its control file."""
+"""The agent's handle on one worker: its streams, its connection, its control file, and its processes' stacks."""
 
 from __future__ import annotations
 
 import fcntl
 import os
+import re
 import signal
 import socket
 import struct
 import sys
 import termios
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hostler._core.agent import stacks
 from hostler._core.agent.subprocesses import Subprocesses
 from hostler._core.machine import processes
 from hostler._core.machine.loop import CHUNK, Connection, Loop
@@ -21,12 +23,14 @@ from hostler._core.machine.usage import Meter
 from hostler._core.protocol import messages
 from hostler._core.worker.connection import STOP_SIGNAL
 from hostler._core.worker.control_file import ControlFile
-from hostler._core.worker.stack_dumps import STACKS_SIGNAL
+from hostler._core.worker.stack_dumps import DUMP_NAME, STACKS_SIGNAL
 
 if TYPE_CHECKING:
     from hostler._core.protocol.specs import WorkerSpec
 
 _LAST_READS = 64  # A process that we may not kill could write for ever.
+
+_DUMP_FILE = re.compile(rf".*[/:]{DUMP_NAME}\w* \(deleted\)")  # As /proc shows it.
 
 
 class WorkerHandle:
@@ -130,11 +134,11 @@ class WorkerHandle:
         """Have the worker, and the Python processes that it has started, write their stacks."""
         self.pass_signal(STACKS_SIGNAL)
         if self.pid and self.status is None:
-            stacks.request_dumps(self.pid)
+            request_dumps(self.pid)
 
     def stacks(self) -> dict[str, str]:
         """Return all stacks that have been written so far, as `ReadStacks` gives them."""
-        below = stacks.read_dumps(self.pid) if self.pid and self.status is None else {}
+        below = read_dumps(self.pid) if self.pid and self.status is None else {}
         return {str(self.rank): self.control.stacks()} | {f"{self.rank}: {who}": text for who, text in below.items()}
 
     def signal(self, number: int) -> None:
@@ -222,3 +226,32 @@ class WorkerHandle:
     def _close_their_ends(self) -> None:
         while self._their_ends:
             os.close(self._their_ends.pop())
+
+
+def request_dumps(worker: int) -> None:
+    for pid, _ in _offering(worker):
+        if processes.handles(pid, STACKS_SIGNAL):
+            with suppress(OSError):
+                os.kill(pid, STACKS_SIGNAL)
+
+
+def read_dumps(worker: int) -> dict[str, str]:
+    """Return all that each process has written so far, by a label with its id and its `RANK`."""
+    dumps = {}
+    for pid, file in _offering(worker):
+        with suppress(OSError):
+            variables = Path(f"/proc/{pid}/environ").read_bytes().decode(errors="replace").split("\0")
+            label = ", ".join([f"process {pid}", *(each for each in variables if each.startswith("RANK="))])
+            dumps[label] = file.read_text(errors="replace")
+    return dumps
+
+
+def _offering(worker: int) -> Iterator[tuple[int, Path]]:
+    """Yield each process with its file. A fork, such as a data loader, shares its parent's, and is left out."""
+    seen = set()
+    for pid in processes.family_of(worker):
+        for file in Path(f"/proc/{pid}/fd").glob("*"):
+            with suppress(OSError):
+                if _DUMP_FILE.fullmatch(os.readlink(file)) and (inode := file.stat().st_ino) not in seen:
+                    seen.add(inode)
+                    yield pid, file

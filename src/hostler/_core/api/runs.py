@@ -34,7 +34,7 @@ from hostler._core.views.runs import failure_text
 from hostler._core.views.summary import read_summary
 from hostler._core.views.table.query import filtered, find_rows, opened, ordered, sort_keys, with_tagged_trials
 from hostler._core.views.table.rows import Row
-from hostler._core.workload.outcome import Outcome
+from hostler._core.workload.controller import Outcome
 from hostler._core.workload.signals import pass_on
 
 if TYPE_CHECKING:

@@ -19,7 +19,7 @@ from hostler._core.supervisor.workload import RunWorkload
 from hostler._core.sweep.settings import SweepLimits
 from hostler._core.via.record import read_on_host
 from hostler._core.workload.base import stored_job
-from hostler._core.workload.outcome import Outcome
+from hostler._core.workload.controller import Outcome
 
 _ABOUT = """\
 Start a stopped, failed or lost run again, from its last complete checkpoint; or continue a sweep, whose

@@ -15,7 +15,7 @@ from hostler._core.options.fields import options_of, pick, switch
 if TYPE_CHECKING:
     from hostler._core.job.job import Job
     from hostler._core.store.folder import Folder
-    from hostler._core.workload.outcome import Outcome
+    from hostler._core.workload.controller import Outcome
 
 _ABOUT = """\
 TARGET is a script or a module (train.py, pkg.train), a function in one (train.py:fit), a notebook

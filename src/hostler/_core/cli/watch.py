@@ -24,7 +24,7 @@ from hostler._core.store.files import shown_path
 from hostler._core.store.folder import Folder
 from hostler._core.supervisor.file_watcher import FileWatcher
 from hostler._core.supervisor.workload import RunWorkload
-from hostler._core.workload.outcome import Outcome
+from hostler._core.workload.controller import Outcome
 
 Report = Callable[[Folder, Outcome, Invocation], int]
 

@@ -14,8 +14,8 @@ from hostler._core.job.job import Job
 from hostler._core.job.variables import resolve_variables
 from hostler._core.options.defaults import is_copy_without_secrets
 from hostler._core.project import snapshot
-from hostler._core.project.changes import ChangeWatch
 from hostler._core.project.relocate import relative_to_snapshot, relocated
+from hostler._core.project.snapshot import ChangeWatch
 from hostler._core.project.sources import Sources
 from hostler._core.protocol.specs import EnvironmentSpec
 from hostler._core.store.files import replace_file

@@ -15,7 +15,7 @@ from hostler._core.store.events import last_event
 from hostler._core.store.folder import Folder
 from hostler._core.store.submission import LauncherLogTail, read_submission, with_own_log
 from hostler._core.workload.console import Console
-from hostler._core.workload.outcome import Outcome
+from hostler._core.workload.controller import Outcome
 from hostler._core.workload.signals import Signals
 
 _LOOK_SECONDS = 0.1

@@ -21,7 +21,7 @@ from hostler._core.store.layout import NOTICE_PROBLEMS
 from hostler._core.store.state import RunState, notice_problems
 from hostler._core.views import runs
 from hostler._core.views.summary import ending_text, read_summary
-from hostler._core.workload.outcome import Outcome
+from hostler._core.workload.controller import Outcome
 
 _SENDING_SECONDS = 60
 _MOST_METRICS = 12

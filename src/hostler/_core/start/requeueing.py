@@ -13,7 +13,7 @@ from hostler._core.store.folder import Folder
 from hostler._core.store.state import read_state
 from hostler._core.store.submission import Submission, read_submission
 from hostler._core.supervisor.restarts import should_requeue
-from hostler._core.workload.outcome import Outcome
+from hostler._core.workload.controller import Outcome
 
 
 def submitted_spec(folder: Folder) -> LauncherSpec | None:

@@ -32,7 +32,7 @@ from hostler._core.experiment.model_folder import drop_if_unused, holding_model,
 from hostler._core.project.provenance import provenance
 from hostler._core.protocol.endings import CLOSED_OUTPUT
 from hostler._core.start import chains, hosts, waiting
-from hostler._core.start.request import LaunchRequest
+from hostler._core.start.request import LaunchRequest, detach
 from hostler._core.store.events import append_event
 from hostler._core.store.files import replace_file
 from hostler._core.store.folder import Folder
@@ -40,8 +40,7 @@ from hostler._core.store.tags import add_tags
 from hostler._core.tracking.tracker import tracking
 from hostler._core.workload.base import LaunchContext
 from hostler._core.workload.console import Console
-from hostler._core.workload.controller import Controller
-from hostler._core.workload.outcome import Outcome
+from hostler._core.workload.controller import Controller, Outcome
 from hostler._core.workload.signals import Signals, pass_on
 
 _RETRY_SECONDS = 10.0  # For a job under `--queue`, when none of its hosts can be reached.
@@ -209,8 +208,6 @@ class Detached(State):
     is_preparation = True
 
     def step(self, launch: Launch) -> Outcome:
-        from hostler._core.start.detaching import detach
-
         request, context, reason = launch.request, launch.context, None
         if request.invocation.after:
             reason = waiting.runs_text(request.invocation.after)

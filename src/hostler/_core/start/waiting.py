@@ -19,8 +19,7 @@ from hostler._core.protocol.endings import MOVED_FOLDER, Stop
 from hostler._core.store.folder import Folder, find_in_any_root
 from hostler._core.store.state import final_status
 from hostler._core.workload.console import Console
-from hostler._core.workload.controller import Controller
-from hostler._core.workload.outcome import Outcome
+from hostler._core.workload.controller import Controller, Outcome
 from hostler._core.workload.signals import Signals
 
 _LOOK_SECONDS = 0.2

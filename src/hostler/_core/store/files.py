@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import os
 import shutil
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 DRAFT_NAME = r"\.[0-9a-f]{12}\.part"  # What `replacing` leaves behind if its process is killed.
+
+_REFRESH_SECONDS = 1.0  # On NFS each refresh is a request, and a sweep makes one for each running trial.
 
 
 @contextmanager
@@ -89,3 +92,21 @@ def shown_path(path: Path | str) -> str:
 def shown_size(size: int) -> str:
     power = min(max(len(str(size)) - 1, 0) // 3, 4)
     return f"{size / 1000**power:.3g} {('bytes', 'kB', 'MB', 'GB', 'TB')[power]}"
+
+
+class RequestFile:
+    """Notices the file promptly, also one that another machine has written over NFS.
+
+    An NFS client remembers that a name was absent until it sees the folder change, which by default takes up to a
+    minute. Opening the folder makes it ask the server.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._next_refresh = path, 0.0
+
+    def exists(self) -> bool:
+        if time.monotonic() >= self._next_refresh:
+            self._next_refresh = time.monotonic() + _REFRESH_SECONDS
+            with suppress(OSError):
+                os.close(os.open(self._path.parent, os.O_RDONLY | os.O_DIRECTORY))
+        return self._path.exists()

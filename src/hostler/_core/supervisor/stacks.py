@@ -16,10 +16,9 @@ from typing import TypeVar
 from hostler._core.cluster.agent_connection import AgentConnection
 from hostler._core.errors import UsageError
 from hostler._core.protocol import messages
-from hostler._core.store.files import replace_file
+from hostler._core.store.files import RequestFile, replace_file
 from hostler._core.store.folder import Folder
 from hostler._core.store.layout import STACKS_REPLY, STACKS_REQUEST
-from hostler._core.store.request_file import RequestFile
 
 R = TypeVar("R")
 

@@ -17,7 +17,7 @@ from hostler._core.cluster.launch_spec import LaunchSpec
 from hostler._core.job.hardware import devices_text
 from hostler._core.job.hosts import LOCAL_HOST
 from hostler._core.options.durations import format_duration
-from hostler._core.project.changes import ChangeWatch
+from hostler._core.project.snapshot import ChangeWatch
 from hostler._core.protocol.endings import Stop, error_line
 from hostler._core.protocol.events import INITIAL_STATE_KEY, Event, PlannedWorker
 from hostler._core.store.files import shown_path
@@ -38,8 +38,7 @@ from hostler._core.supervisor.mirrors import RunMirrors
 from hostler._core.supervisor.restarts import counts_as_progress, pause_before_restart, should_restart_attempt
 from hostler._core.supervisor.stacks import write_reply
 from hostler._core.workload.console import Console
-from hostler._core.workload.controller import Controller
-from hostler._core.workload.outcome import Outcome, end_status
+from hostler._core.workload.controller import Controller, Outcome, end_status
 
 _EVENTS_PER_SUMMARY = 5000
 _EVENTS_WORTH_A_SUMMARY = 30  # At the end, so that `ls` need not read them.

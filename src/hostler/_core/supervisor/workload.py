@@ -26,7 +26,7 @@ from hostler._core.store.state import read_state
 from hostler._core.supervisor.file_watcher import FileWatcher
 from hostler._core.sync.pieces import list_tree
 from hostler._core.workload.base import LaunchContext, Workload
-from hostler._core.workload.outcome import Outcome
+from hostler._core.workload.controller import Outcome
 
 if TYPE_CHECKING:
     from hostler._core.supervisor.supervisor import Supervisor

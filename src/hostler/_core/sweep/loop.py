@@ -19,7 +19,7 @@ from hostler._core.cluster.launch_spec import LaunchSpec
 from hostler._core.errors import UsageError
 from hostler._core.job.placeholders import RUN_DIR
 from hostler._core.job.values import to_json
-from hostler._core.project.changes import ChangeWatch
+from hostler._core.project.snapshot import ChangeWatch
 from hostler._core.protocol.endings import TIME_LIMIT, Stop
 from hostler._core.protocol.events import TrialEndedEvent
 from hostler._core.store.files import shown_path
@@ -38,8 +38,7 @@ from hostler._core.sweep.spaces import swept_names
 from hostler._core.sweep.spec import SweepSpec
 from hostler._core.sweep.study import Search
 from hostler._core.sweep.trials import delete_checkpoints, open_trial, trial_spec, with_switches_hint
-from hostler._core.workload.controller import Controller
-from hostler._core.workload.outcome import Outcome, end_status
+from hostler._core.workload.controller import Controller, Outcome, end_status
 
 PRUNED = Stop("the pruner", status="pruned")
 

@@ -42,7 +42,7 @@ from hostler._core.sweep.spec import SweepSpec, stored_spec
 from hostler._core.sweep.study import open_search
 from hostler._core.warm.preload import Preload
 from hostler._core.workload.base import LaunchContext, Workload, stored_job
-from hostler._core.workload.outcome import Outcome
+from hostler._core.workload.controller import Outcome
 
 _JAX_CACHE = ".jax-cache"
 

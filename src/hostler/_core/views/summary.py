@@ -13,7 +13,7 @@ from hostler._core.views import runs
 
 if TYPE_CHECKING:
     from hostler._core.sweep.journal import SweepState
-    from hostler._core.workload.outcome import Outcome
+    from hostler._core.workload.controller import Outcome
 
 
 def read_summary(folder: Folder, outcome: Outcome | None = None) -> RunState | SweepState:

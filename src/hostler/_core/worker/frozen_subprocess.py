@@ -15,8 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from hostler._core import boot
 from hostler._core.job.arguments import config_files
-from hostler._core.worker.frozen_code import FrozenCode
-from hostler._core.worker.frozen_configs import freeze_configs
+from hostler._core.worker.frozen_code import FrozenCode, freeze_configs
 
 if TYPE_CHECKING:
     from hostler._core.protocol.specs import FrozenCodeSpec

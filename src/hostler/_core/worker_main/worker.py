@@ -29,12 +29,17 @@ from hostler._core.warm.guard import Preloaded, StalenessGuard
 from hostler._core.worker import api, background, loading
 from hostler._core.worker.connection import WorkerConnection
 from hostler._core.worker.control_file import ControlFile
-from hostler._core.worker.frozen_code import FrozenCode
+from hostler._core.worker.frozen_code import FrozenCode, freeze_configs
 from hostler._core.worker.managed import WORKER_VARIABLE, ManagedRuntime
 from hostler._core.worker.stack_dumps import dump_stacks_to
 from hostler._core.worker_main import execution
-from hostler._core.worker_main.exit import exit_worker, flush_streams, watch_remaining_threads
-from hostler._core.worker_main.failures import describe_failure, interrupt_behind
+from hostler._core.worker_main.exit import (
+    describe_failure,
+    exit_worker,
+    flush_streams,
+    interrupt_behind,
+    watch_remaining_threads,
+)
 from hostler._core.worker_main.signals import HELD_SIGNALS, run_interruptibly
 
 T = TypeVar("T")
@@ -214,7 +219,6 @@ class WorkerProcess:
         if (spec := self._spec["frozen_code"]) is None:
             return None
         from hostler._core.job.arguments import config_files
-        from hostler._core.worker.frozen_configs import freeze_configs
 
         frozen = FrozenCode(spec["top"], spec["snapshot"])
         frozen.install()

@@ -15,15 +15,13 @@ from hostler._core.backends.base import ResourceRequest
 from hostler._core.cluster.cluster import Cluster, Node
 from hostler._core.cluster.prepared_job import PreparedJob
 from hostler._core.errors import UsageError
-from hostler._core.gpu_queue.client.leases import DeviceQueue
-from hostler._core.gpu_queue.client.place import Place
+from hostler._core.gpu_queue.client.leases import DeviceQueue, Place
 from hostler._core.gpu_queue.client.placements import Placement
 from hostler._core.job.job import Job
 from hostler._core.store.folder import Folder
 from hostler._core.store.initial import find_initial
 from hostler._core.workload.console import Console
-from hostler._core.workload.controller import Controller
-from hostler._core.workload.outcome import Outcome
+from hostler._core.workload.controller import Controller, Outcome
 
 
 @dataclass(frozen=True)

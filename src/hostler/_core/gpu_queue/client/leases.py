@@ -1,20 +1,27 @@
-"""The launcher's side of `--queue`: it has agents wait in their machines' queues, and keeps the first lease won."""
+"""The launcher's side of `--queue`: a job's place, its tickets on each host, and the first lease that it wins."""
 
 from __future__ import annotations
 
+import os
+import sys
 import time
+import zlib
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 
 from hostler._core.cluster.agent_connection import AgentConnection
 from hostler._core.cluster.cluster import Cluster, Node
 from hostler._core.cluster.event_loop import TaskQueue
 from hostler._core.errors import UsageError
-from hostler._core.gpu_queue.client.place import Place
 from hostler._core.gpu_queue.client.placements import DeviceRequest, Placement, placements_text
+from hostler._core.gpu_queue.host import board
 from hostler._core.gpu_queue.host.board import new_id
 from hostler._core.job.hardware import Hardware
+from hostler._core.job.hosts import LOCAL_HOST
 from hostler._core.protocol import messages
+
+FOR_HOSTS = "hosts-"  # The start of such a pool's name.
 
 
 class DeviceQueue:
@@ -168,3 +175,42 @@ class Lease:
                 agent.send(messages.LeaveQueue(gang=self.number))
             self._cluster.agents.unregister(self.number)
             self.number = None
+
+
+@dataclass
+class Place:
+    """A job's place in the queue: when it arrived, and its ticket if it has been detached."""
+
+    id: str = field(default_factory=board.new_id)
+    arrival: int = field(default_factory=lambda: time.time_ns() // 1000)
+    pool: str = ""
+    descriptors: Sequence[int] = ()  # Of the ticket, and of its owner's name.
+
+    def hold(self, placements: Sequence[Placement], priority: int, run: str) -> str:
+        """Post the ticket, and say what the job waits for."""
+        if sys.platform != "linux":
+            return placements_text(placements)
+        ticket = placements[0][0].ticket(self.id, priority, self.arrival)
+        if placements[0][0].node.host is not LOCAL_HOST:
+            requests = [
+                (request.node.host, request.pool, request.count, request.positions)
+                for placement in placements
+                for request in placement
+            ]
+            pool = f"{FOR_HOSTS}{ticket.pool}-{zlib.crc32(repr((os.getuid(), requests)).encode()):x}"
+            ticket = ticket._replace(pool=pool, count=sum(request.count for request in placements[0]), among=1)
+        self.pool = ticket.pool
+        self.descriptors = [board.post_ticket(ticket).detach(), board.post_owner(self.id, run).detach()]
+        return placements_text(placements)
+
+    def close(self) -> None:
+        """Close this process's copy of the ticket."""
+        for descriptor in self.descriptors:
+            os.close(descriptor)
+        self.descriptors = ()
+
+    def give_up(self) -> None:
+        """Close the ticket, and wake the jobs that are now at the front."""
+        if self.descriptors:
+            self.close()
+            board.wake_front(self.pool)

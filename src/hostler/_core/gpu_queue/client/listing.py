@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from hostler._core.backends.base import ResourceRequest, backend_for
 from hostler._core.cluster.agent_connection import AgentConnection, Agents
 from hostler._core.cluster.event_loop import EventLoop
-from hostler._core.gpu_queue.client.place import FOR_HOSTS
+from hostler._core.gpu_queue.client.leases import FOR_HOSTS
 from hostler._core.gpu_queue.host.board import CPU, GPU, Board
 from hostler._core.gpu_queue.host.occupancy import describe_user, waiters
 from hostler._core.job.hardware import Hardware
