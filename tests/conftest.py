@@ -5,11 +5,8 @@ import signal
 import hypothesis
 import pytest
 
-from clusters.base import LocalCluster
-from clusters.clouds import KubernetesCluster, VertexCluster
-from clusters.ray import RayCluster
-from clusters.slurm import SlurmCluster
-from clusters.ssh import LoginNodeCluster, MpichCluster, MpiCluster, SshCluster, ViaCluster
+import scheduling
+from clusters.pool import Pool
 from support import Project, build_driver
 
 # No library may ask a cloud who it is, or report on its use.
@@ -48,32 +45,15 @@ def project(tmp_path):
     made.close()
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def clusters(tmp_path_factory):
-    """Starts each kind of cluster when a test first wants it."""
-    makers = {
-        "local": LocalCluster,
-        "ssh": lambda: SshCluster(tmp_path_factory.getbasetemp()),
-        "via": lambda: ViaCluster(tmp_path_factory.getbasetemp()),
-        "via-slurm": lambda: LoginNodeCluster(tmp_path_factory.getbasetemp()),
-        "mpi": lambda: MpiCluster(tmp_path_factory.getbasetemp()),
-        "mpich": lambda: MpichCluster(tmp_path_factory.getbasetemp()),
-        "slurm": SlurmCluster,
-        "ray": RayCluster,
-        "kubernetes": KubernetesCluster,
-        "vertex": VertexCluster,
-    }
-    started = {}
-    with contextlib.ExitStack() as running:
+    with contextlib.closing(Pool(hidden=tmp_path_factory.getbasetemp())) as pool:
+        yield pool
 
-        def get(kind):
-            if kind not in started:
-                cluster = running.enter_context(contextlib.closing(makers[kind]()))
-                cluster.start()
-                started[kind] = cluster
-            return started[kind]
 
-        yield get
+@pytest.fixture(autouse=True)
+def _in_its_group(request, clusters):
+    clusters.enter_group(scheduling.group_of(request.node))
 
 
 @pytest.fixture
@@ -81,7 +61,15 @@ def on(clusters, project):
     """Gives the project's commands the way to a kind of cluster, and returns that."""
 
     def attach(kind):
+        clusters(kind).clear()
         clusters(kind).attach(project)
         return clusters(kind)
 
     return attach
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(items):
+    scheduling.mark(items)  # Before `-m` and xdist read the marks.
+    yield
+    scheduling.put_in_order(items)

@@ -19,12 +19,17 @@ HOSTLER = str(Path(sys.executable).parent / "hostler")
 
 
 def wait_for(condition, seconds=60):
-    """Return the condition's first true value."""
+    """Return the condition's first true value.
+
+    It pauses for as long as the condition took, so that one that starts a program does not keep a core busy.
+    """
     deadline = time.monotonic() + seconds
-    while not (value := condition()):
+    while True:
+        asked = time.monotonic()
+        if value := condition():
+            return value
         assert time.monotonic() < deadline, f"still false after {seconds} s"
-        time.sleep(0.02)
-    return value
+        time.sleep(min(max(time.monotonic() - asked, 0.02), 0.5))
 
 
 def require(*programs, root=False):

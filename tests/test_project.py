@@ -24,6 +24,7 @@ def test_links_between_pages_lead_somewhere(page):
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.release_with("git")
 def test_an_installed_copy_trains_the_example_outside_the_checkout(project, source):
     url = f"git+{REPOSITORY.as_uri()}"
     if source == "wheel":

@@ -26,6 +26,7 @@ def test_without_horovod_the_error_says_how_to_install_it(project):
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_an_all_reduce_across_hosts(project, on):
     require(str(PYTHON))
     ssh = on("ssh")
@@ -39,6 +40,7 @@ def test_an_all_reduce_across_hosts(project, on):
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_an_unmodified_script_on_this_machine(project):
     require(str(PYTHON))
     project.write(

@@ -6,7 +6,7 @@ from clusters.containers import BARE_IMAGE
 from clusters.counting import COUNTING, wait_until_counting
 from support import REPOSITORY, wait_for
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("kubernetes")]
 
 CLAIM = """
 apiVersion: v1
@@ -48,8 +48,7 @@ SAVING = """
 def cluster(on):
     cluster = on("kubernetes")
     yield cluster
-    cluster.kubectl("delete", "jobs", "--all")
-    wait_for(lambda: not cluster.objects(), 120)
+    cluster.clear()
 
 
 def shown(project, words, name="a"):

@@ -77,8 +77,15 @@ def preempt(kind, cluster, command):
         command.terminate()
 
 
-@pytest.mark.parametrize("program", PROGRAMS)
-@pytest.mark.parametrize("kind", ["local", "ssh", "mpi", "slurm", "ray", "kubernetes", "vertex"])
+# Every change is tested with one program on each back end, and with each program on one.
+@pytest.mark.parametrize(
+    ("kind", "program"),
+    [
+        pytest.param(kind, program, marks=() if program == "loader" or kind == "local" else pytest.mark.release)
+        for kind in ("local", "ssh", "mpi", "slurm", "ray", "kubernetes", "vertex")
+        for program in PROGRAMS
+    ],
+)
 def test_it_saves_where_it_was(project, on, kind, program):
     cluster = on(kind)
     project.write("data.py", DATA)

@@ -3,7 +3,14 @@ import pytest
 from clusters.base import kill_tree
 from clusters.counting import COUNTING, wait_until_counting
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
+
+
+@pytest.fixture
+def ray(clusters):
+    """A cluster that no later test gets. Ask for it before `project`, which then looks for processes while it runs."""
+    yield clusters("ray")
+    clusters.close()
 
 
 def test_a_job_that_cannot_be_placed_says_what_is_free(project, on):
@@ -42,8 +49,8 @@ def test_workers_are_packed_under_one_agent_a_node(project, on):
     assert project.json("run", "--on=ray", "-n4", "train.py:fit")["results"] == [0, 1, 0, 1]
 
 
-def test_a_job_goes_on_without_a_node_that_is_killed(project, on):
-    ray = on("ray")
+def test_a_job_goes_on_without_a_node_that_is_killed(ray, project):
+    ray.attach(project)
     project.write("train.py", COUNTING)
     launcher = project.start("run", "--name=a", *ray.options, "--restarts=1", "--min-workers=1", "train.py:fit")
     wait_until_counting(project)

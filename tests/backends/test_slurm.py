@@ -7,7 +7,7 @@ import pytest
 from clusters.counting import COUNTING, wait_until_counting
 from support import HOSTLER, REPOSITORY, wait_for
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("slurm")]
 
 PLACE = """
     import os, hostler
@@ -22,9 +22,7 @@ PLACE = """
 def slurm(on):
     cluster = on("slurm")
     yield cluster
-    for job in cluster.jobs():
-        cluster.run("home", "scancel", job)
-    wait_for(lambda: not cluster.jobs())
+    cluster.clear()
 
 
 def job_of(project, name="a"):

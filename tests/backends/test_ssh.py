@@ -228,6 +228,7 @@ def test_ctrl_z_is_no_silence(project, ssh):
 @pytest.mark.parametrize(
     ("example", "strategy"), [("jax", "jax"), ("tensorflow", "multi-worker"), ("parameter_server", "parameter-server")]
 )
+@pytest.mark.release_with("tensorflow", "parameter_server")
 def test_the_digits_train_across_two_hosts(project, ssh, example, strategy):
     project.write("digits.py", (REPOSITORY / f"examples/digits_{example}.py").read_text())
     assert project.json("run", *ssh.options, "-s", strategy, "digits.py:fit")["result"] > 0.85

@@ -6,7 +6,7 @@ from clusters.containers import BARE_IMAGE
 from clusters.counting import COUNTING, wait_until_counting
 from support import wait_for
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("vertex")]
 
 
 @pytest.fixture
@@ -69,6 +69,7 @@ def test_a_run_starts_from_anothers_checkpoint_and_a_restarted_replica_does_not_
     assert (len(project.events("b", "attempt")), project.events("b", "ended")[-1]["status"]) == (1, "failed")
 
 
+@pytest.mark.release
 def test_each_role_runs_in_its_own_pool(project, cluster):
     project.write(
         "train.py",

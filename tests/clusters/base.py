@@ -29,6 +29,9 @@ class Cluster:
     def start(self):
         pass
 
+    def clear(self):
+        """Remove what an earlier test has left in the scheduler."""
+
     def attach(self, project):
         project.prefix = self.enter("home")
         project.env.update(self.variables)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -111,6 +112,11 @@ class KubernetesCluster(Cloud):
         self.kubectl("create", "rolebinding", "hostler", "--role=hostler", "--user=user")
         wait_for(lambda: len(self.kubectl("get", "serviceaccounts,nodes", "-oname").split()) == 2, 120)
 
+    def clear(self):
+        if self.objects():
+            self.kubectl("delete", "jobs", "--all")
+            wait_for(lambda: not self.objects(), 120)
+
     def kubectl(self, *words, check=True):
         return self.run(
             "home", PROGRAMS / "kubectl", self._admin, f"--cache-dir={self.folder}/cache", *words, check=check
@@ -165,6 +171,10 @@ class VertexCluster(Cloud):
             "HOSTLER_ARTIFACTS": "gs://bucket/runs",
         }
         wait_for(lambda: self.listens(8400), 120)
+
+    def clear(self):
+        for path in self.folder.glob("gcs/bucket/*"):
+            shutil.rmtree(path)
 
     def jobs(self):
         return [json.loads(path.read_text()) for path in sorted(self.folder.glob("jobs/*.json"))]

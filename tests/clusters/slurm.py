@@ -62,6 +62,11 @@ class SlurmCluster(Cluster):
     def start(self):
         start_slurm(self, "home", [], os.uname().nodename.partition(".")[0])
 
+    def clear(self):
+        for job in self.jobs():
+            self.run("home", "scancel", job)
+        wait_for(lambda: not self.jobs())
+
     def jobs(self):
         """Return the state of each job that has not ended, by its number."""
         return dict(line.split() for line in self.run("home", "squeue", "-h", "-o%i %T").splitlines())

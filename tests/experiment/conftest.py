@@ -6,8 +6,8 @@ FRAMEWORKS = [
     "torch",
     "jax",
     "keras-tensorflow",
-    pytest.param("keras-jax", marks=pytest.mark.slow),
-    pytest.param("keras-torch", marks=pytest.mark.slow),
+    pytest.param("keras-jax", marks=[pytest.mark.slow, pytest.mark.release]),
+    pytest.param("keras-torch", marks=[pytest.mark.slow, pytest.mark.release]),
 ]
 
 

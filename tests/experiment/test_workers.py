@@ -70,6 +70,7 @@ def on_two_cpus(**params):
 
 
 @pytest.mark.parametrize(("name", "strategy"), [*SPANNING, pytest.param("keras-tensorflow", None, marks=slow)])
+@pytest.mark.release_with("keras-jax", "keras-torch")
 def test_two_devices_learn_and_measure_what_one_does(remotes, launch, tmp_path, name, strategy):
     # Batches of 18 leave 1 of the 37 evaluation examples, for two devices.
     remote, fields, settings = remotes(name), {"stochastic": False, "batch_size": 18}, {"max_steps": 12}
@@ -90,6 +91,7 @@ def test_the_chief_is_rank_0_whatever_jax_calls_its_process(remotes, launch, tmp
 
 @slow
 @pytest.mark.parametrize(("name", "strategy"), SPANNING[:3])
+@pytest.mark.release_with("jax", "keras-tensorflow")
 def test_two_workers_that_are_killed_restart_to_the_same_bits(remotes, launch, tmp_path, name, strategy):
     remote, settings = remotes(name), {"max_steps": 20, "save_checkpoints_steps": 4}
     for label, die_after in (("whole", -1), ("killed", 100)):
@@ -105,6 +107,7 @@ def test_two_workers_that_are_killed_restart_to_the_same_bits(remotes, launch, t
     ("name", "sound", "drifting"),
     [("torch", ["Gan", "Unfreezes", "CallsItsLayers"], ["Drifts"]), ("keras-torch", ["WithOwnTorchStep"], [])],
 )
+@pytest.mark.release_with("keras-torch")
 def test_steps_that_bypass_ddp_learn_what_one_worker_does(remotes, launch, tmp_path, name, sound, drifting):
     remote, fields, settings = remotes(name), {"stochastic": False}, {"max_steps": 9}
     options = {"target": f"{remote.module}:{','.join(sound + drifting)}", "workers": 2, "strategy": "ddp"}
@@ -127,6 +130,7 @@ def test_steps_that_bypass_ddp_learn_what_one_worker_does(remotes, launch, tmp_p
         ("keras-tensorflow", "multi-worker", {"mixed_precision": "float16"}, 2e-5),
     ],
 )
+@pytest.mark.release_with("jax", "keras-tensorflow")
 def test_two_workers_clip_as_one_does_through_a_resume(remotes, launch, tmp_path, name, strategy, option, tolerance):
     remote, fields, settings = remotes(name), {"stochastic": False}, {"clip_grad_norm": 0.1, **option}
     remote.do("train", tmp_path / "alone", fields, max_steps=9, **settings)

@@ -22,5 +22,9 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
+def for_release(*values):
+    return pytest.param(*values, marks=[pytest.mark.slow, pytest.mark.release])
+
+
 def gang_of_two(framework):
     return "-n", 2, "-s", STRATEGY[framework]

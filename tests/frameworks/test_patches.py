@@ -114,7 +114,9 @@ def test_the_installed_framework_has_every_target(project, package):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("python", [sys.executable, str(HOROVOD_PYTHON)], ids=["ours", "horovod"])
+@pytest.mark.parametrize(
+    "python", [sys.executable, pytest.param(str(HOROVOD_PYTHON), marks=pytest.mark.release)], ids=["ours", "horovod"]
+)
 def test_the_multi_worker_strategy_reduces_nests_and_scalars(project, python):
     require(python)
     project.write(

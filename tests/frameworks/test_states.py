@@ -97,6 +97,7 @@ def test_plain_tensors_come_back_alike_and_need_no_hostler_to_be_read(project):
 
 
 @pytest.mark.parametrize(("how", "before", "after"), [("fsdp", 2, 3), ("tp", 4, 2)])
+@pytest.mark.release_with("tp")
 def test_sharded_weights_and_moments_come_back_on_another_number_of_workers(project, how, before, after):
     project.write("a.py", FSDP)
     project.hostler("run", "--name=a", "-n", before, "-s", "ddp", "a.py:fit", "--how", how, status=1)

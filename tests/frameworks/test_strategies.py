@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from frameworks.gangs import STRATEGY, WHOLE_BATCH_WEIGHTS, gang_of_two, slow
+from frameworks.gangs import STRATEGY, WHOLE_BATCH_WEIGHTS, for_release, gang_of_two, slow
 from frameworks.programs.regression import X, Y, trained_weights
 
 
@@ -26,7 +26,7 @@ def test_two_workers_reach_the_whole_batchs_weights_listening_on_loopback_only(p
     [
         slow("tf.distribute.OneDeviceStrategy", 1, "OneDeviceStrategy"),
         ("mirrored", 2, "MirroredStrategy"),
-        slow("tf.distribute.experimental.CentralStorageStrategy", 2, "CentralStorageStrategy"),
+        for_release("tf.distribute.experimental.CentralStorageStrategy", 2, "CentralStorageStrategy"),
     ],
 )
 def test_one_process_trains_on_its_logical_devices_inside_the_scope(project, name, replicas, class_name):
@@ -41,14 +41,14 @@ def test_the_scope_of_a_mesh_makes_it_the_current_one(project):
     assert project.json("run", "-s", "jax", "--strategy-scope", "on_jax.py:scope")["result"] == ["data"]
 
 
-@pytest.mark.parametrize("options", [("-n", 2), slow(("--cold",))])
+@pytest.mark.parametrize("options", [("-n", 2), for_release(("--cold",))])
 def test_the_chief_trains_through_parameter_servers_and_all_end_with_it(project, options):
     run = project.json("run", *options, "-s", "parameter-server", "on_tensorflow.py:train")
     assert (run["status"], run["result"]["weights"]) == ("succeeded", WHOLE_BATCH_WEIGHTS)
     assert "/job:ps/" in run["result"]["stored_on"]
 
 
-@pytest.mark.parametrize(("options", "keras"), [((), "keras"), slow(("--legacy-keras",), "tf_keras")])
+@pytest.mark.parametrize(("options", "keras"), [((), "keras"), for_release(("--legacy-keras",), "tf_keras")])
 def test_keras_fits_validates_and_predicts_on_two_workers_as_on_one(project, options, keras):
     run = project.json("run", *gang_of_two("tensorflow"), *options, "on_tensorflow.py:keras_fit")
     predictions = X @ np.array(trained_weights())
@@ -80,7 +80,14 @@ def trained(output):
 
 @pytest.mark.parametrize(
     ("framework", "named"),
-    [("torch", False), ("jax", False), slow("tensorflow", False), *(slow(each, True) for each in STRATEGY)],
+    [
+        ("torch", False),
+        ("jax", False),
+        slow("tensorflow", False),
+        slow("torch", True),
+        slow("jax", True),
+        for_release("tensorflow", True),
+    ],
 )
 def test_a_script_written_for_the_frameworks_own_launcher_runs_unchanged(project, framework, named):
     options = gang_of_two(framework) if named else ("-n", 2)

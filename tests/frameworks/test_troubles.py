@@ -9,6 +9,7 @@ from support import wait_for
 
 
 @pytest.mark.parametrize("framework", ["torch", "jax", slow("tensorflow")])
+@pytest.mark.release_with("tensorflow")
 def test_each_attempt_blames_the_first_failure_and_goes_on_from_the_checkpoint(project, framework):
     options = *gang_of_two(framework), "--name", "r", "--restarts", 4
     run = project.json("run", *options, f"on_{framework}.py:loop", "--meets", "raise:1", "kill:1", "raise:0", "kill:0")
@@ -19,6 +20,7 @@ def test_each_attempt_blames_the_first_failure_and_goes_on_from_the_checkpoint(p
 
 @pytest.mark.slow
 @pytest.mark.parametrize("framework", STRATEGY)
+@pytest.mark.release_with("jax", "tensorflow")
 def test_the_screen_ends_with_the_cause_and_not_a_broken_connection(project, framework):
     err = project.hostler("run", *gang_of_two(framework), f"on_{framework}.py:loop", "--meets=raise:1", status=1).stderr
     ending = err[err.rindex("rank 1") :]
@@ -67,6 +69,7 @@ def test_a_stop_as_tensorflow_starts_a_replica_needs_no_kill(project):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("framework", "limit"), [("torch", 6), ("jax", 5), ("tensorflow", 12)])
+@pytest.mark.release_with("jax", "tensorflow")
 def test_at_the_time_limit_all_ranks_leave_after_the_same_collective(project, framework, limit):
     run = project.json("run", *gang_of_two(framework), "--time-limit", limit, f"on_{framework}.py:loop", "--meets=poll")
     assert (run["status"], run["error"]) == ("stopped", None)
@@ -74,6 +77,7 @@ def test_at_the_time_limit_all_ranks_leave_after_the_same_collective(project, fr
 
 
 @pytest.mark.parametrize("framework", ["jax", slow("torch"), slow("tensorflow")])
+@pytest.mark.release_with("tensorflow")
 def test_a_gang_that_does_not_form_names_the_missing_rank(project, framework):
     late = "import os, time\nif os.environ['RANK'] == '1':\n    time.sleep(600)\n"
     project.write("late.py", f"{late}import script_{framework}")

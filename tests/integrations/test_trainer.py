@@ -24,6 +24,7 @@ def test_a_trainer_is_recorded_and_goes_on_after_ctrl_c_as_if_unbroken(project):
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_a_trainer_goes_on_from_another_runs_checkpoint(project):
     project.hostler("run", "with_trainer.py", "--output_dir", "whole")
     whole = result(project)["weights"]
@@ -39,6 +40,7 @@ def test_a_trainer_goes_on_from_another_runs_checkpoint(project):
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
+@pytest.mark.release
 def test_two_workers_killed_at_twenty_moments_end_with_the_unbroken_weights(project):
     words = ("-n", 2, "with_trainer.py", "--save_steps", 3, "--ddp_backend", "gloo")
     project.hostler("run", *words)

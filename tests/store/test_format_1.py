@@ -1,6 +1,5 @@
 """Folders that the released commit c9006de wrote open, resume and report. format-1/write_samples.py wrote them."""
 
-import contextlib
 import importlib.util
 import json
 import re
@@ -11,7 +10,6 @@ from pathlib import Path
 import pytest
 
 import hostler
-from clusters.slurm import SlurmCluster
 from support import wait_for
 from views.pages import data_in
 
@@ -237,18 +235,12 @@ def test_a_submitted_job_is_pending_and_can_be_resumed_when_it_is_over(project, 
     check_finished_job(project, name, "4242")
 
 
-@pytest.fixture(scope="module")
-def slurm():
-    with contextlib.closing(SlurmCluster()) as cluster:
-        cluster.start()
-        yield cluster
-
-
 @pytest.mark.slow
+@pytest.mark.xdist_group("slurm")
 @pytest.mark.parametrize("name", ["slurm-run", "slurm-sweep"])
-def test_a_job_that_was_submitted_to_a_real_slurm_before_an_upgrade_is_resumed(project, slurm, name):
+def test_a_job_that_was_submitted_to_a_real_slurm_before_an_upgrade_is_resumed(project, on, name):
     folder = install(project, name)
-    slurm.attach(project)
+    slurm = on("slurm")
     options = json.loads(relocated((SAMPLES / f"{name}.sbatch.json").read_text(), project))
     job = project.hostler("--hold", *options, batch_script(project, name), program="sbatch").stdout.strip()
     for record in (folder / "queue.json", folder / "events.jsonl"):

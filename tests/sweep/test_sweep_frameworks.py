@@ -71,6 +71,7 @@ def logged(project, trial):
 
 @slow
 @pytest.mark.parametrize("framework", ["torch", "tensorflow", "jax"])
+@pytest.mark.release_with("tensorflow", "jax")
 def test_a_warm_trial_gives_the_bits_of_a_cold_one(project, framework):
     warm, cold = sweep_digits(project, framework, "warm"), sweep_digits(project, framework, "cold", "--cold")
     assert warm[0]["value"] != warm[1]["value"]
@@ -112,8 +113,10 @@ def test_a_hydra_application_is_swept_unchanged(project):
     ("code", "options"),
     [
         (KERAS, {}),
-        (KERAS, {"workers": 2, "strategy": "multi-worker", "strategy_scope": True}),
-        (LIGHTNING, {}),
+        pytest.param(
+            KERAS, {"workers": 2, "strategy": "multi-worker", "strategy_scope": True}, marks=pytest.mark.release
+        ),
+        pytest.param(LIGHTNING, {}, marks=pytest.mark.release),
         (LIGHTNING, {"workers": 2, "strategy": "ddp"}),
     ],
     ids=["keras", "keras-on-two", "lightning", "lightning-on-two"],

@@ -99,7 +99,7 @@ def test_the_latest_patch_holds_and_any_can_be_undone(api, stock):
 
 
 @pytest.mark.parametrize("refused_at", ["discovery", "look-up"])
-@pytest.mark.parametrize("patched", [False, True])
+@pytest.mark.parametrize("patched", [False, pytest.param(True, marks=pytest.mark.release)])
 def test_a_refused_connection_is_retried_until_the_api_is_up(
     closed_api, stock, monkeypatch, capsys, refused_at, patched
 ):

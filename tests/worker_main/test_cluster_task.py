@@ -124,6 +124,7 @@ def test_the_users_own_tuner_variables_win(project):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("way", ["entry_point", "main"])
+@pytest.mark.release_with("main")
 def test_two_tasks_train_as_one_multi_worker_cluster(project, addresses, way):
     add_programs(project).write("task.py", TRAIN)
     words = task_words(way, "tf.distribute.experimental.MultiWorkerMirroredStrategy")
@@ -139,6 +140,7 @@ def test_two_tasks_train_as_one_multi_worker_cluster(project, addresses, way):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("way", ["entry_point", "main"])
+@pytest.mark.release_with("entry_point")
 def test_only_the_chief_of_a_parameter_server_cluster_runs_the_function(project, addresses, way):
     add_programs(project).write("task.py", TRAIN)
     cluster = {role: [address] for role, address in zip(("chief", "worker", "ps"), addresses, strict=True)}
