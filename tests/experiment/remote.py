@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from hostler._core.experiment.checkpoint_index import CheckpointIndex
+from hostler._core.experiment.checkpoints import CheckpointIndex
 from hostler._core.experiment.configuration import Configuration
 from hostler._core.experiment.model_folder import ModelFolder
 from hostler._core.experiment.perform import perform

@@ -10,10 +10,10 @@ import pytest
 from experiment.remote import configure
 from hostler._core.errors import UsageError
 from hostler._core.experiment import registry
+from hostler._core.experiment.batches import as_rows
 from hostler._core.experiment.experiment import Experiment
 from hostler._core.experiment.perform import perform
 from hostler._core.experiment.registry import action, all_actions, find_action
-from hostler._core.experiment.rows import as_rows
 from hostler._core.experiment.settings import ActionSettings
 from hostler._core.options.fields import options_of, pick, read_flags
 
@@ -47,7 +47,9 @@ def test_a_needless_dataclass_decorator_does_no_harm():
 
 
 def test_what_the_command_line_needs_imports_nothing_heavy():
-    ours = ", ".join(f"hostler._core.experiment.{name}" for name in ("registry", "settings", "experiment", "cleaning"))
+    ours = ", ".join(
+        f"hostler._core.experiment.{name}" for name in ("registry", "settings", "experiment", "model_folder")
+    )
     code = f"import sys, hostler.keras, hostler.torch, hostler.jax, {ours}; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert not {"numpy", "PIL", "rich", "torch", "jax", "keras"} & set(loaded.split())
@@ -80,7 +82,7 @@ def test_an_action_needs_a_free_name_and_known_parameters(own_registry):
     with pytest.raises(UsageError, match='"periodic-eval" is taken'):
         action("periodic_eval")(lambda: None)
     with pytest.raises(UsageError, match='asks for "modle"'):
-        action("export")(lambda modle: None)
+        action("convert")(lambda modle: None)
 
 
 def test_an_action_can_ask_for_the_trained_model(torch, folder):

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from hostler._core.experiment.drawing import draw
+from hostler._core.experiment.pictures import draw
 from hostler._core.experiment.profiling import top_operations
 
 RED = np.broadcast_to(np.array([1.0, 0, 0]), (8, 8, 3))

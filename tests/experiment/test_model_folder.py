@@ -3,8 +3,7 @@ import io
 import pytest
 
 from hostler._core.errors import UsageError
-from hostler._core.experiment.cleaning import clean
-from hostler._core.experiment.model_folder import ModelFolder
+from hostler._core.experiment.model_folder import ModelFolder, clean
 from hostler._core.experiment.settings import EffectiveSettings
 
 FORCE = EffectiveSettings(force_confirm=True)

@@ -4,7 +4,7 @@ import time
 import pytest
 
 from hostler._core.errors import UsageError
-from hostler._core.experiment.checkpoint_index import CheckpointIndex, hold
+from hostler._core.experiment.checkpoints import CheckpointIndex, hold
 from hostler._core.experiment.model_folder import ModelFolder
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from experiment.remote import assert_same, read_plateau
 from hostler._core.errors import UsageError
-from hostler._core.experiment.checkpoint_index import CheckpointIndex
+from hostler._core.experiment.checkpoints import CheckpointIndex
 from hostler._core.experiment.model_folder import ModelFolder
 
 TORCH = "experiment.toy_torch"

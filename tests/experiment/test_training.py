@@ -2,7 +2,7 @@ import pytest
 
 from experiment.remote import assert_same, saved_steps
 from hostler._core.errors import FatalRunError, UsageError
-from hostler._core.experiment.checkpoint_index import CheckpointIndex
+from hostler._core.experiment.checkpoints import CheckpointIndex
 from hostler._core.experiment.model_folder import ModelFolder
 
 

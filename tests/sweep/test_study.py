@@ -327,8 +327,8 @@ def test_a_missing_package_is_named_with_its_install_command(monkeypatch, spaces
 def test_optuna_is_imported_late_and_says_nothing():
     result = python(
         "import sys\n"
-        "from hostler._core.search.spaces import spaces_from_python\n"
-        "from hostler._core.search.study import Search\n"
+        "from hostler._core.sweep.spaces import spaces_from_python\n"
+        "from hostler._core.sweep.study import Search\n"
         "spaces = spaces_from_python({'x': '0.0..1.0', 'y': '0.0..1.0', 'z': 'a,b'})\n"
         "print('optuna' in sys.modules)\n"
         "search = Search(spaces, sampler='cmaes')\n"
@@ -340,8 +340,8 @@ def test_optuna_is_imported_late_and_says_nothing():
 @pytest.mark.slow
 def test_the_gp_sampler_finds_a_minimum():
     result = python(
-        "from hostler._core.search.spaces import spaces_from_python\n"
-        "from hostler._core.search.study import Search\n"
+        "from hostler._core.sweep.spaces import spaces_from_python\n"
+        "from hostler._core.sweep.study import Search\n"
         "search = Search(spaces_from_python({'x': '-5.0..5.0'}), sampler='gp', seed=0)\n"
         "for _ in range(14):\n"
         "    number, params = search.ask()\n"

@@ -24,9 +24,8 @@ from hostler._core.options.fields import Option, pick
 from hostler._core.options.fields import names as split_names
 from hostler._core.start import states
 from hostler._core.start.request import LaunchRequest
-from hostler._core.store.folder import Folder, find_in_any_root
+from hostler._core.store.folder import Folder, find_in_any_root, read_tags
 from hostler._core.store.state import RunState, read_status
-from hostler._core.store.tags import read_tags
 from hostler._core.supervisor.workload import RunWorkload
 from hostler._core.views.metric_rows import metric_rows
 from hostler._core.views.names import real_name

@@ -54,7 +54,7 @@ def _do(given: dict[str, Any], arguments: list[str]) -> int:
 
 
 def launch_action(job: Job, invocation: Invocation, call: bytes | None = None) -> int:
-    from hostler._core.experiment.cleaning import clean
+    from hostler._core.experiment.model_folder import clean
     from hostler._core.job.text import strict_json
 
     assert job.action and job.action.name and job.action.model_dir

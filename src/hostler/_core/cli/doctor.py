@@ -101,11 +101,7 @@ def _frameworks() -> list[Finding]:
 def _devices() -> list[Finding]:
     hardware = find_hardware(os.environ)
     gpus = [
-        (
-            f"GPU {gpu.name}",
-            True,
-            f"{gpu.memory / 2**30:.0f} GiB" if gpu.memory else "of unknown size",
-        )
+        (f"GPU {gpu.name}", True, f"{gpu.memory / 2**30:.0f} GiB" if gpu.memory else "of unknown size")
         for gpu in hardware.gpus
     ]
     gpus += [(hardware.other_device, True, "")] if hardware.other_device else []

@@ -91,7 +91,7 @@ def _output_path(given: dict[str, Any], arguments: list[str]) -> Path:
 
 def _follow(given: dict[str, Any], subject: Subject, path: Path) -> None:
     from hostler._core.follow.polling import polling_scheduler
-    from hostler._core.views.report.following import follow_report
+    from hostler._core.views.report.page import follow_report
 
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.

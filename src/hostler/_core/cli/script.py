@@ -114,10 +114,7 @@ def _split(
                 raise UsageError(f"there is no option {flag}{did_you_mean(flag, known) or '; --help lists them'}")
             before = list(command_line)
             # A list's values end at an option, which may have a single dash.
-            end = next(
-                (i for i in range(2, len(command_line)) if command_line[i] in short_flags),
-                len(command_line),
-            )
+            end = next((i for i in range(2, len(command_line)) if command_line[i] in short_flags), len(command_line))
             own = command_line[:end]
             taken = end - len(own) if function.take(own) else 1
             args += before[:taken]

@@ -38,7 +38,7 @@ def _show(given: dict[str, Any], arguments: list[str]) -> int:
     if given.get("csv") and (not is_sweep or given.get("json")):
         raise UsageError("--csv is for a sweep, and without --json")
     if given.get("follow"):
-        from hostler._core.views.live.following import follow
+        from hostler._core.views.live.view import follow
 
         with polling_scheduler(folder.current(), warn_of(folder)):
             follow(folder.current(), sys.stderr if given.get("csv") or given.get("json") else sys.stdout)

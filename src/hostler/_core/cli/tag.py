@@ -9,7 +9,7 @@ from hostler._core.cli.command import Command, find_run, say
 from hostler._core.errors import UsageError, did_you_mean
 from hostler._core.job.invocation import RootOptions, tag_names
 from hostler._core.options.fields import switch
-from hostler._core.store.tags import add_tags, read_tags, remove_tags
+from hostler._core.store.folder import add_tags, read_tags, remove_tags
 
 
 @dataclass(frozen=True)

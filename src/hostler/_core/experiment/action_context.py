@@ -10,8 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from hostler._core.experiment.batches import Batches
-from hostler._core.experiment.checkpoint_index import read_progress
-from hostler._core.experiment.checkpoint_manager import CheckpointManager
+from hostler._core.experiment.checkpoints import CheckpointManager, read_progress
 from hostler._core.experiment.configuration import Configuration, Record
 from hostler._core.experiment.engine import Engine, StepOptions, derive_seed
 from hostler._core.experiment.experiment import Mode, set_current_engine

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hostler._core.errors import UsageError
-from hostler._core.experiment.checkpoint_index import Score
+from hostler._core.experiment.checkpoints import Score
 
 # The key under which `MetricSums` counts examples by default; no metric can have this name.
 EXAMPLES = ""

@@ -1,18 +1,22 @@
-"""The folder that all actions with one `--name` share, and its locks."""
+"""The folder that all actions with one `--name` share: making it, locking it, and deleting it with `clean`."""
 
 from __future__ import annotations
 
 import fcntl
 import itertools
 import os
+import shutil
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from hostler._core.errors import UsageError
 from hostler._core.experiment.registry import built_in_action
+from hostler._core.experiment.settings import ActionSettings
 from hostler._core.job.job import Job
 from hostler._core.store import lock
 from hostler._core.store.files import make_root
@@ -133,3 +137,32 @@ def drop_if_unused(model: Folder) -> None:
     """Remove a model folder that has no runs, so that a mistyped first command leaves none behind."""
     if all(path.name in ("run.json", TAGS) or path.suffix == ".lock" for path in model.path.iterdir()):
         model.remove()
+
+
+def clean(model_dir: Path, settings: ActionSettings) -> dict[str, Any]:
+    """Delete a model folder. Symbolic links in it are deleted, and their targets are not."""
+    folder, deleted = ModelFolder(model_dir), False
+    if model_dir.is_symlink():
+        raise UsageError(f"{model_dir} is a link: clean the folder itself, {model_dir.resolve()}")
+    if not model_dir.exists():
+        print(f"{model_dir} does not exist: there is nothing to clean", file=sys.stderr)
+    elif not folder.exists():
+        raise UsageError(f"{model_dir} is no model folder: `hostler rm` deletes other runs")
+    elif Path.cwd().is_relative_to(model_dir.resolve()):
+        raise UsageError(f"the current folder is inside {model_dir}: leave it first")
+    else:
+        with folder.lock_for_removal():
+            deleted = settings.force_confirm or _confirm(model_dir)
+            if deleted:
+                shutil.rmtree(model_dir)
+        print(f"{'deleted' if deleted else 'kept'} {model_dir}", file=sys.stderr)
+    return {"path": str(model_dir), "deleted": deleted}
+
+
+def _confirm(model_dir: Path) -> bool:
+    print(f"Delete {model_dir}, with all its checkpoints and runs? [y/N] ", end="", file=sys.stderr, flush=True)
+    answer = sys.stdin.readline()
+    if not answer:
+        print(file=sys.stderr)
+        raise UsageError("nobody is there to confirm: add --force-confirm")
+    return answer.strip().lower() in ("y", "yes")

@@ -10,7 +10,7 @@ from typing import Any
 
 from hostler._core.errors import UsageError
 from hostler._core.experiment.action_context import ActionContext
-from hostler._core.experiment.checkpoint_manager import CheckpointManager
+from hostler._core.experiment.checkpoints import CheckpointManager
 from hostler._core.experiment.configuration import Configuration
 from hostler._core.experiment.model_folder import ModelFolder
 from hostler._core.experiment.registry import find_action

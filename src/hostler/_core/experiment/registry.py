@@ -53,7 +53,7 @@ _BUILT_IN = (
     Action(
         "periodic-evaluate",
         "beside a running train, evaluate each new checkpoint",
-        "periodic:periodic_evaluate",
+        "evaluation:periodic_evaluate",
         ("periodic-eval",),
         loads=True,
     ),
@@ -68,7 +68,7 @@ _BUILT_IN = (
     Action("test", "check that every variable learns and the loss is finite", "checks:test", workers="one"),
     Action("count-trainable-variables", "count the parameters", "variables:count_trainable", workers="one"),
     Action("list-trainable-variables", "list names, shapes and types", "variables:list_trainable", workers="one"),
-    Action("clean", "delete the model folder, after asking", "cleaning:clean", workers="none"),
+    Action("clean", "delete the model folder, after asking", "model_folder:clean", workers="none"),
 )
 _by_name = {name: known for known in _BUILT_IN for name in (known.name, *known.aliases)}
 

@@ -16,12 +16,11 @@ from itertools import islice, pairwise
 from typing import Any
 
 from hostler._core.experiment.action_context import ActionContext
-from hostler._core.experiment.checkpoint_index import Score
+from hostler._core.experiment.checkpoints import Score
 from hostler._core.experiment.engine import MetricSums
 from hostler._core.experiment.evaluation import measure, prefixed
 from hostler._core.experiment.progress_bar import ProgressBar
-from hostler._core.experiment.training_progress import save_checkpoint, start_or_resume
-from hostler._core.experiment.weight_checks import diverged
+from hostler._core.experiment.training_progress import diverged, save_checkpoint, start_or_resume
 from hostler._core.worker import background
 from hostler._core.worker.api import log, should_stop
 

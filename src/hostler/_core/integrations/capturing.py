@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
 from hostler._core.integrations.hooking import call_after, hooked_runtime, is_called_from
-from hostler._core.job.values import as_number
+from hostler._core.job.values import as_number, flatten
 
 _TRAINERS = ("transformers.", "lightning.", "pytorch_lightning.")
 
@@ -115,13 +115,4 @@ def _on_log(
     current = _next_steps[run] if step is None else step
     is_committed = step is None if commit is None else commit
     _next_steps[run] = max(_next_steps[run], current + 1 if is_committed else current)
-    capture_from_logger("wandb", current, {name: value for name, value in _flat(data) if name not in _STEP_NAMES})
-
-
-def _flat(data: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Yield nested values under dotted names, as W&B shows them."""
-    for name, value in data.items():
-        if isinstance(value, Mapping):
-            yield from _flat(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value
+    capture_from_logger("wandb", current, {name: value for name, value in flatten(data) if name not in _STEP_NAMES})

@@ -74,10 +74,7 @@ def _hosts_of(layer: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def make_job(
-    target: Target,
-    values: Mapping[str, Any],
-    args: Sequence[str] = (),
-    params: Mapping[str, Any] | None = None,
+    target: Target, values: Mapping[str, Any], args: Sequence[str] = (), params: Mapping[str, Any] | None = None
 ) -> Job:
     from_file = _read_config(Path(values["config"])) if values.get("config") else {}
     return Job(target, settings_of(values), tuple(args), to_json({**from_file, **(params or {})}, exact=True))

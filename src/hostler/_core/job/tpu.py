@@ -14,11 +14,7 @@ from hostler._core.options.fields import names, option, options_of, pick, text, 
 
 _DEFAULT_TIMEOUT = 300.0
 
-DEFAULT_RULES = (
-    "10.48-49.*.2:8470 -> B*1000 + C",
-    "10.48-49.*.*:8470 -> error",
-    "10.2-65.0.*:8470 -> B*1000 + D",
-)
+DEFAULT_RULES = ("10.48-49.*.2:8470 -> B*1000 + C", "10.48-49.*.*:8470 -> error", "10.2-65.0.*:8470 -> B*1000 + D")
 NO_GATEWAY = "none"
 
 _OCTET = r"(0|[1-9][0-9]{0,2})"

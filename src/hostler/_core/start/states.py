@@ -35,8 +35,7 @@ from hostler._core.start import chains, hosts, waiting
 from hostler._core.start.request import LaunchRequest, detach
 from hostler._core.store.events import append_event
 from hostler._core.store.files import replace_file
-from hostler._core.store.folder import Folder
-from hostler._core.store.tags import add_tags
+from hostler._core.store.folder import Folder, add_tags
 from hostler._core.tracking.tracker import tracking
 from hostler._core.workload.base import LaunchContext
 from hostler._core.workload.console import Console

@@ -9,7 +9,7 @@ import re
 import shlex
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,7 +20,7 @@ from hostler._core.errors import UsageError, did_you_mean
 from hostler._core.store import lock
 from hostler._core.store.checkpoints import Checkpoints
 from hostler._core.store.files import DRAFT_NAME, make_root, replace_file, shown_path
-from hostler._core.store.layout import FIRST_FILES, NEW_FOLDER_MARK
+from hostler._core.store.layout import FIRST_FILES, NEW_FOLDER_MARK, TAGS
 
 FORMAT = 1
 
@@ -281,3 +281,22 @@ def _as_yaml(params: Mapping[str, Any]) -> str:
         return name if plain else spell(name)
 
     return "".join(f"{key(name)}: {spell(value)}\n" for name, value in params.items()) or "{}\n"
+
+
+def read_tags(run: Path | str) -> list[str]:
+    """Return a run's tags. Each is an empty file, so that two commands can tag one run at once, also over NFS."""
+    try:
+        return sorted(name for name in os.listdir(f"{run}/{TAGS}") if not name.startswith("."))
+    except OSError:
+        return []
+
+
+def add_tags(run: Path, tags: Iterable[str]) -> None:
+    for tag in tags:
+        (run / TAGS).mkdir(exist_ok=True)
+        (run / TAGS / tag).touch()
+
+
+def remove_tags(run: Path, tags: Iterable[str]) -> None:
+    for tag in tags:
+        (run / TAGS / tag).unlink(missing_ok=True)

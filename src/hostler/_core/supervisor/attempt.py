@@ -347,7 +347,7 @@ class Attempt:
         try:
             match request:
                 case messages.CallCheckpointManager():
-                    from hostler._core.experiment.checkpoint_manager import run_for_worker
+                    from hostler._core.experiment.checkpoints import run_for_worker
 
                     reply = request.reply(run_for_worker(within(top, request.path), request.method, request.arguments))
                 case _:

@@ -76,7 +76,7 @@ class Search:
         _silence_optuna()
         from optuna.samplers import BaseSampler
 
-        from hostler._core.sweep.optuna import auto_pruner, conversion, database_copy, drawing, grid, pruners, samplers
+        from hostler._core.sweep.optuna import auto, conversion, database_copy, drawing, grid, pruners, samplers
 
         self._directions = _checked(directions)
         objectives = len(self._directions)
@@ -89,7 +89,7 @@ class Search:
         self.sampler = (
             type(sampler).__name__ if self._own_sampler else samplers.sampler_name(sampler, spaces, objectives)
         )
-        if sampler is None and self.sampler == "tpe" and isinstance(self._pruner, auto_pruner.AutoPruner):
+        if sampler is None and self.sampler == "tpe" and isinstance(self._pruner, auto.AutoPruner):
             self.sampler = samplers.FOR_AUTO_PRUNER
         self._function: SpaceFunction | None = spaces if callable(spaces) else None
         self._spaces: Spaces = {} if callable(spaces) else spaces
@@ -290,8 +290,7 @@ class Search:
         return sampler_for_trial("random", self._seed, -2 - self._next_number)  # Apart from the sampler's own draws.
 
     def _new_study(self) -> InMemoryStudy:
-        from hostler._core.sweep.optuna.in_memory_study import InMemoryStudy
-        from hostler._core.sweep.optuna.sampler_history import SamplerHistory
+        from hostler._core.sweep.optuna.in_memory_study import InMemoryStudy, SamplerHistory
         from hostler._core.sweep.optuna.samplers import LEARNING
 
         history = (

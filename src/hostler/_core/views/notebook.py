@@ -13,8 +13,7 @@ from hostler._core.store.folder import Folder
 from hostler._core.views.curves import Curve
 from hostler._core.views.history import History
 from hostler._core.views.sweep_history import SweepHistory
-from hostler._core.views.sweep_points import verdict
-from hostler._core.views.sweeps import counts_text, value_text
+from hostler._core.views.sweeps import counts_text, value_text, verdict
 
 _MOST_ROWS = 12
 _WIDTH, _HEIGHT = 220, 28

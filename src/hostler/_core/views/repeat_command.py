@@ -11,7 +11,7 @@ from typing import Any
 
 from hostler._core.backends.registry import job_options
 from hostler._core.errors import UsageError
-from hostler._core.experiment.checkpoint_index import CheckpointIndex
+from hostler._core.experiment.checkpoints import CheckpointIndex
 from hostler._core.experiment.model_folder import ModelFolder
 from hostler._core.experiment.registry import built_in_action
 from hostler._core.experiment.settings import ActionChoice, ActionSettings

@@ -12,10 +12,9 @@ from hostler._core.job.plan import Plan
 from hostler._core.job.text import brief, pairs, strict_json, table
 from hostler._core.options.durations import format_duration
 from hostler._core.store.files import shown_path, shown_size
-from hostler._core.store.folder import Folder
+from hostler._core.store.folder import Folder, read_tags
 from hostler._core.store.state import RunState, notice_problems, starts_over, waiting_reason
 from hostler._core.store.submission import read_submission
-from hostler._core.store.tags import read_tags
 from hostler._core.via.record import prefix_of, read_on_host
 
 

@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 
 from hostler._core.errors import UsageError
-from hostler._core.experiment.checkpoint_index import Score
+from hostler._core.experiment.checkpoints import Score
 from hostler._core.experiment.engine import EXAMPLES, MetricSums, Variable
 from hostler._core.experiment.nests import count_rows, map_leaves, to_numpy
 from hostler._core.frameworks.experiments.base_engine import checked_metrics, checkpoint_mismatch

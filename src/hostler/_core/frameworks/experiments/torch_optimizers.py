@@ -12,7 +12,7 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from hostler._core.errors import UsageError
-from hostler._core.experiment.checkpoint_index import Score
+from hostler._core.experiment.checkpoints import Score
 
 
 class Optimizers:

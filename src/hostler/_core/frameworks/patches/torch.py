@@ -22,10 +22,7 @@ STORE_ON_LOOPBACK = FrameworkPatch(
     "the rendezvous store listens on every interface, even for a job on one machine",
     "torch",
     _TESTED,
-    (
-        Target(_RENDEZVOUS, "TCPStore"),
-        Target("torch.distributed", "TCPStore.__init__", accepts=("master_listen_fd",)),
-    ),
+    (Target(_RENDEZVOUS, "TCPStore"), Target("torch.distributed", "TCPStore.__init__", accepts=("master_listen_fd",))),
 )
 
 
@@ -128,10 +125,7 @@ def _apply_to_existing_group(arguments: Mapping[str, Any]) -> None:
 
 
 COMPILED_MODEL = FrameworkPatch(
-    "torch-compiled-model",
-    "torch.compile puts a prefix before the names of a model's saved weights",
-    "torch",
-    _TESTED,
+    "torch-compiled-model", "torch.compile puts a prefix before the names of a model's saved weights", "torch", _TESTED
 )
 
 

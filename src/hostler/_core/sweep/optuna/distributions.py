@@ -21,6 +21,8 @@ from hostler._core.sweep.spaces.kinds import Choice, Fixed, Interval, Shaped, St
 # A normal's quantile function is infinite at 0 and 1.
 QUANTILES = FloatDistribution(1e-9, 1 - 1e-9)
 
+Numeric = FloatDistribution | IntDistribution
+
 
 def searched(space: Swept) -> BaseDistribution:
     """Return the distribution from which the sampler draws for this space."""
@@ -169,3 +171,22 @@ def _labels(options: tuple[Fixed, ...]) -> list[Any]:
 
 def _storable(value: Any) -> bool:
     return value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value))
+
+
+def to_unit(distribution: Numeric, value: float) -> float:
+    if distribution.single():
+        return 0.5
+    scale = math.log if distribution.log else float
+    low, high = scale(distribution.low), scale(distribution.high)
+    return (scale(value) - low) / (high - low)
+
+
+def from_unit(distribution: Numeric, place: float) -> float:
+    """Return the distribution's value that is nearest to a place."""
+    low, high, step = distribution.low, distribution.high, distribution.step
+    value = (
+        math.exp((1 - place) * math.log(low) + place * math.log(high))
+        if distribution.log
+        else low + place * (high - low)
+    )
+    return min(max(low + round((value - low) / step) * step if step else value, low), high)

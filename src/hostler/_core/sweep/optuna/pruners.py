@@ -7,7 +7,7 @@ from optuna.study import Study, StudyDirection
 from optuna.trial import FrozenTrial
 
 from hostler._core.errors import UsageError, did_you_mean
-from hostler._core.sweep.optuna.auto_pruner import AutoPruner
+from hostler._core.sweep.optuna.auto import AutoPruner
 from hostler._core.sweep.spaces import EarlyTerminate
 
 _NAMED: dict[str, type[pruners.BasePruner]] = {

@@ -8,18 +8,11 @@ import importlib.util
 from optuna import samplers
 
 from hostler._core.errors import UsageError, did_you_mean
-from hostler._core.sweep.optuna.auto_sampler import AutoSampler
+from hostler._core.sweep.optuna.auto import AutoSampler
 from hostler._core.sweep.spaces import SpaceFunction, Spaces
 from hostler._core.sweep.spaces.kinds import are_lists
 
-_PACKAGES = {
-    "random": [],
-    "grid": [],
-    "tpe": [],
-    "qmc": ["scipy"],
-    "cmaes": ["cmaes"],
-    "gp": ["scipy", "torch"],
-}
+_PACKAGES = {"random": [], "grid": [], "tpe": [], "qmc": ["scipy"], "cmaes": ["cmaes"], "gp": ["scipy", "torch"]}
 FOR_AUTO_PRUNER = "pruning-gp"  # It cannot be asked for by this name.
 LEARNING = ("tpe", "cmaes", "gp", FOR_AUTO_PRUNER)
 

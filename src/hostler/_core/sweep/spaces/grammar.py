@@ -14,8 +14,7 @@ _DIGITS = r"[0-9](?:_?[0-9])*"
 _UNSIGNED = r"(?:0|[1-9](?:_?[0-9])*)"
 _INTEGER = re.compile(rf"[+-]?{_UNSIGNED}")
 _FLOAT = re.compile(
-    rf"[+-]?(?:(?:{_UNSIGNED}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})(?:e[+-]?{_DIGITS})?|inf|nan)",
-    re.IGNORECASE | re.ASCII,
+    rf"[+-]?(?:(?:{_UNSIGNED}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})(?:e[+-]?{_DIGITS})?|inf|nan)", re.IGNORECASE | re.ASCII
 )
 _KEYWORDS = {"null": None, "true": True, "false": False}
 _LONGEST_NUMBER = 400

@@ -1,4 +1,9 @@
-"""Assembly of the report: one HTML file that holds its data, its scripts and Plotly, and may load nothing else."""
+"""The report's page: one HTML file that holds its data, its scripts and Plotly, and may load nothing else.
+
+`--follow` keeps an open page current without a server, together with `assets/follow.js`. A page that was opened from a
+file cannot fetch another file, but it can load one as a script. Reloading the page itself would need no second file,
+but would start Plotly again every few seconds, and end whatever the reader was doing.
+"""
 
 from __future__ import annotations
 
@@ -6,8 +11,9 @@ import base64
 import hashlib
 import html
 import json
+import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,6 +22,7 @@ from typing import Any
 from hostler import __version__
 from hostler._core.errors import UsageError
 from hostler._core.job.values import to_json
+from hostler._core.store.files import replace_file
 from hostler._core.views.report.runs import runs_data
 from hostler._core.views.report.subject import Subject
 from hostler._core.views.report.sweeps import sweep_data, sweep_summary
@@ -45,6 +52,9 @@ _PAGE = """\
 </body>
 </html>
 """
+
+_LEAST_SECONDS, _POLL_SECONDS = 2.0, 0.2
+_REST_PER_WORK = 5  # The job may need this machine's cores.
 
 
 @dataclass(frozen=True)
@@ -109,3 +119,34 @@ def _plotly() -> str:
 
 def _digest(script: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}'"
+
+
+def follow_report(subject: Subject, path: Path, on_written: Callable[[], None]) -> None:
+    """Keep the page at this path current until nothing runs. However this ends, it leaves a self-contained page."""
+    script = path.with_name(f"{path.name}.live.js")
+    data = report_data(subject)
+    try:
+        replace_file(script, update_script(data))
+        replace_file(path, report_page(data, Live(script.name, secrets.token_hex(16))))
+        on_written()
+        due = time.monotonic() + _LEAST_SECONDS
+        while _is_unfinished(subject):
+            time.sleep(_POLL_SECONDS)
+            if (began := time.monotonic()) >= due:
+                data = report_data(subject)
+                replace_file(script, update_script(data))
+                due = time.monotonic() + max(_LEAST_SECONDS, _REST_PER_WORK * (time.monotonic() - began))
+        data = report_data(subject)
+    finally:
+        # The page comes first: an open one reloads itself when it finds the script gone.
+        if script.exists():
+            try:
+                replace_file(path, report_page(data))
+            finally:
+                script.unlink(missing_ok=True)
+
+
+def _is_unfinished(subject: Subject) -> bool:
+    if gone := [folder.name for folder in subject.folders if not folder.exists()]:
+        raise UsageError(f"{gone[0]} has been removed")
+    return bool(subject.unfinished())

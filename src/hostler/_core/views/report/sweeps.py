@@ -16,8 +16,7 @@ from hostler._core.views.report.runs import facts
 from hostler._core.views.report.trials import trials_data
 from hostler._core.views.report.values import exact, param_pairs
 from hostler._core.views.sweep_history import SweepHistory
-from hostler._core.views.sweep_points import point_note, verdict
-from hostler._core.views.sweeps import counts_text
+from hostler._core.views.sweeps import counts_text, point_note, verdict
 from hostler._core.views.table.rows import read_row
 
 

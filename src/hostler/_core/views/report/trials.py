@@ -10,8 +10,7 @@ from typing import Any
 
 from hostler._core.protocol.events import ErrorRecord
 from hostler._core.store.files import size_of
-from hostler._core.store.folder import Folder
-from hostler._core.store.tags import read_tags
+from hostler._core.store.folder import Folder, read_tags
 from hostler._core.sweep.points import JournalEntry
 from hostler._core.views.curves import Curve
 from hostler._core.views.history import History

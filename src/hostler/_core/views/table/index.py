@@ -15,9 +15,8 @@ from typing import Any, get_args
 
 from hostler._core.protocol.events import EndStatus
 from hostler._core.store.files import replace_file
-from hostler._core.store.folder import Folder
+from hostler._core.store.folder import Folder, read_tags
 from hostler._core.store.layout import INDEX
-from hostler._core.store.tags import read_tags
 from hostler._core.views.table.rows import DAMAGE, Row, read_row
 
 _VERSION = 1  # Raise it whenever `read_row` would give another row for the same folder.

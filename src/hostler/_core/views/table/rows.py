@@ -14,9 +14,8 @@ from hostler._core.job.arguments import flag_params
 from hostler._core.job.job import Job
 from hostler._core.job.values import flatten, to_json
 from hostler._core.project.working_copy import with_original_paths
-from hostler._core.store.folder import Folder
+from hostler._core.store.folder import Folder, read_tags
 from hostler._core.store.state import RunState, read_state, read_status
-from hostler._core.store.tags import read_tags
 
 # What reading a folder can raise if its files are unreadable, or hold anything but what Hostler wrote.
 DAMAGE = (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError)
