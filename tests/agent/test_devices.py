@@ -156,7 +156,7 @@ def test_a_worker_runs_on_the_cpus_near_its_gpu(host):
 
 def test_a_gpus_memory_is_found_by_its_index_or_its_uuid(host):
     code = (
-        "import os; from hostler._core.agent.devices import find_hardware;"
+        "import os; from hostler._core.machine.devices import find_hardware;"
         "print([gpu.memory or 0 for gpu in find_hardware(os.environ).gpus])"
     )
     done = host.python("-c", code, env={"CUDA_VISIBLE_DEVICES": "2,GPU-1a,MIG-x"})

@@ -37,8 +37,8 @@ GROWING = """
     import contextlib, json, os, sys
     from hostler._core.cli.main import main
     from hostler._core.job.hosts import Host
-    from hostler._core.launch.run_workload import RunWorkload
-    from hostler._core.search.sweep_workload import SweepWorkload
+    from hostler._core.supervisor.workload import RunWorkload
+    from hostler._core.sweep.workload import SweepWorkload
 
     def add_hosts(cluster, names, problems):
         if names:

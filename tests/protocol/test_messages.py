@@ -17,7 +17,7 @@ KINDS = {kind for name in DIRECTIONS for kind in typing.get_args(getattr(message
 MISTAKES = """
     from hostler._core.protocol import messages
     from hostler._core.protocol.specs import WorkerSpec
-    from hostler._core.launch.agent_connection import AgentConnection
+    from hostler._core.cluster.agent_connection import AgentConnection
     from hostler._core.store.events import EventWriter
     from hostler._core.store.state import RunState
 

@@ -136,7 +136,7 @@ def test_what_is_beyond_mlflows_limits_is_cut_to_fit_and_a_refused_parameter_los
         import json, time, hostler
         from pathlib import Path
         from hostler._core.store.folder import Folder
-        from hostler._core.views.mlflow.copies import MlflowRun, MlflowServer
+        from hostler._core.tracking.mlflow_main import MlflowRun, MlflowServer
 
         def fit():
             hostler.log({"x" * 300 + "a": 1, "x" * 300 + "b": 2} | {f"m{index}": index for index in range(1100)})
