@@ -9,4 +9,4 @@ if __name__ == "__main__":
 
     from hostler._core.cli.main import main
 
-    sys.exit(main())
+    main()

@@ -37,4 +37,7 @@ if __name__ == "__main__":
     del sys.path[0]
     if home not in sys.path:
         sys.path.append(home)
-    sys.exit(__import__(f"hostler._core.{sys.argv[1]}", fromlist=["main"]).main(*sys.argv[2:]))
+    # Outside site-packages, the key by which a Trainer finds its checkpoints covers these two lines
+    # (`integrations/identity.py`). If they change, runs that have been stored start over when they are resumed.
+    module = sys.argv[1]
+    __import__(f"hostler._core.{module}", fromlist=["main"]).main(*sys.argv[2:])

@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from typing import NoReturn
 
 from hostler import __version__
 from hostler._core.errors import FatalRunError, RunFailed, UsageError, did_you_mean
@@ -36,11 +37,11 @@ COMMANDS = {
 }
 
 
-def main(*arguments: str) -> int:
-    """Run the command that the arguments name, by default this process's own, and return its exit status."""
+def main(*arguments: str) -> NoReturn:
+    """Run the command that the arguments name, by default this process's own, and exit with its status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # An argument need not be valid text.
-    return guarded(lambda: _dispatch(list(arguments or sys.argv[1:])))
+    sys.exit(guarded(lambda: _dispatch(list(arguments or sys.argv[1:]))))
 
 
 def guarded(command: Callable[[], int]) -> int:

@@ -7,6 +7,7 @@ import os
 import sys
 from contextlib import suppress
 from pathlib import Path
+from typing import NoReturn
 
 from hostler._core.job.job import Job
 from hostler._core.protocol.endings import RUN_AGAIN
@@ -20,8 +21,8 @@ from hostler._core.worker.control_file import read_payload
 from hostler._core.workload.base import Workload
 
 
-def main(origin: Origin, path: str, name: str, *descriptors: str) -> int:
-    """Take over the folder at `path`, and return the exit status.
+def main(origin: Origin, path: str, name: str, *descriptors: str) -> NoReturn:
+    """Take over the folder at `path`, and exit when the launch has ended.
 
     The descriptors are those of a `LauncherSpec` and of the folder's locks. A scheduler's job inherits none, and reads
     the submission in the folder.
@@ -37,8 +38,8 @@ def main(origin: Origin, path: str, name: str, *descriptors: str) -> int:
         if origin == "via":  # Its parent shows the user what it prints as the reason why the job cannot start.
             with suppress(OSError):
                 os.write(1, str(error).encode(errors="replace"))
-        return 1
-    return {"pending": RUN_AGAIN, "failed": 1}.get(status, 0)
+        sys.exit(1)
+    sys.exit({"pending": RUN_AGAIN, "failed": 1}.get(status, 0))
 
 
 def _read_request(origin: Origin, folder: Folder, descriptors: list[int]) -> LaunchRequest | None:
