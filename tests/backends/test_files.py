@@ -169,3 +169,59 @@ def test_files_are_copied_while_the_job_runs_so_that_they_outlive_the_host(proje
     kill_tree(ssh.servers["h1"])
     ssh.start_host("h1")
     assert (launcher.wait(60), (project / "runs/a/model").read_text()) == (1, "w")
+
+
+LEAVING = """
+    import os, hostler
+
+    def leave(top):
+        for name, mode in (("private", 0o600), ("program", 0o755), ("inner/deep", 0o644)):
+            os.makedirs(os.path.dirname(f"{top}/{name}"), exist_ok=True)
+            with open(f"{top}/{name}", "w") as file:
+                file.write(name)
+            os.chmod(file.name, mode)
+        os.mkdir(f"{top}/empty", 0o700)
+        for link, target in (("to-file", "program"), ("to-folder", "inner"), ("to-nothing", "nowhere")):
+            os.symlink(target, f"{top}/{link}")
+
+    leave(f"{hostler.context().run_dir}/out")
+    leave("out")
+"""
+
+
+@pytest.mark.parametrize(
+    "kind", ["ssh", *(pytest.param(each, marks=pytest.mark.slow) for each in ("via", "kubernetes", "vertex"))]
+)
+def test_modes_links_and_empty_folders_come_back_as_a_local_run_leaves_them(project, on, kind):
+    project.write("a.py", LEAVING)
+    project.hostler("run", "--name=here", "a.py")
+    expected = content(project / "out")
+    shutil.rmtree(project / "out")
+    where = {"ssh": ["--hosts=h1"], "via": ["--via=h1"]}.get(kind, [f"--on={kind}"])
+    on(kind)
+    project.hostler("run", "--name=left", *where, "a.py")
+    [working] = project.path.glob("runs/left/from-*/out")
+    for top in (project / "runs/left/out", working):
+        assert content(top) == expected
+        assert (top / "empty").stat().st_mode & 0o777 == 0o700
+
+
+def test_a_file_that_is_saved_beside_the_working_folder_is_copied_back(project, on):
+    ssh = on("ssh")
+    before = ssh.scratch_left()
+    project.write("a.py", "import os\nos.mkdir('../models')\nopen('../models/m.pt', 'w').write('weights')")
+    project.hostler("run", "--name=a", "--hosts=h1", "a.py")
+    assert (project / "runs/a/from-h1/.outside/1/models/m.pt").read_text() == "weights"
+    assert ssh.scratch_left() == before
+
+
+@pytest.mark.parametrize("command", [["run", "a.py:fit"], ["sweep", "a.py:fit", "x=1,2"]], ids=lambda words: words[0])
+def test_nothing_has_succeeded_at_any_time_if_its_working_folder_cannot_be_copied_back(project, on, command):
+    ssh = on("ssh")
+    project.write("a.py", "def fit(x: int = 0):\n    open('model', 'wb').write(bytes(4_000_000))\n    return x")
+    project.prefix = [*project.prefix, "prlimit", "--fsize=3000000"]
+    project.hostler(command[0], "--name=full", "--hosts=h1", *command[1:], status=1)
+    [left] = [path for scratch in ssh.scratch_left() for path in scratch.glob("work/model")]
+    shutil.rmtree(left.parents[1])
+    [ending] = project.events("full", "ended")
+    assert ending["status"] == "failed" and f"the files in h1:{left.parent} stay there" in ending["error"]["message"]

@@ -275,3 +275,10 @@ def test_a_models_actions_share_its_checkpoints(project, cluster):
     words = ["do", "--name=m", "--on=kubernetes", "--detach", "--kueue=team", "train", "line.py:Line"]
     project.hostler(*words)
     assert "m/0004-train trains this model already" in project.refuses(*words)
+
+
+def test_a_run_whose_model_does_not_fit_in_the_log_has_not_succeeded(project, cluster):
+    project.write("large.py", "open('model', 'wb').write(bytes(9 << 20))")
+    error = project.json("run", "--name=large", "--on=kubernetes", "large.py", status=1)["error"]
+    assert "from-pod-0/model" in error["message"] and "--artifacts" in error["message"]
+    assert project.json("show", "large")["status"] == "failed"

@@ -188,3 +188,25 @@ def test_too_many_workers_for_the_limit_of_open_files_is_bad_usage(project):
     project.write("a.py", "")
     assert "lower -n" in project.refuses("-c", "ulimit -n 200; hostler run -n 99 a.py", program="sh")
     project.hostler("-c", "ulimit -Sn 64; hostler run -n 20 a.py", program="sh")
+
+
+def test_more_runs_are_removed_than_files_may_be_open(project):
+    project.write("empty.py", "")
+    project.hostler("run", "--name=0", "empty.py")
+    for number in range(1, 100):
+        shutil.copytree(project / "runs/0", project / f"runs/{number}")
+    project.prefix = ["prlimit", "--nofile=50"]
+    project.hostler("rm", *range(100))
+    assert project.json("ls") == []
+
+
+def test_a_resume_whose_snapshot_cannot_be_written_is_refused(project):
+    project.write("train.py", "raise SystemExit(3)")
+    project.hostler("run", "--name=a", "train.py", status=1)
+    project.write("train.py", "#" * 200_000)
+    project.prefix = ["prlimit", "--fsize=100000"]
+    assert "cannot copy the code" in project.refuses("resume", "a")
+    assert [path.name for path in project.path.glob("runs/a/*") if "code" in path.name or "draft" in path.name] == [
+        "code"
+    ]
+    assert project.json("show", "a")["restarts"] == 0

@@ -242,3 +242,50 @@ def test_each_attribute_of_a_run_in_python_is_brought_up_to_date(project, via, a
     wait_for(lambda: '"ended"' in (on_host(via, name) / "events.jsonl").read_text())
     assert project.events(name, "ended") == []
     assert project.python("-c", f"import hostler; print(hostler.Run({name!r}).{attribute})").stdout.strip() == expected
+
+
+def test_a_file_that_has_been_fetched_stays_when_it_is_deleted_on_the_host(project, via):
+    project.write(
+        "train.py",
+        """
+        import hostler
+
+        def fit(x: int):
+            (hostler.context().run_dir / "model").write_bytes(bytes(34_000_000))
+            (hostler.context().run_dir / "notes").write_text("small")
+            return x
+        """,
+    )
+    project.hostler("sweep", "--via=h1", "--name=freed", "train.py:fit", "x=1,2")
+    project.hostler("fetch", "freed/0000")
+    for name in ("model", "notes"):
+        (on_host(via, "freed") / "0000" / name).unlink()
+    project.hostler("fetch", "freed/0001")
+    sizes = [path.stat().st_size for name in ("model", "notes") for path in project.path.glob(f"runs/freed/*/{name}")]
+    assert sizes == [34_000_000, 34_000_000, 5, 5]
+
+
+def test_a_copy_stays_while_its_file_grows_too_large_and_goes_when_the_job_deletes_it(project, via):
+    project.write(
+        "train.py",
+        """
+        import time, hostler
+        from pathlib import Path
+
+        def fit(signals: Path):
+            table, flag = hostler.context().run_dir / "table", hostler.context().run_dir / "flag"
+            for step, size in enumerate((10, 100_000)):
+                table.write_bytes(bytes(size))
+                flag.unlink() if step else flag.touch()
+                hostler.log(step=step, size=size)
+                while not (signals / f"grown-{step}").exists():
+                    time.sleep(0.05)
+        """,
+    )
+    project.hostler("run", "--via=h1", "--detach", "--name=grown", "train.py:fit", "--signals", via.folder)
+    for step, size in enumerate((10, 100_000)):
+        wait_for(lambda size=size: project.json("show", "grown")["metrics"] == {"size": size})
+        assert ((project / "runs/grown/table").stat().st_size, (project / "runs/grown/flag").exists()) == (10, not step)
+        (via.folder / f"grown-{step}").touch()
+    project.hostler("wait", "grown")
+    assert (project / "runs/grown/table").stat().st_size == 100_000

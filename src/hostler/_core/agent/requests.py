@@ -15,8 +15,8 @@ from hostler._core.machine import networks
 from hostler._core.machine.devices import find_hardware, host_cold_reason
 from hostler._core.protocol import messages
 from hostler._core.sync import trees
-from hostler._core.sync.pieces import within
 from hostler._core.sync.scratch import Scratch, sees_run_folder
+from hostler._core.sync.trees import within
 
 if TYPE_CHECKING:
     from hostler._core.protocol.specs import HostReport
@@ -57,17 +57,19 @@ class HostRequests:
             case messages.ListScratchEntries():
                 return request.reply(self._installed.written(request.folder))
             case messages.ReadScratchFile():
-                return request.reply(self._installed.read(request.folder, request.name, request.offset, request.entry))
+                return request.reply(
+                    self._installed.read(request.folder, request.name, request.offset, trees.Entry(*request.entry))
+                )
             case messages.PutScratchEntry():
                 top = within(self._installed.path, request.folder)
-                trees.put(top, request.name, request.entry, request.offset, request.data)
+                trees.put(top, request.name, trees.Entry(*request.entry), request.offset, request.data)
                 return request.reply(None)
             case messages.RemoveScratchEntries():
                 for name in request.names:
                     trees.remove(within(self._installed.path, request.folder), name)
                 return request.reply(None)
             case messages.SettleScratchFolder():
-                self._installed.settle(request.folder, request.arrived, request.is_needed)
+                self._installed.settle(request.folder, trees.read_entries(request.arrived), request.is_needed)
                 return request.reply(None)
             case _:
                 return messages.unhandled(request)

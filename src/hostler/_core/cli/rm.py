@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import Any
 
 from hostler._core.cli.command import Command, refreshed, root_of, say
@@ -12,6 +12,7 @@ from hostler._core.job.invocation import RootOptions
 from hostler._core.project.working_copy import WorkingCopy
 from hostler._core.store.files import shown_path
 from hostler._core.store.folder import Folder
+from hostler._core.store.lock import Lock
 from hostler._core.via.record import OnHost, read_on_host
 from hostler._core.views.names import find_named
 from hostler._core.views.table.index import forget_rows_within
@@ -22,27 +23,34 @@ def _rm(given: dict[str, Any], arguments: list[str]) -> int:
     folders = list(dict.fromkeys(find_named(root_of(given), name) for name in arguments))
     if foreign := next((folder for folder in folders if not _is_removable(folder)), None):
         raise UsageError(f"nothing shows that Hostler made {foreign.path}; if it can go, delete it yourself")
-    with ExitStack() as locks:
-        # All are checked before any is deleted.
-        for folder in map(refreshed, folders):
-            if "/" in folder.name:
-                raise UsageError(f"{folder.name} is a part of {folder.name.partition('/')[0]}; remove all of that")
-            if running := next((child for child in folder.children() if child.is_alive()), None):
-                raise UsageError(f"{running.name} is running; `{folder.command('stop')}` ends it")
-            locks.enter_context(folder.take_lock())
-        for folder in folders:
-            copies = _working_copies(folder)
-            if on_host := read_on_host(folder):
-                _remove_on_host(folder, on_host)
-            try:
-                folder.remove()
-            except OSError as error:
-                raise UsageError(f"cannot remove {error.filename}: {error.strerror}") from None
-            for copy in copies:
-                copy.remove()
-            forget_rows_within(folder.path.parent, folder)
-            say(f"removed {folder.name}" + "".join(f", and {shown_path(copy.path)}" for copy in copies))
+    for folder in map(refreshed, folders):  # All are checked before any is deleted.
+        if "/" in folder.name:
+            raise UsageError(f"{folder.name} is a part of {folder.name.partition('/')[0]}; remove all of that")
+        _lock(folder).release()  # Thousands of locks at once would need as many open files.
+    for folder in folders:
+        with _lock(folder):
+            _remove(folder)
     return 0
+
+
+def _lock(folder: Folder) -> Lock:
+    if running := next((child for child in folder.children() if child.is_alive()), None):
+        raise UsageError(f"{running.name} is running; `{folder.command('stop')}` ends it")
+    return folder.take_lock()
+
+
+def _remove(folder: Folder) -> None:
+    copies = _working_copies(folder)
+    if on_host := read_on_host(folder):
+        _remove_on_host(folder, on_host)
+    try:
+        folder.remove()
+    except OSError as error:
+        raise UsageError(f"cannot remove {error.filename}: {error.strerror}") from None
+    for copy in copies:
+        copy.remove()
+    forget_rows_within(folder.path.parent, folder)
+    say(f"removed {folder.name}" + "".join(f", and {shown_path(copy.path)}" for copy in copies))
 
 
 def _remove_on_host(folder: Folder, on_host: OnHost) -> None:

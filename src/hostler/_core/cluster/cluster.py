@@ -25,7 +25,7 @@ from hostler._core.machine.networks import Address, candidates
 from hostler._core.options.durations import format_duration
 from hostler._core.protocol import messages
 from hostler._core.store.folder import Folder
-from hostler._core.sync.pieces import list_tree
+from hostler._core.sync.trees import file_sizes
 
 if TYPE_CHECKING:
     from hostler._core.protocol.specs import HostReport
@@ -391,7 +391,7 @@ def _lacking(name: str, purpose: str) -> str:
 def _pack_code(code: Path) -> bytes:
     from hostler._core.backends.bundle import pack
 
-    files = {name: size for name, size in list_tree(code).items() if "__pycache__" not in name}
+    files = {name: size for name, size in file_sizes(code).items() if "__pycache__" not in name}
     if sum(files.values()) > MAX_CODE_BYTES:
         largest = max(files, key=files.__getitem__)
         raise UsageError(

@@ -84,7 +84,7 @@ class PreparedJob:
     def take_snapshot(self, destination: Path, say: Callable[[str], None]) -> None:
         named = [path for path in self.named_files if os.path.getsize(path) <= snapshot.MAX_FILE_BYTES]
         if not snapshot.take_snapshot(self.top, [*self.sources.files, *named], destination):
-            say(f"note: {self.top} is too large to copy completely; {destination} has at least the imported files")
+            say(f"note: {self.top} is too large to copy completely; the snapshot has at least the imported files")
 
 
 def watch_for_changes(prepared: PreparedJob, top: Path, copy: Path) -> ChangeWatch:

@@ -12,7 +12,7 @@ its union in a `match` that ends in `unhandled`, so mypy reports a kind that is 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar, cast
 
 from hostler._core.errors import UsageError
@@ -259,7 +259,7 @@ class ScratchRequest(Request[R]):
     folder: str  # Within the scratch folder.
 
 
-class ListScratchEntries(ScratchRequest["dict[str, TreeEntry]"]):
+class ListScratchEntries(ScratchRequest["Mapping[str, TreeEntry]"]):
     """What workers have written there."""
 
 
@@ -282,7 +282,7 @@ class RemoveScratchEntries(ScratchRequest[None]):
 class SettleScratchFolder(ScratchRequest[None]):
     """The launcher has these entries, so the host may delete them."""
 
-    arrived: dict[str, TreeEntry]
+    arrived: Mapping[str, TreeEntry]
     is_needed: bool  # A restart will use them.
 
 
@@ -474,7 +474,7 @@ class FindDamage(FileRequest["str | None"]):
     """What is wrong with a committed checkpoint."""
 
 
-class ListFiles(FileRequest["dict[str, TreeEntry]"]):
+class ListFiles(FileRequest["Mapping[str, TreeEntry]"]):
     """What is in a folder; or a file itself, as `.`."""
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Literal, TypedDict
+from typing import Any, TypedDict
 
 
 class TemplateSpec(TypedDict):
@@ -142,17 +142,7 @@ class ExceptionReport(TypedDict):
     explained: bool  # Its message says all, so the traceback is not shown.
 
 
-class _EntryKind(TypedDict):
-    kind: Literal["file", "folder", "link"]
-
-
-class TreeEntry(_EntryKind, total=False):
-    """Something in a folder that is copied between hosts. It differs from before if it has been changed."""
-
-    size: int  # These three are a file's.
-    time: int  # Of its last change, in nanoseconds.
-    mode: int
-    target: str  # A link's.
+TreeEntry = Sequence[Any]  # The fields of an `Entry` of `sync/trees.py`.
 
 
 class LauncherSpec(TypedDict):

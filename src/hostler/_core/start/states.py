@@ -337,6 +337,7 @@ class WaitingForDevices(State):
         tracker = launch.running.enter_context(ExitStack())
         launch.running.enter_context(self.signals.catching(under_scheduler=launch.request.origin == "scheduler"))
         launch.console.on_closed = partial(loop.post, partial(controller.stop, CLOSED_OUTPUT))
+        controller.has_files_elsewhere = lambda: any(node.scratch for node in launch.cluster.nodes)
         controller.start()
         tracker.enter_context(tracking(launch.folder, prepared.job.settings, prepared.environment, launch.console.say))
         loop.run_until(lambda: controller.is_launched or controller.has_ended)
@@ -365,15 +366,19 @@ class CopyingBack(State):
     def step(self, launch: Launch) -> State:
         from hostler._core.supervisor.mirrors import copy_back_working_folders
 
+        outcome = self.controller.outcome
         if cleanup := copy_back_working_folders(launch.cluster, launch.folder, launch.console.say):
             self.signals.target = cleanup
             if self.controller.stop_request:
                 cleanup.stop(self.controller.stop_request)
             launch.cluster.loop.run_until(lambda: cleanup.has_ended)
+            if outcome.status == "succeeded":  # Not without its files, which may be its results.
+                outcome = cleanup.judge(outcome)
+        outcome = self.controller.record_ending(outcome)
         launch.acquired.close()
         launch.running.close()
         launch.console.end_line()
-        return Ending(dataclasses.replace(self.controller.outcome, signals=tuple(self.signals.received)))
+        return Ending(dataclasses.replace(outcome, signals=tuple(self.signals.received)))
 
 
 @dataclass

@@ -29,7 +29,7 @@ from hostler._core.supervisor.output import Output
 from hostler._core.supervisor.stacks import read_stacks
 from hostler._core.supervisor.stalls import StallWatch, stall_failure
 from hostler._core.sync import remote_files
-from hostler._core.sync.pieces import within
+from hostler._core.sync.trees import within
 from hostler._core.workload.console import Console
 
 _NARROWEST_TERMINAL = 20

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import signal
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
 from hostler._core.cluster.event_loop import EventLoop, TaskQueue
+from hostler._core.cluster.failures import Failure
 from hostler._core.protocol.endings import Stop
+from hostler._core.workload.controller import Outcome
 
 if TYPE_CHECKING:
     from hostler._core.sync.mirror import Mirror
@@ -34,7 +38,8 @@ class Cleanup:
         on_end: Callable[[], None] = lambda: None,
         keeps_files_on_hosts: bool = False,
     ) -> None:
-        self.left_behind: list[tuple[Mirror, OSError]] = []  # The copies that failed. Read it after the end.
+        self.failure: Failure | None = None  # Of the first copy that failed. Read it after the end.
+        self._stop: Stop | None = None
         self._keeps_files = keeps_files_on_hosts
         self.has_ended = False
         self.is_stopping = False
@@ -53,9 +58,9 @@ class Cleanup:
         else:
             self._loop.post(self._end)  # Behind whatever the last task has posted.
 
-    def stop(self, _request: Stop) -> None:
+    def stop(self, request: Stop) -> None:
         if not self.is_stopping:
-            self.is_stopping = True
+            self.is_stopping, self._stop = True, request
             self._loop.call_later(_BRIEF_SECONDS, self._explain_wait)
 
     def kill(self) -> None:
@@ -63,6 +68,14 @@ class Cleanup:
 
     def send_signal(self, name: str) -> None:
         """There is no worker left to pass it to."""
+
+    def judge(self, outcome: Outcome) -> Outcome:
+        """Return what becomes of a success, now that its files have been copied back, or have not."""
+        if self.failure:
+            return replace(outcome, status="failed", failure=self.failure)
+        if self.was_given_up:
+            return replace(outcome, status="stopped", stop=self._stop or Stop.by_signal(signal.SIGINT))
+        return outcome
 
     def _copy(self, first: Callable[[], None] | None) -> None:
         if first and not self.was_given_up:
@@ -73,7 +86,9 @@ class Cleanup:
                 copy.finish(self._cancelled, self._keeps_files)
             except OSError as error:
                 if not self.was_given_up:
-                    self.left_behind.append((copy, error))
+                    kind = "HostLost" if isinstance(error, ConnectionError) else "OSError"
+                    failure = Failure(None, kind, copy.left_behind(error), explained=True, details={"host": copy.host})
+                    self.failure = self.failure or failure
                     self._loop.post(partial(self._say, f"note: {copy.left_behind(error)}"))
             self._copies.popleft()
 

@@ -14,7 +14,6 @@ from hostler._core.cluster.event_loop import EventLoop, TaskQueue, Timer
 from hostler._core.store.folder import Folder
 from hostler._core.supervisor.cleanup import Cleanup
 from hostler._core.sync.mirror import Mirror, Writers
-from hostler._core.sync.pieces import MOST_STRAY_BYTES
 from hostler._core.sync.scratch import RUNS, WORK
 
 _PAUSE_SECONDS = 10
@@ -101,9 +100,7 @@ def copy_back_working_folders(cluster: Cluster, folder: Folder, say: Callable[[s
     for node in cluster.nodes:
         if node.scratch and not node.agent.loss:
             name, destination = node.host.name, folder.path / f"from-{node.host.name}"
-            copies.append(
-                Mirror(node.agent, name, node.scratch, WORK, destination, say_later, most_bytes=MOST_STRAY_BYTES)
-            )
+            copies.append(Mirror(node.agent, name, node.scratch, WORK, destination, say_later))
     if not (copies and folder.exists()):
         return None
     cleanup = Cleanup(cluster.loop, TaskQueue(cluster.loop, "disk"), copies, say)

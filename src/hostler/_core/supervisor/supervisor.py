@@ -257,12 +257,10 @@ class Supervisor(Controller):
 
     def _on_cleaned_up(self) -> None:
         assert self._cleanup
-        was_given_up, left_behind, self._cleanup = self._cleanup.was_given_up, self._cleanup.left_behind, None
+        was_given_up, left_behind, self._cleanup = self._cleanup.was_given_up, self._cleanup.failure, None
         failure = self._last_result.failure
-        if left_behind and not (failure or self.stop_request):  # Its results may be among those files.
-            mirror, error = left_behind[0]
-            kind = "HostLost" if isinstance(error, ConnectionError) else "OSError"
-            failure = Failure(None, kind, mirror.left_behind(error), explained=True, details={"host": mirror.host})
+        if not (failure or self.stop_request):
+            failure = left_behind  # Its results may be among those files.
         is_restart_due = self._is_restart_due(failure)
         # A late stop counts only if it has cost the run something: a restart, or its files.
         if self._late_stop and not self.is_stopping and (is_restart_due or was_given_up):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
+import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -24,7 +26,7 @@ from hostler._core.protocol.endings import SAVED_FILE
 from hostler._core.store.folder import Folder, create_folder
 from hostler._core.store.state import read_state
 from hostler._core.supervisor.file_watcher import FileWatcher
-from hostler._core.sync.pieces import list_tree
+from hostler._core.sync.trees import file_sizes
 from hostler._core.workload.base import LaunchContext, Workload
 from hostler._core.workload.controller import Outcome
 
@@ -93,9 +95,15 @@ class RunWorkload(Workload):
 
     def on_resume(self, context: LaunchContext, folder: Folder) -> None:
         """Take another snapshot: a run continues with the code as it is now, since that may have been fixed."""
-        with suppress(OSError):
-            context.prepared.take_snapshot(folder.path / f"code-{len(folder.snapshots())}", context.console.say)
+        draft = folder.path / f".draft-{os.urandom(6).hex()}"  # A part of a snapshot must not pass for all of it.
+        try:
+            context.prepared.take_snapshot(draft, context.console.say)
             context.prepared.store_environment_spec(folder)
+            draft.rename(folder.path / f"code-{len(folder.snapshots())}")
+        except OSError as error:
+            raise UsageError(f"cannot copy the code into {folder.path}: {error.strerror}; make room there") from None
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
 
     def limits(self) -> None:
         return None
@@ -121,7 +129,7 @@ class RunWorkload(Workload):
         if self._watcher:
             # A module that is imported by a computed name is among these.
             top = context.prepared.top
-            self._watcher.watch(str(top / name) for name in list_tree(folder.code) if name.endswith(".py"))
+            self._watcher.watch(str(top / name) for name in file_sizes(folder.code) if name.endswith(".py"))
             cluster.loop.post(partial(_stop_at_a_save, supervisor, self._watcher))
         yield supervisor
 

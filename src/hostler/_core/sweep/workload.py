@@ -40,11 +40,10 @@ from hostler._core.sweep.slot_pool import SlotPool
 from hostler._core.sweep.slots import Slot, spread, sweep_request
 from hostler._core.sweep.spec import SweepSpec, stored_spec
 from hostler._core.sweep.study import open_search
+from hostler._core.sync.scratch import JAX_CACHE
 from hostler._core.warm.preload import Preload
 from hostler._core.workload.base import LaunchContext, Workload, stored_job
 from hostler._core.workload.controller import Outcome
-
-_JAX_CACHE = ".jax-cache"
 
 
 class SweepWorkload(Workload):
@@ -140,7 +139,7 @@ class SweepWorkload(Workload):
 
     @contextmanager
     def controller(self, context: LaunchContext, cluster: Cluster, folder: Folder) -> Iterator[SweepLoop]:
-        remove_jax_cache = partial(shutil.rmtree, folder.path / _JAX_CACHE, ignore_errors=True)
+        remove_jax_cache = partial(shutil.rmtree, folder.path / JAX_CACHE, ignore_errors=True)
         remove_jax_cache()  # A kill may have left half an entry.
         top = Path(folder.record()["top"])
         slots: SlotPool
@@ -254,7 +253,7 @@ def _with_compilation_cache(prepared: PreparedJob, folder: Folder, node: Node) -
     if "jax" not in preload.frameworks or "JAX_COMPILATION_CACHE_DIR" in prepared.environment:
         return preload
     cache = {
-        "JAX_COMPILATION_CACHE_DIR": str((node.scratch or folder.path) / _JAX_CACHE),
+        "JAX_COMPILATION_CACHE_DIR": str((node.scratch or folder.path) / JAX_CACHE),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
     return dataclasses.replace(preload, variables=cache | preload.variables)

@@ -19,7 +19,8 @@ from typing import Any
 from hostler._core.errors import UnavailableError, UsageError
 from hostler._core.store.files import replacing
 from hostler._core.store.folder import Folder
-from hostler._core.sync.folders import Index, SyncReceiver, checkpoint_of, grows, read_index, superseded, sync_snapshot
+from hostler._core.sync.folders import SyncReceiver, checkpoint_of, grows, superseded, sync_snapshot
+from hostler._core.sync.trees import Entries, read_entries
 
 INDEX, STOP, ARCHIVE = ".hostler/index.json", ".hostler/stop", ".hostler/parcel.zip"
 FILE_SYSTEMS = {"gs": "gcsfs", "s3": "s3fs"}  # The package for each scheme.
@@ -34,7 +35,7 @@ _NETWORK_ERRORS = ("ConnectionError", "HTTPClientError", "Timeout", "ClientConne
 class Contents:
     """The index that is stored beside the files."""
 
-    files: Index = field(default_factory=dict)
+    files: Entries = field(default_factory=dict)
     submission: str = ""  # Of the job that wrote them.
     status: int | None = None  # Its exit status, once it has ended for good.
 
@@ -74,7 +75,7 @@ class Artifacts:
     def contents(self) -> Contents:
         with self._explained():
             data = json.loads(self.read(INDEX) or '{"files": {}}')
-            return Contents(**{**data, "files": read_index(data["files"])})
+            return Contents(**{**data, "files": read_entries(data["files"])})
 
     def push(self, folder: Folder, before: Contents, label: Contents, *, only_latest: bool) -> Contents:
         """Upload what has changed since `before`, and return `label` with the new index.
@@ -83,7 +84,7 @@ class Artifacts:
         """
         from concurrent.futures import ThreadPoolExecutor
 
-        def leave_out(index: Index) -> set[str]:
+        def leave_out(index: Entries) -> set[str]:
             return superseded(index) - before.files.keys() if only_latest else set()
 
         def send(name: str) -> None:
@@ -95,20 +96,29 @@ class Artifacts:
             ThreadPoolExecutor(8) as pool,
         ):
             # Workers may be writing these, and a client must not see a file's length change under it.
-            for name in [name for name in snapshot.changed if not checkpoint_of(name)]:
+            for name in [
+                name for name in _files_in(snapshot.index) & snapshot.changed.keys() if not checkpoint_of(name)
+            ]:
                 snapshot.settle(name)
-            list(pool.map(send, list(snapshot.changed)))
+            files = _files_in(snapshot.index)
+            gone = _files_in(before.files) - files
+            # On a volume, a name cannot be a file and a folder at once.
+            in_the_way = {
+                name for name in gone if f"{name}/" in snapshot.index or files & {*map(str, Path(name).parents)}
+            }
+            list(pool.map(self.remove, in_the_way))
+            list(pool.map(send, files & snapshot.changed.keys()))
             after = replace(label, files=snapshot.index)
             if after != before:
                 self.write(INDEX, json.dumps(vars(after)).encode())
-            list(pool.map(self.remove, before.files.keys() - after.files.keys()))
+            list(pool.map(self.remove, gone - in_the_way))
         return after
 
-    def pull(self, receiver: SyncReceiver, files: Index, *, checkpoints: bool) -> None:
+    def pull(self, receiver: SyncReceiver, files: Entries, *, checkpoints: bool) -> None:
         """Download the files of this index that the receiver lacks."""
 
         def read(name: str) -> tuple[int, Iterator[bytes]]:
-            size = files[name][0]
+            size = files[name].size
             offset = receiver.length(name) if receiver.length(name) <= size else 0
             return offset, self._pieces(name, offset, size)
 
@@ -137,6 +147,11 @@ class Artifacts:
             said = " ".join(str(error).split())[:300] or type(error).__name__
             kind = UnavailableError if _is_outage(error) else UsageError
             raise kind(f"cannot use {self.url}: {said}; check --artifacts, and the credentials") from None
+
+
+def _files_in(index: Entries) -> set[str]:
+    """Return the names that have an object in the store. Links, folders and modes are kept by the index alone."""
+    return {name for name, entry in index.items() if entry.is_file}
 
 
 def is_transient_status(status: object) -> bool:
@@ -178,6 +193,8 @@ class _Disk:
     def put_file(self, source: str, path: str) -> None:
         with replacing(Path(path)) as draft:
             shutil.copyfile(source, draft)
+            with suppress(OSError):  # A mounted bucket has no modes.
+                shutil.copymode(source, draft)
 
     def rm_file(self, path: str) -> None:
         os.unlink(path)

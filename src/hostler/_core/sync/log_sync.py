@@ -16,7 +16,8 @@ from dataclasses import dataclass
 
 from hostler._core.protocol.framing import FrameDecoder, frame
 from hostler._core.store.folder import Folder
-from hostler._core.sync.folders import Index, SyncReceiver, checkpoint_of, grows, read_index, superseded, sync_snapshot
+from hostler._core.sync.folders import SyncReceiver, checkpoint_of, grows, superseded, sync_snapshot
+from hostler._core.sync.trees import Entries, read_entries
 
 MARK = b"#hostler"
 MOST_BYTES = 8 * 1024 * 1024  # Of the checkpoints together, and of the other files that do not grow.
@@ -26,7 +27,7 @@ _WIDTH = 8000  # Container runtimes cut lines at 16 KiB.
 _REPEAT_AFTER = 3 * 1024 * 1024  # A kubelet's default is to keep up to 10 MiB.
 
 
-def too_large(index: Index, most: int = MOST_BYTES) -> set[str]:
+def too_large(index: Entries, most: int = MOST_BYTES) -> set[str]:
     """Return the files that do not fit. Small ones come first, and a checkpoint is sent complete or not at all."""
     left_out = superseded(index)
     units: dict[str, list[str]] = {}
@@ -34,7 +35,7 @@ def too_large(index: Index, most: int = MOST_BYTES) -> set[str]:
         if not grows(name):
             units.setdefault(checkpoint_of(name) or name, []).append(name)
     room = {True: most, False: most}
-    for size, names in sorted((sum(index[name][0] for name in names), names) for names in units.values()):
+    for size, names in sorted((sum(index[name].size for name in names), names) for names in units.values()):
         is_checkpoint = bool(checkpoint_of(names[0]))
         room[is_checkpoint] -= size
         if room[is_checkpoint] < 0:
@@ -54,21 +55,21 @@ class Batch:
 class LogSync:
     """The sending end. It remembers what it has sent, and starts from the files that were submitted with the job."""
 
-    def __init__(self, folder: Folder, submitted: Index) -> None:
+    def __init__(self, folder: Folder, submitted: Entries) -> None:
         self._folder, self._submitted, self._sent = folder, submitted, dict(submitted)
         self._number = 0
         self._ever_sent = set(submitted)
         self._next_repeat = _REPEAT_AFTER
         self.written = 0  # Bytes in the log. The caller adds its own.
 
-    def too_large(self, index: Index) -> set[str]:
+    def too_large(self, index: Entries) -> set[str]:
         """Return the files that do not fit. Those that are as submitted are never sent, and so take no room."""
         return too_large({name: entry for name, entry in index.items() if self._submitted.get(name) != entry})
 
     def lines(self, is_last: bool) -> list[bytes]:
         """Return the log lines of the next batch, if anything has changed. Only the last batch has checkpoints."""
 
-        def leave_out(index: Index) -> set[str]:
+        def leave_out(index: Entries) -> set[str]:
             return self.too_large(index) | (set() if is_last else set(filter(checkpoint_of, index)))
 
         repeats = is_last or self.written > self._next_repeat
@@ -76,20 +77,22 @@ class LogSync:
         with sync_snapshot(self._folder, known, leave_out) as snapshot:
             parts, changed = [], {}
             for name, path in snapshot.changed.items():
-                size = snapshot.index[name][0]
-                offset = known[name][0] if grows(name) and name in known and known[name][0] <= size else 0
+                if not snapshot.index[name].is_file:
+                    changed[name] = snapshot.index[name]
+                    continue
+                size = snapshot.index[name].size
+                offset = known[name].size if grows(name) and name in known and known[name].size <= size else 0
                 with suppress(FileNotFoundError), path.open("rb") as file:
                     file.seek(offset)
                     data = file.read(size - offset if grows(name) else -1)
                     parts.append(frame({"name": name, "offset": offset}, data))
                     changed[name] = snapshot.index[name]
-        top = self._folder.outermost.path
         # An old checkpoint stays in the user's folder until a newer one has arrived.
         replaced = superseded([*self._ever_sent, *changed])
         gone = [
             name
             for name in (self._ever_sent if repeats else self._sent.keys()) - snapshot.index.keys()
-            if not (top / name).exists() and (name in replaced or not checkpoint_of(name))
+            if name not in snapshot.left_out and (name in replaced or not checkpoint_of(name))
         ]
         if not (changed or gone or is_last):
             return []
@@ -133,6 +136,8 @@ def _take(receiver: SyncReceiver, batch: bytes) -> bool:
         for each, data in files
         if each["offset"] <= receiver.length(each["name"])
     }
-    changed = {name: entry for name, entry in read_index(head["changed"]).items() if name in parts}
+    changed = {
+        name: entry for name, entry in read_entries(head["changed"]).items() if name in parts or not entry.is_file
+    }
     receiver.take(changed, head["gone"], parts.__getitem__)
     return bool(head["last"])

@@ -10,21 +10,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 from hostler._core.protocol import messages
 from hostler._core.store.layout import FETCHED_CHECKPOINT, HOSTLERS_OWN
 from hostler._core.sync import trees
-from hostler._core.sync.pieces import read_piece
-from hostler._core.sync.trees import Entries
-
-if TYPE_CHECKING:
-    from hostler._core.protocol.specs import TreeEntry
+from hostler._core.sync.trees import Entries, Entry, read_entries, read_piece
 
 R = TypeVar("R")
 
 _PROGRESS_SECONDS = 5
-_FOLDER: TreeEntry = {"kind": "folder"}
 
 
 class Agent(Protocol):
@@ -50,7 +45,6 @@ class Mirror:
     destination: Path
     say: Callable[[str], None]  # It is called on the thread that copies.
     writers: Writers = field(default_factory=Writers)
-    most_bytes: int | None = None
     # Each entry as the host had it, and as it was here, when the two were last made the same.
     _theirs: Entries = field(default_factory=dict)
     _ours: Entries = field(default_factory=dict)
@@ -82,15 +76,13 @@ class Mirror:
                         messages.PutScratchEntry(folder=self.source, name=name, entry=entry, offset=offset, data=data)
                     )
                 self._ours[name] = entry
-            self._theirs = self.agent.ask(messages.ListScratchEntries(folder=self.source))
+            self._theirs = read_entries(self.agent.ask(messages.ListScratchEntries(folder=self.source)))
             self.agent.ask(messages.SettleScratchFolder(folder=self.source, arrived=self._theirs, is_needed=True))
 
     def fetch(self, cancelled: threading.Event) -> None:
         """Copy what has changed on the host. If a file cannot be copied the others still are, and none is deleted."""
         with self.writers.lock:
-            there = self.agent.ask(messages.ListScratchEntries(folder=self.source))
-            if self.most_bytes is not None and _size(there) > self.most_bytes:
-                raise OSError(f"they are over {self.most_bytes >> 30} GiB")
+            there = read_entries(self.agent.ask(messages.ListScratchEntries(folder=self.source)))
             changed = {name: entry for name, entry in there.items() if self._theirs.get(name) != entry}
             progress, problems = _Progress(self.say, f"from {self.host}", changed, cancelled), []
             for name, entry in changed.items():
@@ -103,11 +95,7 @@ class Mirror:
             if problems:
                 raise problems[0]
             for name in sorted(self._theirs.keys() - there.keys(), reverse=True):
-                ours = self._ours.pop(name, None)
-                # If its folder has become a link, the name now leads to another file. A changed one is another host's.
-                is_replaced = any(there.get(str(each), _FOLDER) != _FOLDER for each in Path(name).parents)
-                if not is_replaced and trees.entry_of(self.destination, name) == ours:
-                    trees.remove(self.destination, name)
+                if (ours := self._ours.pop(name, None)) and trees.remove(self.destination, name, ours):
                     self.writers.hosts.pop(name, None)
                 del self._theirs[name]
 
@@ -119,14 +107,14 @@ class Mirror:
     def left_behind(self, problem: object) -> str:
         return f"the files in {self.host}:{self.scratch / self.source} stay there: {problem}"
 
-    def _fetch_entry(self, name: str, entry: TreeEntry, progress: _Progress) -> None:
+    def _fetch_entry(self, name: str, entry: Entry, progress: _Progress) -> None:
         def read(offset: int) -> bytes:
             return self.agent.ask(messages.ReadScratchFile(folder=self.source, name=name, entry=entry, offset=offset))
 
-        if entry["kind"] == "folder" and (self.destination / name).is_dir() and name not in self._ours:
+        if entry.is_folder and (self.destination / name).is_dir() and name not in self._ours:
             self._theirs[name] = self._ours[name] = entry  # It may be a link to another disk, which must stay.
             return
-        first = self.writers.hosts.setdefault(name, self.host) if entry["kind"] == "file" else self.host
+        first = self.writers.hosts.setdefault(name, self.host) if entry.is_file else self.host
         own_name = name if first == self.host else f"{name}.from-{self.host}"
         try:
             for offset, data in trees.pieces_of(entry, read):
@@ -164,4 +152,4 @@ class _Progress:
 
 
 def _size(entries: Entries) -> int:
-    return sum(entry.get("size", 0) for entry in entries.values())
+    return sum(entry.size for entry in entries.values())

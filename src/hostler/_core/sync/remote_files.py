@@ -18,7 +18,7 @@ from typing import Any, Protocol, TypeVar
 from hostler._core.protocol import messages
 from hostler._core.store.checkpoints import Checkpoint, Checkpoints, Kind
 from hostler._core.sync import trees
-from hostler._core.sync.pieces import read_piece, within
+from hostler._core.sync.trees import read_piece, within
 
 R = TypeVar("R")
 
@@ -47,7 +47,7 @@ class RemoteFiles:
             if path.exists():
                 return
             draft = path.with_name(f".fetching-{os.urandom(6).hex()}")
-            entries = self._ask(messages.ListFiles(path=self._name(path)))
+            entries = trees.read_entries(self._ask(messages.ListFiles(path=self._name(path))))
             draft.mkdir()
             for name, entry in entries.items():
                 for offset, data in trees.pieces_of(entry, partial(self._read, path / name)):
@@ -145,7 +145,7 @@ def serve(top: Path, request: messages.RunFolderRequest) -> messages.Reply:
         case messages.ReadFile():
             return request.reply(read_piece(path, request.offset))
         case messages.WriteFile():
-            trees.put(path, request.name, request.entry, request.offset, request.data)
+            trees.put(path, request.name, trees.Entry(*request.entry), request.offset, request.data)
         case messages.CommitCheckpoint():
             path.mkdir(parents=True, exist_ok=True)
             spare = [path.with_name(name) for name in request.spare]

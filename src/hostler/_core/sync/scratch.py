@@ -9,19 +9,35 @@ from __future__ import annotations
 import json
 import os
 import shutil
+from collections.abc import Collection
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from hostler._core.protocol import messages
-from hostler._core.store.layout import FETCHED_CHECKPOINT, FETCHED_INPUT
-from hostler._core.sync.pieces import read_piece, within
-from hostler._core.sync.trees import Entries, entry_of, list_entries
-
-if TYPE_CHECKING:
-    from hostler._core.protocol.specs import TreeEntry
+from hostler._core.store.layout import FETCHED_CHECKPOINT, FETCHED_INPUT, OUTSIDE_CODE
+from hostler._core.sync.trees import Entries, Entry, entry_of, list_entries, read_piece, within
 
 WORK, RUNS = "work", "runs"
+JAX_CACHE = ".jax-cache"
 FETCHED_TIME = 0  # The time that a worker gives to an input that it has downloaded, to tell it from one of its own.
+
+
+_BESIDE = f"{OUTSIDE_CODE}/1/"  # How the name of `../NAME` begins, as in a snapshot.
+
+
+def list_working_files(work: Path, ours: Collection[str]) -> Entries:
+    """Return what is in a working folder that we have made, and what the code has put beside it.
+
+    `ours` are the names that we have put beside it ourselves.
+    """
+    inside = list_entries(work, lambda name: os.path.basename(name) == "__pycache__")
+    beside = list_entries(work.parent, lambda name: name == work.name or name in ours)
+    return inside | {_BESIDE + name: entry for name, entry in beside.items()}
+
+
+def working_file(work: Path, name: str) -> tuple[Path, str]:
+    """Return the folder and the name within it for a name that `list_working_files` has given."""
+    is_beside = name.startswith(_BESIDE) and not os.path.lexists(within(work, name))
+    return (work.parent, name.removeprefix(_BESIDE)) if is_beside else (work, name)
 
 
 def sees_run_folder(request: messages.SeesRunFolder) -> bool:
@@ -63,17 +79,18 @@ class Scratch:
             return {name: entry for name, entry in entries.items() if self._shipped.get(name) != entry}
         return entries
 
-    def read(self, folder: str, name: str, offset: int, expected: TreeEntry) -> bytes:
+    def read(self, folder: str, name: str, offset: int, expected: Entry) -> bytes:
         """Return a piece of a file. One of several pieces must not have changed since it was listed."""
-        data = read_piece(within(self.path / folder, name), offset)
-        if offset and entry_of(self.path / folder, name) != expected:
+        top, own = working_file(self.path / WORK, name) if folder == WORK else (self.path / folder, name)
+        data = read_piece(within(top, own), offset)
+        if offset and entry_of(top, own) != expected:
             raise OSError(f"{name} changed while it was copied")
         return data
 
     def settle(self, folder: str, arrived: Entries, is_needed: bool) -> None:
-        """Learn that the launcher has these entries. The folder goes if it has no others, unless it is needed again."""
+        """Learn that the launcher has these entries. A run's folder goes if it has no others, and is not needed."""
         self._arrived |= {f"{folder}/{name}": entry for name, entry in arrived.items()}
-        if not is_needed and not self._has_unsent(folder):
+        if not is_needed and folder != WORK and not self._has_unsent(folder):
             shutil.rmtree(within(self.path, folder), ignore_errors=True)
             self._arrived = {name: each for name, each in self._arrived.items() if not name.startswith(f"{folder}/")}
 
@@ -85,18 +102,18 @@ class Scratch:
 
     def _has_unsent(self, folder: str) -> bool:
         return any(
-            entry["kind"] != "folder" and self._arrived.get(f"{folder}/{name}") != entry
+            not entry.is_folder and self._arrived.get(f"{folder}/{name}") != entry
             for name, entry in self._list(folder).items()
         )
 
     def _list(self, folder: str) -> Entries:
         top = within(self.path, folder)
         if folder == WORK:
-            return list_entries(top, lambda name: os.path.basename(name) == "__pycache__")
+            return list_working_files(top, (RUNS, JAX_CACHE))
 
         def is_a_copy(name: str) -> bool:
             if FETCHED_INPUT.fullmatch(name):
-                return (entry := entry_of(top, name)) is not None and entry.get("time") == FETCHED_TIME
+                return (entry := entry_of(top, name)) is not None and entry.is_file and entry.time == FETCHED_TIME
             return bool(FETCHED_CHECKPOINT.fullmatch(name))
 
         return list_entries(top, is_a_copy)

@@ -24,8 +24,9 @@ from hostler._core.protocol.specs import EnvironmentSpec
 from hostler._core.store.files import replacing
 from hostler._core.store.folder import Folder
 from hostler._core.store.submission import CONTAINERS_ROOT
-from hostler._core.sync.folders import Index, checkpoint_of, grows
-from hostler._core.sync.pieces import list_tree, within
+from hostler._core.sync import trees
+from hostler._core.sync.folders import checkpoint_of, grows
+from hostler._core.sync.trees import Entries, Entry, file_sizes, within
 from hostler._core.via.record import is_file_of
 
 HOME_FOLDER = "hostler-runs"
@@ -69,10 +70,10 @@ def _fill_working_folder(folder: Folder) -> Path:
     """Apply the user's edits since the last launch. Other files stay as the job has left them."""
     work, latest, mark = working_folder(folder), folder.snapshots()[-1], working_folder(folder) / _FILLED_FROM
     earlier = folder.path / mark.read_text() if mark.exists() else None
-    for name in list_tree(earlier).keys() - list_tree(latest).keys() if earlier else ():
+    for name in file_sizes(earlier).keys() - file_sizes(latest).keys() if earlier else ():
         if earlier and _has_same_content(earlier / name, work / name):
             (work / name).unlink()
-    for name in list_tree(latest):
+    for name in file_sizes(latest):
         if not (earlier and (work / name).exists() and _has_same_content(earlier / name, latest / name)):
             with replacing(work / name) as draft:
                 shutil.copy2(latest / name, draft)
@@ -85,20 +86,33 @@ def keep_working_files(folder: Folder, host: str) -> None:
     """Link what a run has written in its working folder into `from-HOST` in its folder, as for any other host."""
     work, kept = working_folder(folder), folder.path / f"from-{host}"
     snapshots = folder.snapshots()
-    for parent, folders, names in os.walk(work):
-        folders[:] = [name for name in folders if name != "__pycache__"]
-        for path in (Path(parent, name) for name in names if name != _FILLED_FROM):
-            relative = path.relative_to(work)
-            with suppress(OSError):
-                if not any(_is_copy(path, each / relative) for each in snapshots) and not _is_copy(
-                    path, kept / relative
-                ):
-                    (kept / relative).parent.mkdir(parents=True, exist_ok=True)
-                    (kept / relative).unlink(missing_ok=True)
-                    os.link(path, kept / relative, follow_symlinks=False)
+    entries = trees.list_entries(work, lambda name: name == _FILLED_FROM or os.path.basename(name) == "__pycache__")
+    for name, entry in entries.items():
+        if (
+            any(_is_copy(entry, trees.entry_of(each, name)) for each in snapshots)
+            or trees.entry_of(kept, name) == entry
+        ):
+            continue
+        with suppress(FileNotFoundError):
+            if not entry.is_file:
+                trees.write(kept / name, entry, (), kept)
+                continue
+            with replacing(kept / name) as draft:
+                try:
+                    os.link(work / name, draft)
+                except OSError:  # The file system has no hard links.
+                    shutil.copy2(work / name, draft)
 
 
-def stays_on_host(index: Index, known: Index, has_ended: bool, whole: Folder | None) -> Collection[str]:
+def large_unit(name: str, entry: Entry) -> str | None:
+    """Return the checkpoint or the large file that an entry belongs to, or None if it is sent as soon as it changes."""
+    if grows(name) or _ALWAYS_SENT.fullmatch(name):
+        return None
+    found = _IN_A_LIBRARYS_CHECKPOINT.match(name)
+    return checkpoint_of(name) or (found and found[0]) or (name if entry.size > _SMALL_BYTES else None)
+
+
+def stays_on_host(index: Entries, known: Entries, has_ended: bool, whole: Folder | None) -> Collection[str]:
     """Return the files that are not sent. The smallest go first, and a checkpoint goes complete or not at all.
 
     While a run goes on, only small files and those that grow are sent, since the others may be written over and over.
@@ -106,16 +120,14 @@ def stays_on_host(index: Index, known: Index, has_ended: bool, whole: Folder | N
     units: dict[str, list[str]] = {}
     for name, entry in index.items():
         is_asked_for = whole is not None and is_file_of(whole, name)
-        if not (is_asked_for or known.get(name) == entry or grows(name) or _ALWAYS_SENT.fullmatch(name)):
-            found = _IN_A_LIBRARYS_CHECKPOINT.match(name)
-            if (checkpoint := checkpoint_of(name) or (found and found[0])) or entry[0] > _SMALL_BYTES:
-                units.setdefault(checkpoint or name, []).append(name)
+        if not (is_asked_for or known.get(name) == entry) and (unit := large_unit(name, entry)):
+            units.setdefault(unit, []).append(name)
     # Only in the sync that finds the end, or each later one would take as much again.
     room = dict.fromkeys((True, False), MOST_BYTES if has_ended else -1)
     left: set[str] = set()
-    for unit in sorted(sorted(units, reverse=True), key=lambda unit: sum(index[name][0] for name in units[unit])):
+    for unit in sorted(sorted(units, reverse=True), key=lambda unit: sum(index[name].size for name in units[unit])):
         is_checkpoint = unit not in index
-        room[is_checkpoint] -= sum(index[name][0] for name in units[unit])
+        room[is_checkpoint] -= sum(index[name].size for name in units[unit])
         if room[is_checkpoint] < 0:
             left.update(units[unit])
     return left
@@ -125,9 +137,5 @@ def _has_same_content(first: Path, second: Path) -> bool:
     return first.is_file() and second.is_file() and filecmp.cmp(first, second, shallow=False)
 
 
-def _is_copy(path: Path, other: Path) -> bool:
-    try:
-        first, second = path.lstat(), other.lstat()
-    except OSError:
-        return False
-    return (first.st_size, first.st_mtime_ns) == (second.st_size, second.st_mtime_ns)
+def _is_copy(entry: Entry, stored: Entry | None) -> bool:
+    return stored is not None and (entry == stored or (entry.is_folder and stored.is_folder))

@@ -30,8 +30,9 @@ from hostler._core.protocol.specs import LauncherSpec
 from hostler._core.store.folder import Folder
 from hostler._core.store.state import has_been_launched, has_ended, read_status
 from hostler._core.store.submission import read_submission
-from hostler._core.sync.folders import Index, SyncSnapshot, grows, list_files, read_index, sync_snapshot
-from hostler._core.sync.pieces import PIECE, read_piece, within
+from hostler._core.sync import trees
+from hostler._core.sync.folders import SyncSnapshot, grows, list_files, sync_snapshot
+from hostler._core.sync.trees import PIECE, Entries, Entry, read_entries, read_piece
 from hostler._core.via import host_folder, requests
 from hostler._core.worker.control_file import write_payload
 
@@ -53,7 +54,7 @@ class _Host:
             os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
         self._sending = threading.Lock()
         self._decoder = messages.Decoder[requests.ToHost]()
-        self._known: Index = {}
+        self._known: Entries = {}
         self._snapshot: SyncSnapshot | None = None
         self._holding = ExitStack()  # Keeps the files of the last sync, while they may be asked for.
         self._next_poll = 0.0
@@ -193,20 +194,20 @@ class _Host:
             changes["reason"] = changes["reason"] or submission.reason
         if is_over:
             host_folder.keep_working_files(folder, request.host)
-        known = self._known if request.known is None else read_index(request.known)
+        known = self._known if request.known is None else read_entries(request.known)
 
-        def leave_out(index: Index) -> Collection[str]:
+        def leave_out(index: Entries) -> Collection[str]:
             left = host_folder.stays_on_host(
                 index, known, is_over and not request.whole, folder if request.whole else None
             )
-            changes["left"] = {name: index[name][0] for name in left}
+            changes["left"] = {name: index[name].size for name in left if index[name].is_file}
             return left
 
         snapshot = self._snapshot = self._holding.enter_context(sync_snapshot(folder.outermost, known, leave_out))
         pieces, room = [], _MOST_INLINE_BYTES
-        for name in list(snapshot.changed):
-            size = snapshot.index[name][0]
-            offset = known[name][0] if grows(name) and name in known and known[name][0] <= size else 0
+        for name in [name for name in snapshot.changed if snapshot.index[name].is_file]:
+            size = snapshot.index[name].size
+            offset = known[name].size if grows(name) and name in known and known[name].size <= size else 0
             if size - offset < min(PIECE, room):
                 try:
                     pieces.append(self._read(name, offset))
@@ -215,13 +216,15 @@ class _Host:
                     continue
                 changes["inline"][name], room = (offset, len(pieces[-1])), room - len(pieces[-1])
         changes["changed"] = {name: snapshot.index[name] for name in snapshot.changed}
-        changes["gone"], self._known = list(known.keys() - snapshot.index.keys()), snapshot.index
+        # A file that stays here has not gone, so an earlier copy of it stays with the user.
+        self._known = {name: known[name] for name in known.keys() & snapshot.left_out} | snapshot.index
+        changes["gone"] = list(known.keys() - self._known.keys())
         return messages.Reply(id=request.id, value=changes, data=b"".join(pieces))
 
     def _read(self, name: str, offset: int) -> bytes:
         assert self._snapshot
         data = read_piece(self._snapshot.changed[name], offset)
-        return data[: self._snapshot.index[name][0] - offset] if grows(name) else data
+        return data[: self._snapshot.index[name].size - offset] if grows(name) else data
 
 
 def _own_folder(request: requests.RunRequest[Any]) -> Folder | None:
@@ -236,15 +239,8 @@ def _is_alive(top: Folder) -> bool:
 
 
 def _put(request: requests.PutFile) -> None:
-    path = within(host_folder.folder_on_host(request.project, request.name).outermost.path, request.file)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{os.getpid()}.part")
-    with draft.open("ab" if request.offset else "wb") as file:
-        file.write(request.data)
-    if request.offset + PIECE >= request.size:
-        draft.chmod(request.mode)
-        os.utime(draft, ns=(request.time, request.time))
-        draft.replace(path)
+    top = host_folder.folder_on_host(request.project, request.name).outermost.path
+    trees.put(top, request.file, Entry(*request.entry), request.offset, request.data, syncs=False)
 
 
 def _stop(request: requests.StopRun) -> None:

@@ -17,7 +17,7 @@ from hostler._core.backends.transport import ProcessStreams, RemoteChannel, pyth
 from hostler._core.errors import UnavailableError, UsageError
 from hostler._core.job.hosts import parse_hosts
 from hostler._core.protocol import messages
-from hostler._core.sync.folders import Index
+from hostler._core.sync.trees import Entries
 
 R = TypeVar("R")
 
@@ -34,7 +34,7 @@ class Link:
     def __init__(self, host: str, ssh_port: int | None, command: Sequence[str], packages: Sequence[str] = ()) -> None:
         """`command` starts Python there, and `packages` are sent along with Hostler."""
         self.host = host
-        self.synced: tuple[str, Index] | None = None  # The folder of the last sync, and what both ends know of it.
+        self.synced: tuple[str, Entries] | None = None  # The folder of the last sync, and what both ends know of it.
         options = ["ServerAliveInterval=5"]  # Else an ssh that outlives this process may hang for hours.
         streams = ProcessStreams(ssh_command(parse_hosts(host)[0], ssh_port, command, options), error_lines=1)
         self._channel = RemoteChannel(streams, {}, main=boot.VIA_HOST, packages=packages, silence=_SILENCE_SECONDS)

@@ -30,7 +30,7 @@ from hostler._core.store.files import shown_size
 from hostler._core.store.folder import Folder
 from hostler._core.store.layout import ON_HOST, VIA_ID, VIA_LOCK
 from hostler._core.store.submission import read_submission
-from hostler._core.sync.folders import read_index
+from hostler._core.sync.trees import read_entries
 from hostler._core.via import requests
 from hostler._core.via.copying import address, pull, push
 from hostler._core.via.link import Link, kept_link
@@ -112,7 +112,7 @@ class Relay:
         # Before the folder is sent, so that both ends have the same events.
         append_event(folder.events, {"event": "submitted", "backend": "via", "id": copy.host})
         with _locked(folder):
-            push(link, folder, copy, read_index(prepared["index"]))
+            push(link, folder, copy, read_entries(prepared["index"]))
             copy.write(folder)
         return copy
 

@@ -9,7 +9,7 @@ from hostler._core.protocol.messages import Message, Ping, Request
 
 R = TypeVar("R")
 
-WireIndex = Mapping[str, Sequence[int]]  # Each file's size and time, by its path from the outermost folder.
+WireIndex = Mapping[str, Sequence[Any]]  # Each `Entry`, by its path from the outermost folder.
 
 
 class Prepared(TypedDict):
@@ -49,10 +49,8 @@ class PutFile(RunRequest[None]):
     """`data` is a piece of it. The file appears with its last piece."""
 
     file: str
+    entry: Sequence[Any]
     offset: int
-    size: int
-    time: int
-    mode: int
 
 
 class StartLauncher(RunRequest[None]):

@@ -6,7 +6,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -34,6 +34,8 @@ class Controller(ABC):
         self.outcome = Outcome()  # Replaced when it ends.
         self.stop_request: Stop | None = None  # The one that it is stopping for.
         self.is_launched = False  # It has its first devices.
+        # Tells whether files are still to be copied back at the end. The caller then calls `record_ending`, after that.
+        self.has_files_elsewhere: Callable[[], bool] = lambda: False
         self._watches_its_place = True  # A trial leaves that to its sweep.
         self._events: EventWriter | None = None
         self._timers: dict[str, Timer] = {}
@@ -56,6 +58,16 @@ class Controller(ABC):
         """Make the folder pending until the next event. The user is told if that takes a while."""
         self._record({"event": "waiting", "reason": reason})
         self._set_timer("waiting", _NOTICEABLE_SECONDS, partial(self._say, f"{self.folder.name} waits for {reason}"))
+
+    def record_ending(self, outcome: Outcome) -> Outcome:
+        """Write the `ended` event, unless that has been done, and return the outcome as it then stands."""
+        try:
+            if self._events:
+                self._events.write(outcome.event())
+        except OSError:
+            outcome = replace(outcome, is_recorded=False)
+        self._close()
+        return outcome
 
     @abstractmethod
     def stop(self, request: Stop) -> None:
@@ -122,14 +134,20 @@ class Controller(ABC):
 
     def _finish(self, outcome: Outcome) -> None:
         self.outcome = outcome
-        self._record(outcome.event())
-        self._close()
+        if self.has_files_elsewhere():
+            self._cancel_timers()
+        else:
+            self._record(outcome.event())
+            self._close()
         with suppress(OSError):
             self.folder.stop_request.unlink()
 
-    def _close(self) -> None:
+    def _cancel_timers(self) -> None:
         for timer in self._timers.values():
             timer.cancel()
+
+    def _close(self) -> None:
+        self._cancel_timers()
         if self._events:
             self._events.close()
             self._events = None

@@ -27,10 +27,11 @@ from hostler._core.store.folder import Folder
 from hostler._core.store.layout import NEEDED_TO_RUN
 from hostler._core.store.submission import read_submission
 from hostler._core.sync.artifacts import STOP, Artifacts, Contents
-from hostler._core.sync.folders import Index, SyncReceiver, list_files, superseded
+from hostler._core.sync.folders import SyncReceiver, list_files, superseded, with_emptied_folders
 from hostler._core.sync.log_sync import MOST_BYTES, too_large
+from hostler._core.sync.trees import Entries
 
-MANIFEST, FOLDER = "manifest.json", "folder"
+MANIFEST, FOLDER, SITE = "manifest.json", "folder", "site"
 
 # For `python -c`, with the archive's URL or the start of its parts' paths, and perhaps the folder in which buckets are
 # mounted. A scheduler would expand "$(" in it.
@@ -47,7 +48,7 @@ else:
     data = b"".join(open(part, "rb").read() for part in sorted(glob.glob(place + "*")))
 home = tempfile.mkdtemp(prefix="hostler-")
 zipfile.ZipFile(io.BytesIO(data)).extractall(home)
-os.execv(sys.executable, [sys.executable, home + "/site/hostler/_core/boot.py", "{boot.CONTAINER}", home])
+os.execv(sys.executable, [sys.executable, home + "/{SITE}/hostler/_core/boot.py", "{boot.CONTAINER}", home])
 """
 
 
@@ -66,7 +67,7 @@ class JobManifest:
     count: int  # Of containers.
     secret: str
     artifacts: str | None
-    carried: Index | None  # The folder's files in the archive. With them, changes are copied back through the log.
+    carried: Entries | None  # The folder's files in the archive. With them, changes are copied back through the log.
     stop_file: str | None  # It gets content if the job is to stop. Without one, the artifacts say so.
 
 
@@ -97,7 +98,7 @@ def stage(folder: Folder, submission: str, count: int, *, sees_artifacts: bool, 
             raise UsageError(
                 f"{needed[0]} is beyond the {MOST_BYTES >> 20} MiB that go with a job: give --artifacts a bucket"
             )
-        for name in left_out:
+        for name in with_emptied_folders(receiver.known, left_out):
             del receiver.known[name]
     receiver.position = []
     receiver.remember()
@@ -142,8 +143,12 @@ def _refuse_a_second_training(folder: Folder, job: Job) -> None:
 def _pack(folder: Folder, manifest: JobManifest) -> bytes:
     import zipfile
 
-    files = {f"site/{name}": path for name, path in launchers_files(folder.record()["kind"] == "sweep").items()}
-    files |= {f"{FOLDER}/{name}": folder.outermost.path / name for name in manifest.carried or ()}
+    files = {f"{SITE}/{name}": path for name, path in launchers_files(folder.record()["kind"] == "sweep").items()}
+    files |= {
+        f"{FOLDER}/{name}": folder.outermost.path / name
+        for name, entry in (manifest.carried or {}).items()
+        if entry.is_file
+    }
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr(MANIFEST, json.dumps(vars(manifest)))

@@ -65,7 +65,7 @@ class _ContainerMain:
         try:
             if status is None:
                 status = self._run_launcher(run_dir)
-                run_dir.final_sync(None if status == RUN_AGAIN else status)
+                status = run_dir.final_sync(None if status == RUN_AGAIN else status) or status
             if status != RUN_AGAIN:
                 self._ask_others_to_exit(replica)
         finally:

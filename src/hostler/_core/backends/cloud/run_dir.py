@@ -6,20 +6,24 @@ import os
 import shutil
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from hostler._core.backends.cloud.archive import FOLDER, JobManifest
+from hostler._core.backends.cloud.archive import FOLDER, MANIFEST, SITE, JobManifest
 from hostler._core.errors import UsageError
 from hostler._core.job.job import Job
 from hostler._core.project.relocate import relocated
+from hostler._core.protocol.events import ErrorRecord
+from hostler._core.store.events import append_event, ended_event, last_event
 from hostler._core.store.folder import Folder
 from hostler._core.store.submission import CONTAINERS_ROOT, LauncherLogTail, Submission
+from hostler._core.sync import trees
 from hostler._core.sync.artifacts import STOP, Artifacts, Contents
-from hostler._core.sync.folders import SyncReceiver, list_files, read_index, superseded
+from hostler._core.sync.folders import SyncReceiver, list_files, superseded
 from hostler._core.sync.log_sync import MOST_BYTES, LogSync
-from hostler._core.sync.pieces import MOST_STRAY_BYTES, list_tree, within
+from hostler._core.sync.scratch import list_working_files, working_file
+from hostler._core.sync.trees import Entries, read_entries, within
 
 _QUICKEST, _SLOWEST = 0.5, 15.0  # Between two copies. A young job is the one that somebody watches.
 _LAST_TRIES = 4
@@ -41,9 +45,9 @@ class ContainerRunDir:
             url = url.replace("gs://", bucket_mount)
         self._artifacts = Artifacts(url) if url else None
         self._contents = Contents()
-        self._carried = read_index(manifest.carried or {})
+        self._carried = read_entries(manifest.carried or {})
         self._log_sync = None if manifest.carried is None else LogSync(self.folder, self._carried)
-        self._shipped: dict[str, int] = {}
+        self._shipped: Entries = {}
         self._printing = threading.Lock()
         self._is_over = threading.Event()
         self._threads: list[threading.Thread] = []
@@ -64,16 +68,15 @@ class ContainerRunDir:
             self._artifacts.pull(SyncReceiver(self.folder), self._contents.files, checkpoints=True)
         if status is not None:
             return status
-        for name, (_, changed) in {} if is_again else self._carried.items():
-            path = within(self.folder.outermost.path, name)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            (self._home / FOLDER / name).replace(path)
-            os.utime(path, ns=(changed, changed))
+        top = self.folder.outermost.path
+        for name, entry in () if is_again else self._carried.items():
+            pieces = [(self._home / FOLDER / name).read_bytes()] if entry.is_file else []
+            trees.write(within(top, name), entry, pieces, top)
         shutil.copytree(self.folder.path / self._manifest.code, self._work, dirs_exist_ok=True)
-        self._shipped = self._working_files()
         self.folder.write_record({**self.folder.record(), "top": str(self._work)})
         job = relocated(self._job, self._work, self.folder.outermost.path)
         os.makedirs(job.cwd, exist_ok=True)
+        self._shipped = self._working_files()
         record = {**self._manifest.queue_record, "job": job.to_json(), "handle": {"id": self._manifest.submission}}
         Submission(**record).write(self.folder)
         for stream in (1, 2):
@@ -85,28 +88,28 @@ class ContainerRunDir:
         self._repeat(self._show_output, _QUICKEST)
         return None
 
-    def final_sync(self, status: int | None) -> None:
-        """Stop the threads, and update the artifacts a last time. A status of None means that the job will continue."""
+    def final_sync(self, status: int | None) -> int | None:
+        """Stop the threads, update the artifacts a last time, and return the job's status: None if it goes on."""
         self._is_over.set()
         for thread in self._threads:
             thread.join()
         self._keep_working_files()
         if self._log_sync and not self._artifacts:
             files = list_files(self.folder)
-            if lost := sorted(self._log_sync.too_large(files) - superseded(files)):
-                more = f" and {len(lost) - 1} more" if len(lost) > 1 else ""
-                self._say(
-                    f"warning: without --artifacts only {MOST_BYTES >> 20} MiB are copied back, and not {lost[0]}{more}"
-                )
+            if lost := sorted(
+                name for name in self._log_sync.too_large(files) - superseded(files) if files[name].is_file
+            ):
+                status = self._report_lost(lost, status)
         self._show_output()
         for tries in range(1, _LAST_TRIES + 1):
             try:
                 self._push(status)
-                return
+                break
             except UsageError:
                 if tries == _LAST_TRIES:
                     raise
                 time.sleep(2**tries)
+        return status
 
     def print_last_batch(self) -> None:
         """Send the whole folder through the log, if that is its way back.
@@ -170,18 +173,31 @@ class ContainerRunDir:
         with suppress(OSError), self.folder.launcher_log(2).open("a") as errors:
             print(f"hostler: {text}", file=errors)
 
-    def _working_files(self) -> dict[str, int]:
+    def _report_lost(self, names: Sequence[str], status: int | None) -> int | None:
+        """Say which files end with the container. A run that has succeeded without them has failed."""
+        more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+        text = f"without --artifacts only {MOST_BYTES >> 20} MiB are copied back, and not {names[0]}{more}"
+        ending = last_event(self.folder.events)
+        if not (ending and ending["event"] == "ended" and ending["status"] == "succeeded"):
+            self._say(f"warning: {text}")
+            return status
+        error: ErrorRecord = {"rank": None, "host": self._host, "type": "FilesLost", "message": text, "log": None}
+        append_event(self.folder.events, ended_event("failed", error=error))
+        return 1
+
+    def _working_files(self) -> Entries:
         own = f"{self.folder.outermost.path.relative_to(self._work)}/"
-        names = [name for name in list_tree(self._work) if not name.startswith(own) and "__pycache__" not in name]
-        return {name: (self._work / name).stat().st_mtime_ns for name in names}
+        entries = list_working_files(self._work, (SITE, FOLDER, MANIFEST))
+        return {name: entry for name, entry in entries.items() if not f"{name}/".startswith(own)}
 
     def _keep_working_files(self) -> None:
-        """Move the working folder's new files into the run's folder, as the launcher does for the other containers."""
-        new = [name for name, changed in self._working_files().items() if self._shipped.get(name) != changed]
-        if sum((self._work / name).stat().st_size for name in new) > MOST_STRAY_BYTES:
-            self._say(f"note: the working folder's new files are over {MOST_STRAY_BYTES >> 30} GiB, and are not kept")
-            return
-        for name in new:
-            path = self.folder.path / f"from-{self._host}" / name
-            path.parent.mkdir(parents=True, exist_ok=True)
-            (self._work / name).replace(path)
+        """Move what is new in the working folder to the run's, as the launcher does for the other containers."""
+        kept = self.folder.path / f"from-{self._host}"
+        for name, entry in self._working_files().items():
+            if self._shipped.get(name) == entry:
+                continue
+            if entry.is_file:
+                (kept / name).parent.mkdir(parents=True, exist_ok=True)
+                Path(*working_file(self._work, name)).replace(kept / name)
+            else:
+                trees.write(kept / name, entry, (), kept)
