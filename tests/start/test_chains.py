@@ -46,7 +46,10 @@ def test_a_detached_run_keeps_its_code_and_its_config_through_an_edit_and_a_rest
     project.write(
         "edits.py",
         """
-        import os, sys, time, value
+        import os, shutil, sys, time, value
+        os.mkdir("out")
+        open("out/a.yaml", "w").close()  # Neither writing nor removing this makes the other `a.yaml` the run's own.
+        shutil.rmtree("out")
         print(value.VALUE, open(sys.argv[2]).read())
         if not os.path.exists("edited"):
             open("begun", "w").close()
@@ -173,3 +176,60 @@ def test_python_takes_runs_and_sweeps_to_start_after(project):
 def test_a_function_with_kwargs_gets_flags_of_these_names_after_two_dashes(project):
     project.write("own.py", "import hostler\nhostler.main(lambda **kwargs: print(kwargs))")
     assert "'after': '3'" in project.python("own.py", "--hostler-priority=2", "--", "--after=3", "--queue=1").stdout
+
+
+WAYS_TO_WRITE = {
+    "open": "open(name, 'w').write(text)",
+    "replace": "Path('draft').write_text(text); os.replace('draft', name)",
+    "shell": "os.system(f'echo {text} > {name}')",
+    "subprocess": "subprocess.run(['sh', '-c', f'echo {text} > {name}'])",
+    "pickled": "import pickle; pickle.loads(pickle.dumps(os.system))(f'echo {text} > {name}')",
+    "fork": "(pid := os.fork()) or (Path(name).write_text(text), os._exit(0)); os.waitpid(pid, 0)",
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_WRITE)
+def test_a_detached_run_reads_what_it_has_written_and_not_its_snapshot(project, way):
+    for name in ("made.py", "a.yaml"):
+        project.write(name, "V=1")
+    project.write(
+        "writes.py",
+        f"""
+        import os, subprocess, sys
+        from pathlib import Path
+        for name, text in (("made.py", "V=22"), ("a.yaml", "V=33")):
+            {WAYS_TO_WRITE[way]}
+        import made
+        print(made.V, open(sys.argv[2]).read().strip())
+        """,
+    )
+    project.hostler("run", "--detach", "--name=a", "writes.py", "--config", "a.yaml")
+    project.hostler("wait", "a")
+    assert project.hostler("logs", "a").stdout == "22 V=33\n"
+
+
+def test_a_restart_reads_the_config_that_an_earlier_attempt_has_written(project):
+    project.write("a.yaml", "64")
+    project.write(
+        "halves.py",
+        """
+        import sys
+        print(size := int(open(sys.argv[2]).read()))
+        open(sys.argv[2], "w").write(str(size // 2))
+        sys.exit(size > 32)
+        """,
+    )
+    project.hostler("run", "--detach", "--name=a", "--restarts=1", "halves.py", "--config", "a.yaml")
+    project.hostler("wait", "a")
+    assert project.hostler("logs", "a").stdout.split() == ["64", "32"]
+
+
+def test_a_mistyped_function_is_refused_before_it_is_detached(project):
+    assert "did you mean fit?" in project.refuses("run", "--detach", "train.py:fitt")
+    assert project.json("ls") == []
+
+
+def test_a_sweep_without_a_result_stays_failed_when_it_is_resumed(project):
+    project.hostler("sweep", "--name=s", "train.py:fit", "x=-1,-2", status=1)
+    assert "x is negative" in project.hostler("resume", "s", status=1).stderr
+    project.hostler("wait", "s", status=1)

@@ -14,7 +14,6 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hostler._core.agent import environments
 from hostler._core.errors import UsageError
 from hostler._core.machine.loop import Connection, Loop
 from hostler._core.protocol import messages
@@ -163,11 +162,11 @@ def prepare_environment(
     on_ready: Callable[[Path], None],
 ) -> None:
     """Call `on_ready` with the Python, or else reply. A child does the building, so that the agent goes on pinging."""
-    if python := environments.find_built(request.spec):
+    if python := find_built(request.spec):
         on_ready(python)
         return
-    if not (request.is_last_offer or environments.find_uv()):
-        send(request.reply(environments.platform()))
+    if not (request.is_last_offer or find_uv()):
+        send(request.reply(platform()))
         return
     reading, writing = os.pipe()
     if os.fork() == 0:
@@ -184,7 +183,7 @@ def prepare_environment(
 
     def on_end() -> None:
         os.close(reading)
-        if python := environments.find_built(request.spec):
+        if python := find_built(request.spec):
             on_ready(python)
         else:
             send(request.refuse(f"--install: {problem}", usage=True))
@@ -197,8 +196,8 @@ def _build(request: messages.EnterEnvironment, writing: int) -> None:
         with open(writing, "wb", buffering=0) as agent:
             try:
                 if request.data:
-                    environments.keep_uv(request.data)
-                environments.build(
+                    keep_uv(request.data)
+                build(
                     request.spec,
                     lambda text: agent.write(messages.encode(messages.Progress(id=request.id, text=text))),
                 )

@@ -239,7 +239,7 @@ def run(
     else:
         job = with_own_model(job, given, values)
     request = LaunchRequest(RunWorkload(job, call, pickles=True), pick(Invocation, values), agent_cache=_AGENT_CACHE)
-    folder, outcome = states.launch(request)
+    folder, outcome = states.perform(request)
     if outcome.failure:
         raise_failure(folder, outcome.failure)
     pass_on(outcome.signals)

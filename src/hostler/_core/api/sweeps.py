@@ -140,7 +140,7 @@ def sweep(
     if objects := spec.objects():
         pickles[OBJECTS_FILE] = pickle_for_workers(objects, space, "the space, sampler or pruner")[0]
     workload = SweepWorkload(job, spec, limits, display, pickles, earlier)
-    folder, outcome = states.launch(LaunchRequest(workload, invocation))
+    folder, outcome = states.perform(LaunchRequest(workload, invocation))
     if outcome.failure:
         raise_failure(folder, outcome.failure)
     pass_on([number for number in outcome.signals if number != signal.SIGINT])

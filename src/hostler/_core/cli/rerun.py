@@ -76,7 +76,7 @@ def _rerun(given: dict[str, Any], arguments: list[str]) -> int:
             say(note)
         if invocation.dry_run:
             return run.launch(job, invocation)
-        return run.report(*states.launch(LaunchRequest(workload, invocation)), invocation)
+        return run.report(*states.perform(LaunchRequest(workload, invocation)), invocation)
     finally:
         if copy and not (workload and workload.folder and workload.folder.exists()):
             copy.remove()

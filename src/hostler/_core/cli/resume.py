@@ -64,7 +64,7 @@ def _resume(given: dict[str, Any], arguments: list[str]) -> int:
         from hostler._core.views.sweep_progress import choose_display
 
         workload = SweepWorkload.resumed(folder, changes, choose_display(), given.get("retry_failed", False))
-        return run.report(*states.launch(LaunchRequest(workload, invocation, folder)), invocation)
+        return run.report(*states.perform(LaunchRequest(workload, invocation, folder)), invocation)
     if kind == "trial":
         raise UsageError(f"{folder.name} is a trial: `hostler resume {folder.name.partition('/')[0]}` continues it")
     if for_sweeps := [option.flag for option in (*options_of(SweepLimits), _RETRY_FAILED) if option.name in given]:
@@ -73,7 +73,7 @@ def _resume(given: dict[str, Any], arguments: list[str]) -> int:
         say("there is nothing to resume")
         return run.report(folder, Outcome("succeeded"), invocation)
     job = stored_job(folder, changes)
-    return run.report(*states.launch(LaunchRequest(RunWorkload.stored(folder, job), invocation, folder)), invocation)
+    return run.report(*states.perform(LaunchRequest(RunWorkload.stored(folder, job), invocation, folder)), invocation)
 
 
 COMMAND = Command(

@@ -81,7 +81,7 @@ def launch(job: Job, invocation: Invocation, call: bytes | None = None) -> int:
     from hostler._core.start.request import LaunchRequest
     from hostler._core.supervisor.workload import RunWorkload
 
-    return report(*states.launch(LaunchRequest(RunWorkload(job, call), invocation)), invocation)
+    return report(*states.perform(LaunchRequest(RunWorkload(job, call), invocation)), invocation)
 
 
 def report(folder: Folder, outcome: Outcome, invocation: Invocation) -> int:

@@ -64,7 +64,7 @@ def _sweep(given: dict[str, Any], arguments: list[str]) -> int:
 
         return dry_sweep(job, spec, limits, earlier, invocation)
     workload = SweepWorkload(job, spec, limits, choose_display(), earlier=earlier)
-    return report(*states.launch(LaunchRequest(workload, invocation)), invocation)
+    return report(*states.perform(LaunchRequest(workload, invocation)), invocation)
 
 
 COMMAND = Command(

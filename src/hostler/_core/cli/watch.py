@@ -43,7 +43,7 @@ def watch(job: Job, invocation: Invocation, remake: Callable[[], Job], report: R
             outcome = Outcome()
             try:
                 workload = RunWorkload(job if this_run is invocation else remake(), watcher=watcher)
-                folder, outcome = states.launch(LaunchRequest(workload, this_run, agent_cache=cache))
+                folder, outcome = states.perform(LaunchRequest(workload, this_run, agent_cache=cache))
                 report(folder, outcome, this_run)
             except UsageError as error:
                 if this_run is invocation:

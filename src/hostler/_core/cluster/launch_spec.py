@@ -22,6 +22,7 @@ from hostler._core.protocol import messages
 from hostler._core.protocol.specs import DeviceUse, FrozenCodeSpec, TemplateSpec, WorkerSpec
 from hostler._core.store.checkpoints import Checkpoint
 from hostler._core.store.folder import Folder
+from hostler._core.store.layout import OWN_WRITES
 from hostler._core.sync.scratch import RUNS, WORK
 from hostler._core.warm.packages import Step
 from hostler._core.warm.preload import Preload, without_rank_readers
@@ -215,7 +216,12 @@ class LaunchSpec:
         frozen: FrozenCodeSpec | None = None
         if self.is_frozen and not node.scratch:  # A scratch folder has only the snapshot anyway.
             snapshot = outermost.code if self.is_trial else folder.snapshots()[-1]
-            frozen = {"top": str(self.top), "snapshot": str(snapshot), "uses_hydra": self.preload.uses_hydra}
+            frozen = {
+                "top": str(self.top),
+                "snapshot": str(snapshot),
+                "written": str(folder.path / OWN_WRITES),
+                "uses_hydra": self.preload.uses_hydra,
+            }
         has_proxy = any(name in node.report["inherited"] for name in PROXY_VARIABLES)
         gpus, unleased = self.allocations[index].hardware.gpus, self._unleased_gpus(index)
         holds = {HOLDS_DEVICES: "1"} if self.lease or (gpus and len(unleased) == len(gpus)) else {}

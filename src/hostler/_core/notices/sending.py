@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import subprocess
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
@@ -29,11 +29,14 @@ _MOST_METRICS = 12
 
 def check_notices(options: NoticeOptions) -> None:
     """Refuse a notice that could not be sent, at the start, while somebody is watching."""
-    if not options.notify:
-        return
+    if options.notify:
+        _check_urls(options.notify)
+
+
+def _check_urls(urls: Sequence[str]) -> None:
     if not find_spec("apprise"):
         raise UsageError("--notify needs Apprise, which is not installed: pip install apprise")
-    if unread := _run_notifier({"urls": options.notify, "message": None}):
+    if unread := _run_notifier({"urls": urls, "message": None}):
         advice = "see its documentation for the service"
         if unread[0].startswith("http"):
             advice = "for a webhook of your own, write json://HOST/PATH or jsons://"

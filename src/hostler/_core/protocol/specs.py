@@ -39,6 +39,7 @@ class FrozenCodeSpec(TypedDict):
 
     top: str  # The project's folder.
     snapshot: str  # The copy of it that is read instead.
+    written: str  # The file that lists what the run has written of the project.
     uses_hydra: bool
 
 

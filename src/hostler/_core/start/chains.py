@@ -30,8 +30,8 @@ def with_runs_resolved(request: LaunchRequest, console: Console) -> LaunchReques
     source = _source_of(workload.job, root)
     is_on_host = bool(via and source and _host_of(source) == via)
     init_from = _init_from(workload.job)
-    finds_inputs = is_on_host or bool(after and not (via and init_from))
-    if init_from and not finds_inputs:
+    inputs_come_later = is_on_host or bool(after and not (via and init_from))
+    if init_from and not inputs_come_later:
         workload.job = _with_real_source(workload.job, root, console)
     elif init_from and not source:  # A mistyped name is refused before the wait.
         with naming("--init-from"):
@@ -39,7 +39,7 @@ def with_runs_resolved(request: LaunchRequest, console: Console) -> LaunchReques
                 find_in_any_root(root, name)
     if model := model_of(workload.job):
         _fetch_for(workload.job, model, console)
-    return request.with_runs_to_wait_for(after, finds_inputs)
+    return request.with_runs_to_wait_for(after, inputs_come_later)
 
 
 def _for_resume(request: LaunchRequest, folder: Folder, console: Console) -> LaunchRequest:
@@ -58,8 +58,8 @@ def _for_resume(request: LaunchRequest, folder: Folder, console: Console) -> Lau
 
 def record_of(request: LaunchRequest) -> dict[str, Any]:
     """Return what `run.json` keeps of the wait for other runs."""
-    waits = {"after": request.invocation.after, "finds_inputs": request.finds_inputs}
-    return {"waits": waits} if request.waits_for_runs else {}
+    waits = {"after": request.invocation.after, "finds_inputs": request.inputs_come_later}
+    return {"waits": waits} if request.must_wait else {}
 
 
 def find_inputs(workload: Workload, folder: Folder, console: Console) -> None:

@@ -42,15 +42,15 @@ def set_up(request: LaunchRequest, context: LaunchContext) -> Iterator[tuple[Lau
     scheduler = backend.scheduler() if backend.must_submit() else None
     if scheduler is None:
         check_tracker(job.settings)
-    starts_later = invocation.detach or request.waits_for_runs
+    starts_later = invocation.detach or request.must_wait
     if starts_later and not backend.can_detach:
         raise UsageError("a job under mpirun or srun ends with them: leave out --detach and --after")
     expected_hosts = backend.expected_hosts()
     _allow_open_files(job.settings, len(expected_hosts))
     built = backend.prepare(lambda: prepared.top, context.console.say)
     prepared.job = dataclasses.replace(built, target=prepared.job.target)
-    # A mistake is refused now, rather than after hours in a queue.
-    if (scheduler or job.settings.queue or invocation.after) and not context.has_waited:
+    # A mistake is refused now, rather than in the background or after hours in a queue.
+    if (scheduler or job.settings.queue or starts_later) and not context.is_deferred:
         prepared.sources.check_function(job.target)
     if scheduler:
         plan(job, 0, expected_hosts)
@@ -60,7 +60,7 @@ def set_up(request: LaunchRequest, context: LaunchContext) -> Iterator[tuple[Lau
         )  # With the pinned image.
     else:
         with _acquiring(
-            backend, context, None if starts_later or context.has_waited else request.agent_cache
+            backend, context, None if starts_later or context.is_deferred else request.agent_cache
         ) as acquired:
             yield acquired, None
 
@@ -69,7 +69,7 @@ def set_up(request: LaunchRequest, context: LaunchContext) -> Iterator[tuple[Lau
 def _acquiring(backend: Backend, context: LaunchContext, cache: AgentCache | None) -> Iterator[LaunchContext]:
     """Give the context with a cluster whose hosts have all been checked."""
     prepared, job = context.prepared, context.prepared.job
-    reruns_quickly = cache is not None
+    may_follow_an_edit = cache is not None
     # A template that holds the user's own code would not see an edit.
     preloads_users_code = any(is_users_module(name, job.target, job.cwd) for name in job.settings.preload)
     if job.settings.queue or job.settings.install or preloads_users_code or not backend.can_keep_agent:
@@ -92,11 +92,11 @@ def _acquiring(backend: Backend, context: LaunchContext, cache: AgentCache | Non
             cluster = Cluster(backend, prepared, agents, context.console.say)
             cluster.start_agents(cached.connections[-1] if cached else None)
             prepared.preload  # noqa: B018  Reads the source while the agents start.
-            if reruns_quickly:
+            if may_follow_an_edit:
                 drop_doubtful_bytecode(prepared.sources.files)
             for note in cluster.check():
                 context.console.say(f"note: {note}")
-            if cluster.queues and not context.has_waited and _chooses_gpus(prepared):
+            if cluster.queues and not context.is_deferred and _chooses_gpus(prepared):
                 context.console.say(
                     f"warning: the code sets {NVIDIA_VARIABLE}, and would then use GPUs that the queue has given to "
                     "others; take that out, or ask for the same ones with --devices"

@@ -13,7 +13,7 @@ from hostler._core.job.job import Job
 from hostler._core.protocol.endings import RUN_AGAIN
 from hostler._core.protocol.specs import LauncherSpec
 from hostler._core.start.request import LaunchRequest, Origin
-from hostler._core.start.states import launch, record_failure
+from hostler._core.start.states import perform, record_failure
 from hostler._core.store import lock
 from hostler._core.store.folder import Folder
 from hostler._core.supervisor.workload import RunWorkload
@@ -32,7 +32,7 @@ def main(origin: Origin, path: str, name: str, *descriptors: str) -> NoReturn:
         sys.exit(f"error: {path} is not on this machine: give a --root that the cluster's nodes share")
     try:
         request = _read_request(origin, folder, list(map(int, descriptors)))
-        status = launch(request)[1].status if request else "stopped"
+        status = perform(request)[1].status if request else "stopped"
     except Exception as error:
         record_failure(folder, error)
         if origin == "via":  # Its parent shows the user what it prints as the reason why the job cannot start.

@@ -42,8 +42,8 @@ class LaunchRequest:
     folder: Folder | None = None  # None for a new one.
     origin: Origin = "command"
     locks: Sequence[Lock] = ()  # Those that the process has already: the folder's, and its model's.
-    finds_inputs: bool = False  # `--init-from` and `--from` are looked up only after the wait for other runs.
-    place: Place = field(default_factory=Place)  # In the queue of `--queue`.
+    inputs_come_later: bool = False  # `--init-from` and `--from` are looked up only after the wait for other runs.
+    place: Place = field(default_factory=Place)  # Its arrival time and its ticket, for `--queue`.
     agent_cache: AgentCache | None = None
 
     @classmethod
@@ -62,16 +62,17 @@ class LaunchRequest:
         return self.folder.outermost.path.parent if self.folder else Path(self.invocation.root)
 
     @property
-    def waits_for_runs(self) -> bool:
-        return bool(self.invocation.after) or self.finds_inputs
+    def must_wait(self) -> bool:
+        """Whether it has a reason to wait before it gets its hosts."""
+        return bool(self.invocation.after) or self.inputs_come_later
 
-    def with_runs_to_wait_for(self, after: tuple[str, ...], finds_inputs: bool) -> LaunchRequest:
+    def with_runs_to_wait_for(self, after: tuple[str, ...], inputs_come_later: bool) -> LaunchRequest:
         invocation = dataclasses.replace(self.invocation, after=after)
-        return dataclasses.replace(self, invocation=invocation, finds_inputs=finds_inputs)
+        return dataclasses.replace(self, invocation=invocation, inputs_come_later=inputs_come_later)
 
     def variables(self, with_place: bool) -> dict[str, str]:
         """Return the variables from which the next launcher reads it. A place is of use only on this machine."""
-        chain = vars(pick(ChainOptions, vars(self.invocation))) | {"finds_inputs": self.finds_inputs}
+        chain = vars(pick(ChainOptions, vars(self.invocation))) | {"finds_inputs": self.inputs_come_later}
         values = {name: value for name, value in chain.items() if value}
         if with_place:
             values["place"] = vars(self.place)

@@ -1,12 +1,14 @@
 """The life of every run and sweep: one loop, over one class for each state.
 
     Checking --> Creating, or Reopening --+--> Starting --> WaitingForDevices --> Running --> CopyingBack --> Ending
-    (command)                             +--> Submitted, or Relayed --> Following
+    (a command)                           +--> Submitted, or Relayed --> Following
                                           +--> Detached
-                                          +--> WaitingForRuns --> Acquiring --+--> Starting ...
-                                                     ^                ^  |    +--> Submitted ...
-    TakenOver ---------------------------------------+                |  v
-    (background, scheduler)                                      WaitingForHosts
+                                          +--> Postponed --+--> WaitingForRuns --> Acquiring --+--> Starting ...
+                                                           |                         ^  |      +--> Submitted ...
+    TakenOver ---------------------------------------------+                         |  v
+    (in the background, or in a scheduler's job)                                WaitingForHosts
+
+A wait that is stopped goes straight to `Ending`. `_advance` has the steps that follow an error.
 
 `Submitted`, `Relayed` and `Detached` pass the request on to another process, which runs this same loop from
 `launcher_main.py`. That begins at `TakenOver`, or on the host of `--via` at `Checking`. A `Workload` supplies what
@@ -22,7 +24,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 
-from hostler._core.backends.base import Submitter
+from hostler._core.backends.base import Submitter, interrupts
 from hostler._core.backends.registry import note_ignored_options
 from hostler._core.cluster.cluster import Cluster
 from hostler._core.cluster.failures import Failure
@@ -45,27 +47,23 @@ from hostler._core.workload.signals import Signals, pass_on
 _RETRY_SECONDS = 10.0  # For a job under `--queue`, when none of its hosts can be reached.
 
 
-def launch(request: LaunchRequest) -> tuple[Folder, Outcome]:
+def perform(request: LaunchRequest) -> tuple[Folder, Outcome]:
     """Take a request through its states. Return when the workload has ended, or has been left to another process."""
     state: State | Outcome = Checking() if request.origin in ("command", "via") else TakenOver()
-    this = Launch(request)
-    with this.held, this.acquired, this.running:
-        this.held.callback(request.place.give_up)
+    launch = Launch(request)
+    with launch.until_the_end, launch.while_on_hosts, launch.while_running:
+        launch.until_the_end.callback(request.place.give_up)
         while isinstance(state, State):
-            state = _advance(this, state)
-    outcome = state
-    if (
-        this.is_new
-        and outcome.failure
-        and outcome.failure.usage
-        and not this.workload.has_results(this.folder, outcome)
-    ):
-        this.folder.remove()  # Its name is wanted for the corrected command.
-        if model := model_of(this.workload.job):
+            state = _advance(launch, state)
+    folder, outcome = launch.folder, state
+    # A new run whose code has refused its arguments is bad usage too. Its name is wanted for the corrected command.
+    if launch.is_new and outcome.failure and outcome.failure.usage and not launch.workload.has_results(folder, outcome):
+        folder.remove()
+        if model := model_of(launch.workload.job):
             drop_if_unused(model)
         pass_on(outcome.signals)
         raise UsageError(outcome.failure.message)
-    return this.folder, outcome
+    return folder, outcome
 
 
 class Launch:
@@ -78,13 +76,13 @@ class Launch:
         self.request, self.workload, self.is_new = request, request.workload, request.folder is None
         self.console = Console(request.invocation.json, request.invocation.verbose)
         self.locks = list(request.locks)
-        # The command has accepted the job, and time has passed since. So the workers run the snapshot, since the files
-        # may have been edited, and an error is recorded as the run's, since nobody may be watching.
-        self.has_waited = False
+        # It starts later than its command, or in another process. So the workers run the snapshot, since the files may
+        # have been edited, and an error is recorded as the run's, since nobody may be watching.
+        self.is_deferred = False
         self.progress_before: object = None  # Under a scheduler: how far the run had come when its job started.
-        self.held = ExitStack()  # The locks, until the end.
-        self.acquired = ExitStack()  # The hosts.
-        self.running = ExitStack()  # The controller, the tracker and the signal handlers.
+        self.until_the_end = ExitStack()  # Holds the locks.
+        self.while_on_hosts = ExitStack()  # Holds the hosts and their agents.
+        self.while_running = ExitStack()  # Holds the controller, the tracker and the signal handlers.
 
     @property
     def folder(self) -> Folder:
@@ -100,15 +98,15 @@ class Launch:
         """Check the job, and find where to submit it or acquire its hosts."""
         request = self.request
         # Only a command that starts something new, or resumes a run, reads the files as they are now.
-        is_stored = self.has_waited or request.origin != "command" or self.workload.keeps_first_code
+        is_stored = self.is_deferred or request.origin != "command" or self.workload.keeps_first_code
         prepared = PreparedJob(self.workload.job, request.folder if is_stored else None)
-        context = LaunchContext(prepared, self.console, request.place, self.has_waited)
-        self.context, self.submitter = self.acquired.enter_context(hosts.set_up(request, context))
+        context = LaunchContext(prepared, self.console, request.place, self.is_deferred)
+        self.context, self.submitter = self.while_on_hosts.enter_context(hosts.set_up(request, context))
 
-    def hold_model(self) -> None:
+    def lock_model(self) -> None:
         """Lock an Experiment's model folder. A job that is still to wait leaves the training in it to others."""
-        model = holding_model(self.workload.job, trains_now=not self.request.waits_for_runs)
-        self.locks += self.held.enter_context(model)
+        model = holding_model(self.workload.job, trains_now=not self.request.must_wait)
+        self.locks += self.until_the_end.enter_context(model)
 
 
 class State:
@@ -135,7 +133,7 @@ class Checking(State):
                 check_notices(request.invocation)
         launch.set_up()
         if request.origin == "via":  # The command has made the folder.
-            launch.hold_model()
+            launch.lock_model()
             launch.workload.plan(launch.context)
             return _route(launch)
         note_ignored_options(launch.workload.job.settings, launch.console.say)
@@ -148,12 +146,14 @@ class Creating(State):
     is_preparation = True
 
     def step(self, launch: Launch) -> State:
-        request, workload, context, then = launch.request, launch.workload, launch.context, _plan(launch)
-        copy_initial = None if request.finds_inputs else workload.initial_checkpoints(request.root)
-        launch.hold_model()
-        folder = workload.create_folder(request.root, request.invocation.name)
-        launch.request = dataclasses.replace(request, folder=folder)
-        launch.locks.append(launch.held.enter_context(folder.take_lock()))
+        request, workload, context = launch.request, launch.workload, launch.context
+        then = _plan_and_route(launch)
+        copy_initial = None if request.inputs_come_later else workload.initial_checkpoints(request.root)
+        launch.lock_model()
+        with interrupts(allowed=False):  # A folder that the launch does not know of would never be removed.
+            folder = workload.create_folder(request.root, request.invocation.name)
+            launch.request = dataclasses.replace(request, folder=folder)
+        launch.locks.append(launch.until_the_end.enter_context(folder.take_lock()))
         if copy_initial:
             copy_initial(folder)
         for name, data in workload.first_files().items():
@@ -174,14 +174,14 @@ class Reopening(State):
     """Locks the folder of a run or a sweep that is resumed."""
 
     def step(self, launch: Launch) -> State:
-        launch.locks.append(launch.held.enter_context(launch.folder.take_lock()))
-        launch.hold_model()
-        then = _plan(launch)
+        launch.locks.append(launch.until_the_end.enter_context(launch.folder.take_lock()))
+        launch.lock_model()
+        then = _plan_and_route(launch)
         launch.workload.on_resume(launch.context, launch.folder)
         return then
 
 
-def _plan(launch: Launch) -> State:
+def _plan_and_route(launch: Launch) -> State:
     """Fit the job to its hosts, and return the state that is to follow when its folder is ready."""
     launch.workload.plan(launch.context)
     if isinstance(then := _route(launch), Starting):
@@ -194,11 +194,11 @@ def _route(launch: Launch) -> State:
     request = launch.request
     if launch.workload.job.settings.via:
         return Relayed()  # Any waiting is done on the host.
-    if launch.submitter and not request.waits_for_runs:
+    if launch.submitter and not request.must_wait:
         return Submitted()
     if request.invocation.detach:
         return Detached()
-    return WaitingForRuns() if request.waits_for_runs else Starting()
+    return Postponed() if request.must_wait else Starting()
 
 
 class Detached(State):
@@ -210,10 +210,10 @@ class Detached(State):
         request, context, reason = launch.request, launch.context, None
         if request.invocation.after:
             reason = waiting.runs_text(request.invocation.after)
-        elif context.cluster and context.cluster.queues and not request.waits_for_runs:
+        elif context.cluster and context.cluster.queues and not request.must_wait:
             placements = launch.workload.placements(context, context.cluster.usable_nodes)
             reason = request.place.hold(placements, context.prepared.job.settings.priority, launch.folder.name)
-        launch.acquired.close()  # A scheduler may not have room for both launchers' agents.
+        launch.while_on_hosts.close()  # A scheduler may not have room for both launchers' agents.
         detach(request, launch.folder, launch.locks, context.prepared, reason)
         return Outcome("running")
 
@@ -242,7 +242,10 @@ class Submitted(State):
 
 
 class Relayed(Submitted):
-    """Leaves the run to a launcher on the host of `--via`, which gets a copy of the folder."""
+    """Leaves the run to a launcher on the host of `--via`, which gets a copy of the folder.
+
+    The steps are those of a submission. The submitter is the `Relay` that `hosts.set_up` has made.
+    """
 
 
 @dataclass
@@ -260,43 +263,49 @@ class TakenOver(State):
     """The first state of a launcher that `--detach` or a scheduler has started."""
 
     def step(self, launch: Launch) -> State:
-        launch.has_waited = True
+        launch.is_deferred = True
         if launch.request.origin == "scheduler":
             from hostler._core.start.requeueing import progress
 
             launch.progress_before = progress(launch.folder)
-            launch.hold_model()
+            launch.lock_model()
+        return WaitingForRuns()
+
+
+class Postponed(State):
+    """Gives back the hosts of a job that has to wait. They were only needed to check it."""
+
+    def step(self, launch: Launch) -> State:
+        launch.workload.job = launch.context.prepared.job  # With this job, `--build` does not build a second time.
+        launch.while_on_hosts.close()
+        launch.is_deferred = True
         return WaitingForRuns()
 
 
 class WaitingForRuns(State):
-    """Waits for the runs of `--after`, with no host held, and then looks up what it takes from them."""
+    """Waits for the runs of `--after`, if there are any, and then looks up what it takes from them."""
 
     def step(self, launch: Launch) -> State:
         request = launch.request
-        if not launch.has_waited:
-            launch.workload.job = launch.context.prepared.job  # Its image has been built.
-            launch.acquired.close()
-            launch.has_waited = True
         if outcome := waiting.wait_for_runs(launch.folder, request.invocation.after, launch.console):
             return Ending(outcome)
-        if request.waits_for_runs:
-            launch.request = request.with_runs_to_wait_for((), finds_inputs=False)
-            launch.hold_model()
-        if request.finds_inputs:
+        if request.must_wait:
+            launch.request = request.with_runs_to_wait_for((), inputs_come_later=False)
+            launch.lock_model()
+        if request.inputs_come_later:
             chains.find_inputs(launch.workload, launch.folder, launch.console)
         return Acquiring()
 
 
 class Acquiring(State):
-    """Gets the hosts, or finds the scheduler, of a job that has waited."""
+    """Gets the hosts of a deferred job, or finds its scheduler."""
 
     is_preparation = True
 
     def step(self, launch: Launch) -> State:
         launch.set_up()
         try:
-            return _plan(launch)
+            return _plan_and_route(launch)
         except UsageError as error:
             # The job fitted when it was checked. If it does not now, the cause is a host that cannot be reached.
             if launch.context.cluster and launch.cluster.has_hosts_away:
@@ -305,7 +314,7 @@ class Acquiring(State):
 
 
 class WaitingForHosts(State):
-    """Pauses a job under `--queue` whose hosts cannot be reached."""
+    """Pauses a job under `--queue` after an outage of its hosts. `_advance` leads here."""
 
     def step(self, launch: Launch) -> State:
         outcome = waiting.pause(launch.folder, "a host that can be reached", _RETRY_SECONDS, launch.console)
@@ -320,7 +329,7 @@ class Starting(State):
     def step(self, launch: Launch) -> State:
         cluster, folder = launch.cluster, launch.folder
         cluster.deliver(folder, folder.snapshots()[-1])
-        controller = launch.running.enter_context(launch.workload.controller(launch.context, cluster, folder))
+        controller = launch.while_running.enter_context(launch.workload.controller(launch.context, cluster, folder))
         return WaitingForDevices(controller, Signals(cluster.agents, controller))
 
 
@@ -334,8 +343,8 @@ class WaitingForDevices(State):
     def step(self, launch: Launch) -> State:
         controller, loop, prepared = self.controller, launch.cluster.loop, launch.context.prepared
         # The tracker is left after the signal handlers, so that a Ctrl-C can cut short the wait for it.
-        tracker = launch.running.enter_context(ExitStack())
-        launch.running.enter_context(self.signals.catching(under_scheduler=launch.request.origin == "scheduler"))
+        tracker = launch.while_running.enter_context(ExitStack())
+        launch.while_running.enter_context(self.signals.catching(under_scheduler=launch.request.origin == "scheduler"))
         launch.console.on_closed = partial(loop.post, partial(controller.stop, CLOSED_OUTPUT))
         controller.has_files_elsewhere = lambda: any(node.scratch for node in launch.cluster.nodes)
         controller.start()
@@ -375,15 +384,15 @@ class CopyingBack(State):
             if outcome.status == "succeeded":  # Not without its files, which may be its results.
                 outcome = cleanup.judge(outcome)
         outcome = self.controller.record_ending(outcome)
-        launch.acquired.close()
-        launch.running.close()
+        launch.while_on_hosts.close()
+        launch.while_running.close()
         launch.console.end_line()
         return Ending(dataclasses.replace(outcome, signals=tuple(self.signals.received)))
 
 
 @dataclass
 class Ending(State):
-    """Has a scheduler start the job again if it can get further, and else sends the notices."""
+    """Sends the notices, unless the job is requeued in its scheduler."""
 
     outcome: Outcome
     can_fail_the_run = False
@@ -406,11 +415,11 @@ class Ending(State):
 
 
 def _advance(launch: Launch, state: State) -> State | Outcome:
-    """Take one step. An error is the caller's until the launch has waited, and the run's from then on."""
+    """Take one step. An error is the caller's, but once the launch is deferred it is the run's."""
     try:
         return state.step(launch)
     except BaseException as error:
-        if not launch.has_waited:
+        if not launch.is_deferred:
             if launch.is_new and launch.request.folder and state.is_preparation:
                 launch.folder.remove()
                 if isinstance(error, OSError):
@@ -419,8 +428,8 @@ def _advance(launch: Launch, state: State) -> State | Outcome:
             raise
         if not (state.can_fail_the_run and isinstance(error, Exception)):
             raise
-        launch.running.close()
-        launch.acquired.close()
+        launch.while_running.close()
+        launch.while_on_hosts.close()
         if state.is_preparation and isinstance(error, UnavailableError) and launch.workload.job.settings.queue:
             return WaitingForHosts()
         return Ending(record_failure(launch.folder, error))

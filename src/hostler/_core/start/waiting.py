@@ -1,6 +1,6 @@
 """Waiting with no host held: for the runs of `--after`, and for hosts that cannot be reached.
 
-Each reason to wait is a function here that gives `_Wait` a text and a check, and a state in `states.py` that calls it.
+Each reason to wait is a function here that gives `_Wait` a text and a check. A state in `states.py` calls it.
 """
 
 from __future__ import annotations

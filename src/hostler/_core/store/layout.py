@@ -22,6 +22,7 @@ OUTSIDE_CODE = ".outside"
 WORKING_COPIES = ".hostler-reruns"  # Where `hostler rerun` was given: the folders that its runs work in.
 ENVIRONMENT_SPEC = "install.json"  # What `--install` builds the environment from.
 NOTICE_PROBLEMS = "notices.err"  # Why a message was not sent, or how the command of `--on-end` failed.
+OWN_WRITES = ".written"  # The files of its snapshot that the run has written since, and so reads as they are.
 ON_HOST = ".on-host.json"  # Where `--via` keeps the folder, and which of its files are only there.
 VIA_LOCK = ".via.lock"
 VIA_ID = ".via-id"  # In the root: what tells its runs from other projects' on a host.
@@ -49,6 +50,7 @@ LOCAL_FILES = (
     SYNC_STATE_FILE,
     ON_HOST,
     VIA_LOCK,
+    OWN_WRITES,
     TAGS,
     STACKS_REQUEST,
     STACKS_REPLY,
@@ -69,7 +71,7 @@ HOSTLERS_OWN = re.compile(
     r"run\.json|events\.jsonl|lock|stop|queue\.json|\.queue\.lock|\.(mirrored|summary)\.json|mlflow\.json"
     r"|launcher\.(out|err)|(wandb-)?config\.yaml|(call|search|result-\d+)\.pickle|code(-\d+)?|from-[^/]+"
     r"|logs/[a-z]+-\d+\.log|tensorboard/(rank-\d+/)?events\.out\.tfevents\.[\d.]+\.hostler"
-    r"|install\.json|notices\.err|\.on-host\.json|\.via\.lock"
+    r"|install\.json|notices\.err|\.written|\.on-host\.json|\.via\.lock"
     r"|earlier-trials\.json|checkpoints/\.sizes|\.tags|\.stacks(-request|\.json)"
     # These come and go while the folder is being sent: a cloud's sync, and the drafts of files.
     rf"|\.sending-[^/]+|(.*/)?{DRAFT_NAME}"

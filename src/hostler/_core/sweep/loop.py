@@ -118,9 +118,12 @@ class SweepLoop(Controller):
         self._metric_finder = MetricFinder(spec.directions[0]) if search.prunes and not is_fixed else None
         swept = None if callable(spec.spaces) else list(swept_names(spec.spaces))
         self._progress = Progress(spec.directions, swept, None, slots.count, deadline=None)
+        self._earlier_failure: Failure | None = None  # The first of the launches before this one.
         for entry in state.entries.values():
             if entry.has_ended and not entry.is_elsewhere:
                 self._progress.add(entry.status, entry.seconds)
+                if entry.error and not self._earlier_failure:
+                    self._earlier_failure = Failure.from_json(entry.error, usage=False)
         self._update_progress()
 
     @property
@@ -526,8 +529,8 @@ class SweepLoop(Controller):
         if self._last_writes and self._last_writes.was_given_up and self._search.has_database:
             self._display.say(f"warning: --storage lacks some results; `{self.folder.command('resume')}` adds them")
         stop, failure = self.stop_request, self._failure
-        if not (failure or stop or self._has_gone_well) and self._early_failures:
-            failure = next(iter(self._early_failures.values()))
+        if not (failure or stop or self._has_gone_well):
+            failure = next(iter(self._early_failures.values()), self._earlier_failure)
         if failure:
             failure = failure.with_details({"host": os.uname().nodename})
         if stop is TIME_LIMIT and self._progress.counts.total() == self._progress.total:

@@ -13,26 +13,34 @@ from importlib.machinery import FileFinder, ModuleSpec, SourceFileLoader
 from importlib.util import decode_source, spec_from_file_location
 from typing import Any
 
+from hostler._core.worker.own_writes import OwnWrites
+
 
 class FrozenCode:
-    """An import hook for a trial, so that an edit during a sweep changes no trial."""
+    """An import hook, so that an edit changes no trial and no run that has waited."""
 
-    def __init__(self, top: str, snapshot: str, until: float | None = None) -> None:
-        """Set up the hook. A file that has been written after the time `until` is read from the project itself."""
+    def __init__(self, top: str, snapshot: str, written: str, until: float | None = None) -> None:
+        """A file is read as it is if the run has written it, as `written` records, or if it is newer than `until`."""
         self._top, self._snapshot, self._until = top, snapshot, until
+        self._own = OwnWrites(written, snapshot, lambda real: os.path.isfile(self._in_snapshot(real) or ""))
 
     def copy_of(self, path: str) -> str:
-        """Return where a path's copy would be; the path itself if it is outside the project."""
+        """Return where a path's copy would be; the path itself if it is outside the project, or the run's own."""
         real = os.path.realpath(path)
-        if self.is_newer(real):
-            return path
-        inside = real == self._top or real.startswith(self._top.rstrip(os.sep) + os.sep)
-        return os.path.normpath(os.path.join(self._snapshot, os.path.relpath(real, self._top))) if inside else path
+        copy = self._in_snapshot(real)
+        return path if copy is None or self.is_newer(real) else copy
 
     def is_newer(self, path: str) -> bool:
-        return self._until is not None and os.path.isfile(path) and os.path.getmtime(path) > self._until
+        if self._until is not None and os.path.isfile(path) and os.path.getmtime(path) > self._until:
+            return True
+        return os.path.realpath(path) in self._own
+
+    def _in_snapshot(self, real: str) -> str | None:
+        inside = real == self._top or real.startswith(self._top.rstrip(os.sep) + os.sep)
+        return os.path.normpath(os.path.join(self._snapshot, os.path.relpath(real, self._top))) if inside else None
 
     def install(self) -> None:
+        self._own.watch()
         usual_hooks = list(sys.path_hooks)
 
         def hook(folder: str) -> Any:
@@ -95,9 +103,8 @@ def freeze_configs(code: FrozenCode, named: Collection[str], uses_hydra: bool) -
     """Make `open` give the snapshot's copy of the named files, and of the YAML files that Hydra reads.
 
     Rewriting the arguments would not do, since scripts find their data or name their outputs by a config's path.
-    A file that the code writes is read as it is from then on.
     """
-    frozen, written = {os.path.realpath(path) for path in named}, set()
+    frozen = {os.path.realpath(path) for path in named}
     suffixes = (".yaml", *(os.path.splitext(path)[1] for path in named))
     usual_open = builtins.open
 
@@ -105,9 +112,7 @@ def freeze_configs(code: FrozenCode, named: Collection[str], uses_hydra: bool) -
     def open_frozen(file: Any, mode: str = "r", *arguments: Any, **keywords: Any) -> Any:
         if isinstance(file, str | os.PathLike) and os.fsdecode(file).endswith(suffixes):
             path = os.path.realpath(os.fsdecode(file))
-            if set(mode) & set("wax+"):
-                written.add(path)
-            elif path not in written and (path in frozen or (uses_hydra and _is_hydra_reading())):
+            if not set(mode) & set("wax+") and (path in frozen or (uses_hydra and _is_hydra_reading())):
                 copy = code.copy_of(path)
                 file = copy if os.path.isfile(copy) else file
         return usual_open(file, mode, *arguments, **keywords)

@@ -24,7 +24,7 @@ _VARIABLE = "HOSTLER_FROZEN"  # `integrations/startup/sitecustomize.py` looks fo
 
 
 def variables_to_freeze(spec: FrozenCodeSpec | None) -> dict[str, str]:
-    return {_VARIABLE: json.dumps([spec["top"], spec["snapshot"], time.time()])} if spec else {}
+    return {_VARIABLE: json.dumps([spec["top"], spec["snapshot"], spec["written"], time.time()])} if spec else {}
 
 
 def freeze() -> None:

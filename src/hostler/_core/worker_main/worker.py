@@ -220,7 +220,7 @@ class WorkerProcess:
             return None
         from hostler._core.job.arguments import config_files
 
-        frozen = FrozenCode(spec["top"], spec["snapshot"])
+        frozen = FrozenCode(spec["top"], spec["snapshot"], spec["written"])
         frozen.install()
         if (configs := config_files(argv, self._job.cwd)) or spec["uses_hydra"]:
             freeze_configs(frozen, configs, spec["uses_hydra"])

@@ -31,14 +31,14 @@ class LaunchContext:
     prepared: PreparedJob
     console: Console
     place: Place
-    has_waited: bool  # It starts some time after its command.
+    is_deferred: bool  # It starts later than its command, or in another process.
     cluster: Cluster | None = None  # None if the job is to be submitted.
     keeps_agent: bool = False
 
     @property
     def is_frozen(self) -> bool:
         """Whether workers read the code from the snapshot, since it may have been edited by the time they start."""
-        return self.has_waited or bool(self.cluster and self.cluster.queues)
+        return self.is_deferred or bool(self.cluster and self.cluster.queues)
 
 
 class Workload(ABC):
