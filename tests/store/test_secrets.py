@@ -86,3 +86,24 @@ def test_a_password_is_known_wherever_a_url_has_it():
 def test_an_error_about_the_database_hides_the_password(project):
     project.write("a.py", "def fit(x): return x")
     assert SECRET not in project.refuses("sweep", f"--storage=nonsense://?pwd={SECRET}", "a.py:fit", "x=1,2")
+
+
+def test_a_private_file_stays_private_in_the_snapshot(project):
+    project.write("a.py", "")
+    project.write("secrets.yaml", f"key: {SECRET}").chmod(0o600)
+    project.hostler("run", "--name=a", "a.py")
+    assert [path.stat().st_mode & 0o777 for path in files_with_the_secret(project)] == [0o600]
+
+
+def test_git_stages_no_copy_of_an_ignored_module_in_a_root_of_the_users(project):
+    project.write("a.py", "import keys\nraise SystemExit(3)")
+    project.write("keys.py", f"KEY = {SECRET!r}")
+    project.write(".gitignore", "keys.py\n__pycache__")
+    project.write("runs/notes.txt", "mine")
+    project.hostler("init", program="git")
+    project.hostler("run", "--name=a", "a.py", status=1)
+    project.hostler("resume", "a", status=1)
+    assert len(files_with_the_secret(project)) == 2
+    project.hostler("add", "-A", program="git")
+    staged = project.hostler("ls-files", program="git").stdout.split()
+    assert "runs/notes.txt" in staged and [name for name in staged if "keys" in name] == []

@@ -8,6 +8,7 @@ import itertools
 import os
 import re
 import shutil
+import stat
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
@@ -62,19 +63,20 @@ def take_snapshot(top: Path, imported: Sequence[str], destination: Path) -> bool
 
 
 def add_file(path: Path, top: Path, snapshot: Path) -> None:
-    """Copy a file, with the bits that make it executable. One outside `top` goes by its path from there."""
+    """Copy a file, with its mode. One outside `top` goes by its path from there."""
     parts = Path(os.path.relpath(path, top)).parts
     ups = parts.count("..")
     copy = snapshot.joinpath(OUTSIDE_CODE, str(ups), *parts[ups:]) if ups else snapshot.joinpath(*parts)
     copy.parent.mkdir(parents=True, exist_ok=True)
     copy.unlink(missing_ok=True)  # It may be a hard link into another snapshot.
     with suppress(FileNotFoundError, PermissionError):
-        if path.name in DEFAULTS_FILES and (text := copy_without_secrets(path)) is not None:
-            copy.write_bytes(text.encode())
-        else:
-            shutil.copyfile(path, copy)
-        if executable := path.stat().st_mode & 0o111:
-            copy.chmod(copy.stat().st_mode | executable)
+        # Private from its first byte on, since its source may be.
+        with path.open("rb") as source, open(os.open(copy, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+            if path.name in DEFAULTS_FILES and (text := copy_without_secrets(path)) is not None:
+                file.write(text.encode())
+            else:
+                shutil.copyfileobj(source, file)
+        copy.chmod(path.stat().st_mode & 0o777 | stat.S_IRUSR)
 
 
 def files_of(snapshot: Path, top: Path) -> dict[Path, Path]:

@@ -159,6 +159,7 @@ class Creating(State):
         for name, data in workload.first_files().items():
             replace_file(folder.path / name, data)
         add_tags(folder.path, request.invocation.tag)
+        folder.keep_code_out_of_git()
         workload.take_snapshot(context, folder)
         context.prepared.store_environment_spec(folder)
         job = context.prepared.job

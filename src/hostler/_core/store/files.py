@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+_OURS = "# Made by Hostler.\n"
 DRAFT_NAME = r"\.[0-9a-f]{12}\.part"  # What `replacing` leaves behind if its process is killed.
 
 _REFRESH_SECONDS = 1.0  # On NFS each refresh is a request, and a sweep makes one for each running trial.
@@ -41,8 +42,14 @@ def make_root(root: Path) -> None:
         ignore_in_git(root)
 
 
-def ignore_in_git(folder: Path) -> None:
-    (folder / ".gitignore").write_text("# Made by Hostler.\n*\n")
+def ignore_in_git(folder: Path, pattern: str = "*") -> None:
+    (folder / ".gitignore").write_text(f"{_OURS}{pattern}\n")
+
+
+def is_ignored_by_us(folder: Path) -> bool:
+    with suppress(OSError):
+        return (folder / ".gitignore").read_bytes() == f"{_OURS}*\n".encode()
+    return False
 
 
 def size_of(path: Path) -> int:

@@ -36,6 +36,7 @@ FIRST_FILES = (
     TAGS,
     "lock",
     "code",
+    ".gitignore",
     "checkpoints",
     "config.yaml",
     "call.pickle",

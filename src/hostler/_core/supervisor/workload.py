@@ -97,6 +97,7 @@ class RunWorkload(Workload):
         """Take another snapshot: a run continues with the code as it is now, since that may have been fixed."""
         draft = folder.path / f".draft-{os.urandom(6).hex()}"  # A part of a snapshot must not pass for all of it.
         try:
+            folder.keep_code_out_of_git()
             context.prepared.take_snapshot(draft, context.console.say)
             context.prepared.store_environment_spec(folder)
             draft.rename(folder.path / f"code-{len(folder.snapshots())}")
