@@ -27,8 +27,8 @@ from hostler._core.experiment import training
 from hostler._core.experiment.action_context import ActionContext
 from hostler._core.experiment.configuration import Configuration
 from hostler._core.experiment.model_folder import ModelFolder
-from hostler._core.experiment.progress_bar import ProgressBar
 from hostler._core.experiment.settings import EffectiveSettings
+from hostler._core.experiment.training import ProgressBar
 from hostler._core.worker.arguments import bind_arguments
 from hostler._core.worker.parameters import read_signature
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hostler._core.backends.base import ResourceRequest, backend_for
 from hostler._core.backends.cloud.containers import add_driver_libraries
 from hostler._core.backends.kubernetes.manifests import merged, object_name
-from hostler._core.backends.kubernetes.status import status_of
+from hostler._core.backends.kubernetes.scheduler import status_of
 from hostler._core.backends.registry import job_options
 from hostler._core.backends.vertex.backend import replica_in
 from hostler._core.errors import UsageError

@@ -10,7 +10,7 @@ import pytest
 
 from experiment.remote import assert_same
 from hostler._core.errors import UsageError
-from hostler._core.experiment.loaders import load_in_processes
+from hostler._core.experiment.batches import load_in_processes
 from support import wait_for
 
 PADS = "experiment.toy_torch:Pads"
@@ -71,7 +71,7 @@ def test_a_loaders_error_or_death_reaches_the_worker():
 def test_loaders_end_when_their_worker_is_killed():
     code = """if True:
         import os
-        from hostler._core.experiment.loaders import load_in_processes
+        from hostler._core.experiment.batches import load_in_processes
         batches = load_in_processes(lambda _: (os.getpid(), bytes(1 << 20)), 100, 2)
         print(next(batches)[0], next(batches)[0], flush=True)
         os.kill(os.getpid(), 9)

@@ -10,8 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import hostler
-from hostler._core.experiment.engine import EXAMPLES, MetricSums, Variable
-from hostler._core.frameworks.experiments.base_engine import BaseEngine
+from hostler._core.experiment.engine import EXAMPLES, Engine, MetricSums, Variable
 
 
 class Line(hostler.Experiment):
@@ -34,7 +33,7 @@ class Line(hostler.Experiment):
         return Descent(self)
 
 
-class Descent(BaseEngine):
+class Descent(Engine):
     replicas = 1
 
     def __init__(self, line):

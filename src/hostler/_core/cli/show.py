@@ -17,9 +17,8 @@ from hostler._core.store.state import read_status
 from hostler._core.sweep.journal import SweepState
 from hostler._core.views import runs, sweeps
 from hostler._core.views.summary import read_summary
-from hostler._core.views.table.keys import Keys
 from hostler._core.views.table.printing import rows_text
-from hostler._core.views.table.rows import read_row
+from hostler._core.views.table.rows import Keys, read_row
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ def _show(given: dict[str, Any], arguments: list[str]) -> int:
     if given.get("csv") and (not is_sweep or given.get("json")):
         raise UsageError("--csv is for a sweep, and without --json")
     if given.get("follow"):
-        from hostler._core.views.live.view import follow
+        from hostler._core.views.live import follow
 
         with polling_scheduler(folder.current(), warn_of(folder)):
             follow(folder.current(), sys.stderr if given.get("csv") or given.get("json") else sys.stdout)

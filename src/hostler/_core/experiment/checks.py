@@ -1,8 +1,12 @@
-"""The `test` action, which trains a new model for a few steps to find mistakes that would waste a long run."""
+"""The actions that look at a new model's variables, on one worker: counting them, listing them, and `test`.
+
+`test` trains for a few steps, to find mistakes that would waste a long run.
+"""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from itertools import islice
 from typing import Any
 
@@ -12,7 +16,8 @@ from numpy.typing import NDArray
 from hostler._core.errors import FatalRunError, UsageError
 from hostler._core.experiment.action_context import ActionContext
 from hostler._core.experiment.batches import Position
-from hostler._core.experiment.variables import within
+from hostler._core.experiment.engine import Variable
+from hostler._core.job.text import table
 
 # With fewer numbers than this, real learning could pass for decay by chance.
 _FEWEST_TO_TELL_DECAY = 8
@@ -69,3 +74,36 @@ def _only_decayed(before: NDArray[Any], after: NDArray[Any], steps: int) -> bool
         return False
     factors = after[nonzero].astype(np.float64) / before[nonzero]
     return bool(factors.max() <= 1 and np.ptp(factors) <= 2 * steps * np.finfo(before.dtype).eps)
+
+
+def count_trainable(ctx: ActionContext) -> dict[str, Any]:
+    return _count(ctx, _trainable(ctx))
+
+
+def list_trainable(ctx: ActionContext) -> dict[str, Any]:
+    variables = _trainable(ctx)
+    listed = within(variables, ctx.settings.scope)
+    if listed:
+        ctx.print_result(table([(one.name, one.shape, one.dtype) for one in listed]))
+    rows = [{"name": one.name, "shape": list(one.shape), "dtype": one.dtype} for one in listed]
+    return {**_count(ctx, variables), "variables": rows}
+
+
+def within(variables: Iterable[Variable], scopes: tuple[str, ...]) -> list[Variable]:
+    """Return the variables whose names start with one of the scopes, or all if there are no scopes."""
+    return [variable for variable in variables if not scopes or variable.name.startswith(scopes)]
+
+
+def _trainable(ctx: ActionContext) -> list[Variable]:
+    ctx.build(ctx.settings.mode or "train", training=False)
+    return [variable for variable in ctx.engine.variables() if variable.kind == "trainable"]
+
+
+def _count(ctx: ActionContext, variables: list[Variable]) -> dict[str, Any]:
+    def total(label: str, some: list[Variable]) -> int:
+        parameters = sum(math.prod(variable.shape) for variable in some)
+        ctx.print_result(f"{label}: {parameters:,} parameters in {len(some)} variables")
+        return parameters
+
+    scopes = {scope: total(scope, within(variables, (scope,))) for scope in ctx.settings.scope}
+    return {"scopes": scopes, "total": total("total", variables)}

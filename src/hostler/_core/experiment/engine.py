@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import base64
 import random
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -15,6 +17,7 @@ from numpy.typing import NDArray
 
 from hostler._core.errors import UsageError
 from hostler._core.experiment.checkpoints import Score
+from hostler._core.worker.api import context
 
 # The key under which `MetricSums` counts examples by default; no metric can have this name.
 EXAMPLES = ""
@@ -113,20 +116,6 @@ class Engine(ABC):
     def operation(self, event: Mapping[str, Any]) -> str | None:
         """Return the name of the operation that a trace event records, or None for any other event."""
 
-    @abstractmethod
-    def seed_frameworks(self, seed: int) -> None: ...
-
-    @abstractmethod
-    def seed_loader(self, seed: int) -> None:
-        """Prepare a forked loader worker for one batch. It must leave the frameworks' threads and devices alone."""
-
-    @abstractmethod
-    def framework_generators(self) -> Any:
-        """Return the state of the frameworks' global generators, in a form that JSON can hold."""
-
-    @abstractmethod
-    def set_framework_generators(self, state: Any) -> None: ...
-
     def begin_save(self, folder: Path) -> Callable[[], None]:
         """On the chief, in place of `save`: copy the state, and return a function that writes it on any thread."""
         self.save(folder)
@@ -161,15 +150,30 @@ class Engine(ABC):
         np.random.seed(seed)
         self.seed_frameworks(seed)
 
+    def seed_frameworks(self, seed: int) -> None:
+        """Seed every loaded framework, because the data may come from one and the model from another."""
+        if torch := sys.modules.get("torch"):
+            torch.manual_seed(seed)
+        if tensorflow := sys.modules.get("tensorflow"):
+            tensorflow.random.set_seed(seed)
+
+    def seed_loader(self, seed: int) -> None:
+        """Prepare a forked loader worker for one batch. It must leave the frameworks' threads and devices alone."""
+        random.seed(seed)
+        np.random.seed(seed)
+        if torch := sys.modules.get("torch"):
+            torch.set_num_threads(1)  # A fork has none of the parent's threads, and would wait for them.
+            torch.default_generator.manual_seed(seed)
+
     def generators(self) -> dict[str, Any]:
         numpy = [part.tolist() if isinstance(part, np.ndarray) else part for part in np.random.get_state()]
-        return {"python": random.getstate(), "numpy": numpy, "frameworks": self.framework_generators()}
+        return {"python": random.getstate(), "numpy": numpy, "frameworks": torch_generator_states()}
 
     def set_generators(self, state: Mapping[str, Any]) -> None:
         version, internal, gauss = state["python"]
         random.setstate((version, tuple(internal), gauss))
         np.random.set_state(tuple(state["numpy"]))
-        self.set_framework_generators(state["frameworks"])
+        set_torch_generator_states(state["frameworks"])
 
     @contextmanager
     def keeping_generators(self) -> Iterator[None]:
@@ -185,3 +189,55 @@ def derive_seed(*keys: int) -> int:
     """Return a seed that every framework takes, and that is unrelated to those of other keys."""
     # The count is there because trailing zeros alone would not change the result.
     return int(np.random.SeedSequence([len(keys), *map(abs, keys)]).generate_state(1)[0]) >> 1
+
+
+def torch_generator_states() -> dict[str, str]:
+    """Return the states of PyTorch's global generators. JAX has none, and TensorFlow's cannot be read."""
+    return {
+        name: base64.b64encode(module.get_rng_state().numpy().tobytes()).decode()
+        for name, module in _torch_generators().items()
+    }
+
+
+def set_torch_generator_states(states: Mapping[str, str]) -> None:
+    for name, module in _torch_generators().items():
+        if name in states:
+            torch = sys.modules["torch"]
+            module.set_rng_state(torch.frombuffer(bytearray(base64.b64decode(states[name])), dtype=torch.uint8))
+
+
+def _torch_generators() -> dict[str, Any]:
+    if not (torch := sys.modules.get("torch")):
+        return {}
+    return {"torch": torch, "cuda": torch.cuda} if torch.cuda.is_initialized() else {"torch": torch}
+
+
+def checked_strategy(kind: type, names: str) -> Any:
+    """Return the run's strategy, which must be a `kind`, or None for a single worker without one.
+
+    `names` are the strategies that an error suggests.
+    """
+    here = context()
+    if here.strategy is None and here.world_size > 1:
+        raise UsageError(f"{here.world_size} workers need a strategy to share this model: add -s {names}")
+    if here.strategy is not None and not isinstance(here.strategy, kind):
+        raise UsageError(f"this Experiment cannot run under a {type(here.strategy).__name__}: use -s {names}")
+    return here.strategy
+
+
+def checked_metrics(metrics: Any, method: str) -> Mapping[str, Any]:
+    if not isinstance(metrics, Mapping) or "loss" not in metrics:
+        raise UsageError(f'{method} must return a dict of metrics with a "loss" in it')
+    for name, value in metrics.items():
+        if shape := tuple(getattr(value, "shape", ())):
+            raise UsageError(f'the metric "{name}" has shape {shape}: return its mean over the batch')
+    return metrics
+
+
+def checkpoint_mismatch(folder: Path, reason: object) -> UsageError:
+    """Return the error for a checkpoint that does not fit the model."""
+    summary = " ".join(str(reason).split())[:400]
+    return UsageError(
+        f"{folder} does not fit this model ({summary}): "
+        "give the arguments it was trained with, or choose another --name"
+    )

@@ -11,7 +11,6 @@ from hostler._core.errors import UsageError
 from hostler._core.experiment.action_context import ActionContext
 from hostler._core.experiment.checkpoints import Score, read_progress
 from hostler._core.experiment.experiment import Mode
-from hostler._core.experiment.progress_bar import describe
 from hostler._core.worker.api import log, should_stop
 
 _POLL_SECONDS = 0.2  # The trainer may be on another host, so there is no event to wait for.
@@ -128,3 +127,7 @@ class _Evaluator:
 
 def _is_stopped(ctx: ActionContext) -> bool:
     return any(ctx.engine.gather(should_stop()))
+
+
+def describe(metrics: Mapping[str, float]) -> str:
+    return "  ".join(f"{name} {value:.4g}" for name, value in metrics.items())

@@ -66,8 +66,8 @@ _BUILT_IN = (
     Action("profile", "trace training steps, and say where their time goes", "profiling:profile"),
     Action("profile-inputs", "time the input pipeline alone", "profiling:profile_inputs", workers="one"),
     Action("test", "check that every variable learns and the loss is finite", "checks:test", workers="one"),
-    Action("count-trainable-variables", "count the parameters", "variables:count_trainable", workers="one"),
-    Action("list-trainable-variables", "list names, shapes and types", "variables:list_trainable", workers="one"),
+    Action("count-trainable-variables", "count the parameters", "checks:count_trainable", workers="one"),
+    Action("list-trainable-variables", "list names, shapes and types", "checks:list_trainable", workers="one"),
     Action("clean", "delete the model folder, after asking", "model_folder:clean", workers="none"),
 )
 _by_name = {name: known for known in _BUILT_IN for name in (known.name, *known.aliases)}

@@ -8,8 +8,9 @@ several at a time, and their periodic work is then done together.
 from __future__ import annotations
 
 import math
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice, pairwise
@@ -18,8 +19,7 @@ from typing import Any
 from hostler._core.experiment.action_context import ActionContext
 from hostler._core.experiment.checkpoints import Score
 from hostler._core.experiment.engine import MetricSums
-from hostler._core.experiment.evaluation import measure, prefixed
-from hostler._core.experiment.progress_bar import ProgressBar
+from hostler._core.experiment.evaluation import describe, measure, prefixed
 from hostler._core.experiment.training_progress import diverged, save_checkpoint, start_or_resume
 from hostler._core.worker import background
 from hostler._core.worker.api import log, should_stop
@@ -282,3 +282,42 @@ class Schedule:
     def steps_left(self, step: int, now: float, steps_per_second: float) -> float:
         """Estimate how many steps fit in before the task is due."""
         return min(self._due_step - step, (self._due_time - now) * steps_per_second)
+
+
+class ProgressBar:
+    """Shows the chief's progress: a bar on a terminal, and plain lines elsewhere.
+
+    The training loop redraws it. It has no thread of its own, which would compete with the loop for the GIL.
+    """
+
+    def __init__(self, step: int, total: int | None, *, visible: bool) -> None:
+        self._visible, self._total, self._bar = visible, total, None
+        if visible and sys.stderr.isatty():
+            from rich import console, progress
+
+            self._bar = progress.Progress(
+                progress.BarColumn(bar_width=20),
+                progress.MofNCompleteColumn(),
+                progress.TimeRemainingColumn(elapsed_when_finished=True),
+                progress.TextColumn("{task.description}", markup=False),
+                console=console.Console(stderr=True),
+                auto_refresh=False,
+                redirect_stdout=sys.stdout.isatty(),
+            )
+            self._task = self._bar.add_task("", total=total, completed=step)
+            self._bar.start()
+
+    def advance(self, step: int) -> None:
+        if self._bar:
+            self._bar.update(self._task, completed=step, refresh=True)
+
+    def report(self, step: int, metrics: Mapping[str, float]) -> None:
+        if self._bar:
+            self._bar.update(self._task, description=describe(metrics))
+        elif self._visible:
+            of_total = f"/{self._total}" if self._total else ""
+            print(f"step {step}{of_total}  {describe(metrics)}", file=sys.stderr, flush=True)
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()

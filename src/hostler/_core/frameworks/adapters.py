@@ -69,8 +69,7 @@ def configure(setup: Setup) -> None:
     """Seed the generators, and arrange for each framework to be configured as soon as it is imported."""
     if setup.is_alone and setup.rank_info.world_size == 1 and "TF_CONFIG" in os.environ:
         # A lone worker keeps the TF_CONFIG that it inherits, and so is that task. If it is bad, TensorFlow will say.
-        from hostler._core.frameworks.tuner_variables import set_tuner_variables
-        from hostler._core.job.outside_cluster import parse_tf_config
+        from hostler._core.job.outside_cluster import parse_tf_config, set_tuner_variables
 
         with suppress(UsageError):
             if task := parse_tf_config(os.environ.get("TF_CONFIG")):

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import json
+import os
 import re
+import socket
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -95,3 +98,22 @@ def given_rank(environment: Mapping[str, str]) -> GivenRank | None:
                 local_rank = number("SLURM_LOCALID")
             return GivenRank(rank, size, local_rank or 0, launch) if size > max(rank, 1) else None
     return None
+
+
+def set_tuner_variables(task: Task) -> None:
+    """Set those of KerasTuner's variables that the user has not set. They make the chief, if any, the oracle."""
+    if not task.cluster.get("chief"):
+        return
+    host, _, port = task.cluster["chief"][0].rpartition(":")
+    if "KERASTUNER_ORACLE_IP" not in os.environ:
+        os.environ["KERASTUNER_ORACLE_IP"] = _address(host)
+    os.environ.setdefault("KERASTUNER_ORACLE_PORT", port)
+    os.environ.setdefault("KERASTUNER_TUNER_ID", task.tuner_id)
+
+
+def _address(host: str) -> str:
+    try:
+        return host if host.startswith("[") else socket.gethostbyname(host)
+    except (OSError, UnicodeError):
+        print(f"hostler: warning: the chief's host {host} does not resolve; KerasTuner gets its name", file=sys.stderr)
+        return host

@@ -8,25 +8,35 @@ from __future__ import annotations
 import dataclasses
 import os
 import re
-from collections.abc import Callable, Collection
-from pathlib import PurePath
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from typing import Any
 
 from hostler._core.cluster.prepared_job import PreparedJob
+from hostler._core.errors import UsageError
 from hostler._core.job.arguments import Value, is_output_folder, values_in
 from hostler._core.job.job import Job
 from hostler._core.job.placeholders import NAME, PLACEHOLDER, RUN_DIR
-from hostler._core.job.target import Target
+from hostler._core.job.target import Target, scripts_folder
+from hostler._core.options.documents import read_document
+from hostler._core.project import snapshot
 from hostler._core.project.sources import Import, Sources
 from hostler._core.sweep.settings import SweepLimits
-from hostler._core.sweep.spaces import Spaces, script_arguments, swept_names
-from hostler._core.sweep.spaces.keys import NAME as KEY_NAME
+from hostler._core.sweep.spaces import Space, Spaces, parse_space, script_arguments, swept_names
 from hostler._core.sweep.spaces.kinds import Fixed
+from hostler._core.sweep.spaces.relations import NAME as KEY_NAME
 from hostler._core.sweep.spaces.relations import top_names
 from hostler._core.sweep.spec import SweepSpec
 from hostler._core.worker_main.worker import has_wandb_login
 
 _HYDRA_FOLDER = "hydra.run.dir"
 _MULTIRUN_FLAGS = ("-m", "--multirun")
+
+_PATIENCE_SECONDS = 300  # The application imports its libraries first.
 
 
 def adapt(
@@ -67,7 +77,6 @@ def _with_hydras_own_sweep(
     prepared: PreparedJob, spec: SweepSpec, limits: SweepLimits, say: Callable[[str], None]
 ) -> tuple[Job, SweepSpec, SweepLimits]:
     """Take over a sweep that the config declares. Else each of our trials would run all of it."""
-    from hostler._core.sweep.hydra_sweeper import may_declare_a_sweep, read_sweeper
 
     job = prepared.job
     args = tuple(each for each in job.args if each not in _MULTIRUN_FLAGS)
@@ -143,3 +152,68 @@ def _with_fixed_text(spaces: Spaces, change: Callable[[Value], str]) -> Spaces:
             text = change(Value(0, name.lstrip("+"), "", space.value))
             changed[name] = space if text == space.value else Fixed(text)
     return changed
+
+
+@dataclass(frozen=True)
+class HydraSweeper:
+    """The part of a composed config's `hydra` node that is about sweeping."""
+
+    is_multirun: bool
+    spaces: dict[str, Space]
+    directions: tuple[str, ...]
+    trials: int | None
+
+
+def may_declare_a_sweep(top: Path) -> bool:
+    """Tell whether any YAML file of the project mentions one. If none does, the application need not be started."""
+    files = (path for path in snapshot.source_files(top) if path and path.suffix in (".yaml", ".yml"))
+    return any(re.search(rb"sweeper|MULTIRUN", path.read_bytes()) for path in files if os.access(path, os.R_OK))
+
+
+def read_sweeper(job: Job, overrides: Sequence[str], environment: Mapping[str, str]) -> HydraSweeper:
+    """Have the application print its config, since only Hydra can compose that. Its `main` is not called."""
+    node = _hydra_node(job, overrides, environment)
+    sweeper = node.get("sweeper") or {}
+    params, direction = sweeper.get("params") or {}, sweeper.get("direction") or ()
+    return HydraSweeper(
+        is_multirun=str(node.get("mode")).upper().endswith("MULTIRUN"),
+        spaces={name: parse_space(name, _as_override(value)) for name, value in params.items()},
+        directions=tuple(str(each).lower() for each in ([direction] if isinstance(direction, str) else direction)),
+        trials=sweeper.get("n_trials"),
+    )
+
+
+def _hydra_node(job: Job, overrides: Sequence[str], environment: Mapping[str, str]) -> dict[str, Any]:
+    target = job.target
+    if target.kind == "module":
+        start = ["-m", target.location]
+    else:
+        start = [os.path.join(scripts_folder(), target.location) if target.kind == "console" else target.location]
+    command = [sys.executable, *start, *overrides, "--cfg=hydra"]
+    try:
+        done = subprocess.run(
+            command,
+            cwd=job.cwd,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_PATIENCE_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        raise UsageError(f"`{target} --cfg=hydra` has not ended in {_PATIENCE_SECONDS} s; try it by hand") from None
+    # The script may print lines of its own before and after.
+    found = re.search(rb"^hydra:\n(?:[ -].*\n|\n)*", done.stdout, re.MULTILINE)
+    if done.returncode or not found:
+        lines = [line for line in done.stderr.decode(errors="replace").splitlines() if line.strip()]
+        said = " ".join(lines[-1:] if "Traceback" in "".join(lines) else lines[:2])[:400]
+        raise UsageError(f"cannot read Hydra's sweep, since `{target} --cfg=hydra` failed: {said}; try it by hand")
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "hydra.yaml")
+        path.write_bytes(found[0])
+        return dict(read_document(path)["hydra"])
+
+
+def _as_override(value: Any) -> str:
+    if value is None or isinstance(value, bool):
+        return {None: "null", True: "true", False: "false"}[value]
+    return str(value)

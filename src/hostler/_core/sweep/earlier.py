@@ -18,8 +18,7 @@ from hostler._core.sweep.journal import SweepState, read_sweep
 from hostler._core.sweep.points import JournalEntry
 from hostler._core.sweep.settings import SearchOptions
 from hostler._core.sweep.spaces import Space, Spaces, spaces_from_json
-from hostler._core.sweep.spaces.keys import read_key
-from hostler._core.sweep.spaces.relations import check_relations, parents_first, top_names
+from hostler._core.sweep.spaces.relations import check_relations, parents_first, read_key, top_names
 from hostler._core.sweep.spec import SweepSpec, flags_given
 from hostler._core.sweep.study import place_in_spaces
 

@@ -6,6 +6,7 @@ first use.
 
 from __future__ import annotations
 
+import math
 import secrets
 import sys
 import warnings
@@ -25,6 +26,7 @@ from hostler._core.sweep.spaces.relations import count_points
 
 if TYPE_CHECKING:
     import optuna
+    from optuna.trial import FrozenTrial
 
     from hostler._core.job.job import Job
     from hostler._core.sweep.optuna.in_memory_study import InMemoryStudy
@@ -35,6 +37,7 @@ Defer = Callable[[Callable[[], None]], None]
 
 # From this point on TPE draws while the point before still runs, since one more result then changes little.
 _DRAW_AHEAD_FROM = 100
+_FEWEST_TRIALS, _MOST_TRIALS = 8, 2000  # For importances.
 
 
 def _to_stderr(message: str) -> None:
@@ -76,7 +79,7 @@ class Search:
         _silence_optuna()
         from optuna.samplers import BaseSampler
 
-        from hostler._core.sweep.optuna import auto, conversion, database_copy, drawing, grid, pruners, samplers
+        from hostler._core.sweep.optuna import auto, database_copy, distributions, drawing, pruners, samplers
 
         self._directions = _checked(directions)
         objectives = len(self._directions)
@@ -98,12 +101,12 @@ class Search:
                 samplers.require(f"{parameter}: the beta distribution", "scipy")
 
         self.size: int | None = None
-        self._grid: grid.GridSampler | None = None
+        self._grid: samplers.GridSampler | None = None
         if self.sampler == "grid":
-            self._spaces = grid.on_grid(self._spaces)
-            self._grid = grid.GridSampler(self._spaces)
+            self._spaces = samplers.on_grid(self._spaces)
+            self._grid = samplers.GridSampler(self._spaces)
             self.size = None if self._function else count_points(self._spaces)
-        self._converter = conversion.TrialConverter(self._spaces, objectives)
+        self._converter = distributions.TrialConverter(self._spaces, objectives)
         self._drawer = drawing.Drawer(self._function or self._spaces, self._converter.searched)
 
         self._for_sampler: Defer = _call_now
@@ -196,7 +199,7 @@ class Search:
 
         Return its score, or None if it has none and so can never be the best.
         """
-        from hostler._core.sweep.optuna.conversion import state_and_values
+        from hostler._core.sweep.optuna.distributions import state_and_values
 
         trial = replace(self._running[number], status=status, values=values)
         if not trial.ended:
@@ -259,7 +262,7 @@ class Search:
         self._drawer.note_tried(record)
 
     def _restore(self, earlier: Sequence[TrialHistory]) -> None:
-        from hostler._core.sweep.optuna.conversion import state_and_values
+        from hostler._core.sweep.optuna.distributions import state_and_values
 
         for trial in earlier:
             self._note_point(trial.record)
@@ -330,15 +333,14 @@ def place_in_spaces(
 ) -> list[TrialRecord]:
     """Return the sampler's part of the records of another sweep's trials, as a search of these spaces needs it."""
     _silence_optuna()
-    from hostler._core.sweep.optuna.given_points import in_these_spaces
+    from hostler._core.sweep.optuna.drawing import in_these_spaces
 
     spaces = _as_searched(spaces, sampler, objectives)
     return [in_these_spaces(spaces, record) for record in records]
 
 
 def _as_searched(spaces: Spaces | SpaceFunction, sampler: object, objectives: int) -> Spaces | SpaceFunction:
-    from hostler._core.sweep.optuna.grid import on_grid
-    from hostler._core.sweep.optuna.samplers import sampler_name
+    from hostler._core.sweep.optuna.samplers import on_grid, sampler_name
 
     if callable(spaces) or not isinstance(sampler, str | None):
         return spaces
@@ -356,8 +358,8 @@ def build_study(
     _silence_optuna()
     import optuna
 
-    from hostler._core.sweep.optuna.conversion import TrialConverter
-    from hostler._core.sweep.optuna.grid import on_grid
+    from hostler._core.sweep.optuna.distributions import TrialConverter
+    from hostler._core.sweep.optuna.samplers import on_grid
 
     histories = sorted(history, key=lambda trial: trial.number)
     if any("dials" in trial.record for trial in histories) and not callable(spaces):
@@ -381,3 +383,32 @@ def _silence_optuna() -> None:
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning)
+
+
+def importances(state: SweepState, spaces: Spaces) -> list[dict[str, float]]:
+    """Return each objective's importances by parameter, which add up to 1, or none if there are too few trials.
+
+    They are by PED-ANOVA, which unlike Optuna's other methods needs no scikit-learn and is fast.
+    """
+    scored = [point for point in state.histories() if point.ended and point.values and "outside" not in point.record]
+    if len(scored) < _FEWEST_TRIALS:
+        return [{} for _ in state.directions]
+    from optuna.importance import PedAnovaImportanceEvaluator, get_param_importances
+
+    sample = scored[:: math.ceil(len(scored) / _MOST_TRIALS)]
+    study = build_study(spaces, sample, directions=state.directions)
+    found = []
+    with warnings.catch_warnings():
+        warnings.simplefilter(
+            "ignore"
+        )  # Optuna warns about `target` and experimental features, which do not concern the user.
+        for index, direction in enumerate(state.directions):
+            varies = len({trial.values[index] for trial in study.trials}) > 1
+            cost = partial(_cost, index, -1 if direction == "maximize" else 1)
+            evaluator = PedAnovaImportanceEvaluator()
+            found.append(get_param_importances(study, evaluator=evaluator, target=cost) if varies else {})
+    return [{name: float(share) for name, share in shares.items()} for shares in found]
+
+
+def _cost(index: int, sign: int, trial: FrozenTrial) -> float:
+    return sign * float(trial.values[index])

@@ -11,8 +11,7 @@ from hostler._core.options.durations import format_duration
 from hostler._core.protocol.endings import error_line
 from hostler._core.store.folder import Folder
 from hostler._core.views.curves import Curve
-from hostler._core.views.history import History
-from hostler._core.views.sweep_history import SweepHistory
+from hostler._core.views.history import History, SweepHistory
 from hostler._core.views.sweeps import counts_text, value_text, verdict
 
 _MOST_ROWS = 12

@@ -9,9 +9,8 @@ from contextlib import contextmanager
 from hostler._core.errors import UsageError
 from hostler._core.frameworks import adapters
 from hostler._core.frameworks.adapters import Setup
-from hostler._core.frameworks.tuner_variables import set_tuner_variables
 from hostler._core.job.job import Job
-from hostler._core.job.outside_cluster import Task
+from hostler._core.job.outside_cluster import Task, set_tuner_variables
 from hostler._core.job.strategies import STRATEGIES
 from hostler._core.job.variables import resolve_variables, setting_variables
 from hostler._core.worker import api

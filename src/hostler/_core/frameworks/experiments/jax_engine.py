@@ -16,9 +16,15 @@ import optax
 from jax import export
 
 from hostler._core.errors import UsageError
-from hostler._core.experiment.engine import EXAMPLES, MetricSums, StepOptions, Variable
+from hostler._core.experiment.engine import (
+    EXAMPLES,
+    MetricSums,
+    StepOptions,
+    Variable,
+    checked_metrics,
+    checkpoint_mismatch,
+)
 from hostler._core.experiment.nests import count_rows
-from hostler._core.frameworks.experiments.base_engine import checked_metrics, checkpoint_mismatch
 from hostler._core.frameworks.experiments.jax_runtime import OnJax
 
 _VARIABLES, _OPTIMIZER = "variables.npz", "optimizer.npz"

@@ -16,12 +16,12 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from hostler._core.experiment.engine import Engine, checked_strategy
 from hostler._core.experiment.nests import map_leaves, to_numpy
-from hostler._core.frameworks.experiments.base_engine import BaseEngine, checked_strategy
 from hostler._core.worker.api import context
 
 
-class OnJax(BaseEngine):
+class OnJax(Engine):
     """The base of the engines that run on JAX.
 
     Every device holds the full state and a shard of each batch. The compiler adds the collectives.

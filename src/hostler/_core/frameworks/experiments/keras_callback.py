@@ -12,7 +12,7 @@ import keras
 import numpy as np
 
 from hostler._core.errors import UsageError
-from hostler._core.frameworks.experiments.base_engine import set_torch_generator_states, torch_generator_states
+from hostler._core.experiment.engine import set_torch_generator_states, torch_generator_states
 from hostler._core.frameworks.experiments.keras_files import load_model, save_model
 from hostler._core.frameworks.patches import keras as patches
 from hostler._core.worker.api import checkpoint_folder, context, log, should_stop

@@ -11,16 +11,15 @@ import keras
 import numpy as np
 
 from hostler._core.errors import UsageError
-from hostler._core.experiment.engine import MetricSums, StepOptions, Variable
+from hostler._core.experiment.engine import Engine, MetricSums, StepOptions, Variable
 from hostler._core.experiment.nests import map_leaves, to_numpy
-from hostler._core.frameworks.experiments.base_engine import BaseEngine
 from hostler._core.frameworks.experiments.keras_files import load_model, save_model
 from hostler._core.frameworks.patches import keras as patches
 
 _STEPS = "/steps"  # Weighs the numbers that a custom step returns without a Metric behind them.
 
 
-class KerasEngine(BaseEngine):
+class KerasEngine(Engine):
     """Runs a Keras Experiment for the actions, on a worker's main thread, with the model's own steps.
 
     Its `MetricSums` hold the variables of Keras's metrics, so metrics that are no means, such as AUC, are exact too.

@@ -11,7 +11,7 @@ from typing import Any
 
 import keras
 
-from hostler._core.frameworks.experiments.base_engine import checkpoint_mismatch
+from hostler._core.experiment.engine import checkpoint_mismatch
 from hostler._core.frameworks.patches import keras as patches
 
 _FULL_MODEL, _WEIGHTS, _SEEDS, _BUILD = "model.keras", "model.weights.h5", "seeds.json", "build.json"

@@ -15,9 +15,8 @@ import numpy as np
 import tensorflow as tf
 
 from hostler._core.errors import UsageError
-from hostler._core.experiment.engine import StepOptions
+from hostler._core.experiment.engine import StepOptions, checked_strategy
 from hostler._core.experiment.nests import map_leaves, to_numpy
-from hostler._core.frameworks.experiments.base_engine import checked_strategy
 from hostler._core.frameworks.experiments.keras_engine import KerasEngine
 from hostler._core.frameworks.patches import tensorflow as patches
 from hostler._core.worker.api import context

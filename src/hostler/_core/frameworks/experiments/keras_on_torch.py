@@ -12,8 +12,7 @@ import torch
 from hostler._core.errors import UsageError
 from hostler._core.experiment.nests import map_leaves
 from hostler._core.frameworks.experiments.keras_engine import KerasEngine
-from hostler._core.frameworks.experiments.torch_replicas import GradientSharing
-from hostler._core.frameworks.experiments.torch_runtime import OnTorch
+from hostler._core.frameworks.experiments.torch_runtime import GradientSharing, OnTorch
 
 
 class KerasOnTorch(KerasEngine, OnTorch):

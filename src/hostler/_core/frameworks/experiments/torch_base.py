@@ -11,7 +11,7 @@ from hostler._core.errors import UsageError
 from hostler._core.experiment import experiment
 from hostler._core.experiment.engine import Engine
 from hostler._core.frameworks.experiments.torch_engine import TorchEngine
-from hostler._core.frameworks.experiments.torch_updater import Updater
+from hostler._core.frameworks.experiments.torch_optimizers import Updater
 
 
 class Experiment(experiment.Experiment):

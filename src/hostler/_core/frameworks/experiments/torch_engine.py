@@ -16,13 +16,10 @@ from numpy.typing import NDArray
 
 from hostler._core.errors import UsageError
 from hostler._core.experiment.checkpoints import Score
-from hostler._core.experiment.engine import EXAMPLES, MetricSums, Variable
+from hostler._core.experiment.engine import EXAMPLES, MetricSums, Variable, checked_metrics, checkpoint_mismatch
 from hostler._core.experiment.nests import count_rows, map_leaves, to_numpy
-from hostler._core.frameworks.experiments.base_engine import checked_metrics, checkpoint_mismatch
-from hostler._core.frameworks.experiments.torch_optimizers import Optimizers
-from hostler._core.frameworks.experiments.torch_replicas import GradientSharing, Replicated, mean_gradients
-from hostler._core.frameworks.experiments.torch_runtime import OnTorch
-from hostler._core.frameworks.experiments.torch_updater import Updater, clip_before_each_update
+from hostler._core.frameworks.experiments.torch_optimizers import Optimizers, Updater, clip_before_each_update
+from hostler._core.frameworks.experiments.torch_runtime import GradientSharing, OnTorch, Replicated, mean_gradients
 from hostler._core.frameworks.patches import torch as patches
 from hostler._core.worker.api import context
 

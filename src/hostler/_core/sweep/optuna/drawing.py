@@ -2,6 +2,9 @@
 
 Counting failures as the worst is not enough. Where the best points border on failing ones, as with the largest batch
 that fits, a sampler draws around them, and so half of its trials fail.
+
+`--enqueue` and `--from` give points that the sampler did not choose. One that the spaces do not hold is "outside": it
+is run, listed and ranked, but the sampler does not see it.
 """
 
 from __future__ import annotations
@@ -10,26 +13,26 @@ import hashlib
 import json
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import optuna
 from numpy.typing import NDArray
-from optuna.distributions import BaseDistribution
+from optuna.distributions import BaseDistribution, distribution_to_json, json_to_distribution
 from optuna.samplers import BaseSampler, PartialFixedSampler
-from optuna.trial import FrozenTrial, TrialState
+from optuna.trial import BaseTrial, FixedTrial, FrozenTrial, TrialState, create_trial
 
-from hostler._core.errors import UsageError
-from hostler._core.sweep.optuna.distributions import Numeric, from_unit, pick, suggest, to_unit
-from hostler._core.sweep.optuna.given_points import Pin, pins_of
-from hostler._core.sweep.optuna.grid import GridSampler
+from hostler._core.errors import UsageError, naming
+from hostler._core.sweep.journal import params_of
+from hostler._core.sweep.optuna.distributions import Numeric, from_unit, locate, pick, suggest, to_unit
 from hostler._core.sweep.optuna.in_memory_study import InMemoryStudy
-from hostler._core.sweep.optuna.space_functions import Renumbered, call_space_function, drawn_by, is_within
+from hostler._core.sweep.optuna.samplers import GridSampler
 from hostler._core.sweep.points import TrialRecord
 from hostler._core.sweep.spaces import SpaceFunction, Spaces
-from hostler._core.sweep.spaces.data import encode
-from hostler._core.sweep.spaces.kinds import Fixed, Swept
-from hostler._core.sweep.spaces.relations import choose_point
+from hostler._core.sweep.spaces.data import encode, plain
+from hostler._core.sweep.spaces.kinds import Choice, Fixed, Swept
+from hostler._core.sweep.spaces.relations import by_dotted_name, choose_point, is_same, named_leaves
 
 _MOST_REPEATS = 3  # Then the sampler is taken to have settled on tried points.
 _MOST_RISKY_DRAWS = 4
@@ -245,3 +248,138 @@ def _sigmoid(logits: NDArray[np.float64]) -> NDArray[np.float64]:
 
 def _deviance(risk: NDArray[np.float64], failed: NDArray[np.float64]) -> float:
     return float(-np.log(np.where(failed, risk, 1 - risk)).sum())
+
+
+class Renumbered:
+    """An Optuna trial with the sweep's number: a study that keeps no history calls every trial 0."""
+
+    def __init__(self, trial: BaseTrial, number: int) -> None:
+        self._trial = trial
+        self.number = number
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._trial, name)
+
+
+def call_space_function(function: SpaceFunction, trial: Renumbered) -> dict[str, Any]:
+    label = f"the space function {getattr(function, '__name__', '')}".strip()
+    try:
+        given = function(trial)
+    except UsageError:
+        raise
+    except Exception as error:
+        raise UsageError(f"{label} raised {type(error).__name__}: {error}") from error
+    if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+        raise UsageError(f"{label} returned a {type(given).__name__}; return a dict of parameters by name")
+    params = {}
+    for name, value in given.items():
+        with naming(name):
+            params[name] = plain(value)
+    return params
+
+
+def drawn_by(trial: BaseTrial, with_distributions: bool) -> dict[str, Any]:
+    """Return the `drawn` of a trial's record, and its `distributions` if no spaces tell them."""
+    params, distributions = trial.params, trial.distributions
+    found: dict[str, Any] = {
+        "drawn": {name: float(d.to_internal_repr(params[name])) for name, d in distributions.items()}
+    }
+    if with_distributions and distributions:
+        found["distributions"] = {name: _as_json(name, each) for name, each in distributions.items()}
+    return found
+
+
+def is_within(trial: BaseTrial) -> bool:
+    """Tell whether all of a trial's values lie in their ranges. Optuna only warns of a given one that does not."""
+    try:
+        create_trial(state=TrialState.RUNNING, params=trial.params, distributions=trial.distributions)
+    except ValueError:
+        return False
+    return True
+
+
+def _as_json(name: str, distribution: BaseDistribution) -> str:
+    try:
+        return distribution_to_json(distribution)
+    except TypeError:
+        raise UsageError(f"{name}: these choices cannot be saved with the sweep; choose among names") from None
+
+
+@dataclass(frozen=True)
+class Pin:
+    """The value that a given point has for one space."""
+
+    value: Fixed
+    drawn: float | None = None  # Optuna's internal number, if the space is searched and holds the value.
+    is_outside: bool = False
+
+
+def pins_of(spaces: Spaces, point: Mapping[str, Fixed]) -> dict[str, Pin]:
+    """Return, by their dotted keys, the pins of the spaces that a point gives a value for."""
+    pins = {}
+    for key, names, space in named_leaves(spaces):
+        if given := [point.get(name) for name in names] if point.keys() & set(names) else None:
+            pins[key] = _pin(space, given)
+    return pins
+
+
+def in_these_spaces(spaces: Spaces | SpaceFunction, record: TrialRecord) -> TrialRecord:
+    """Return the sampler's part of the record of another sweep's trial, as if this sweep had drawn it."""
+    found = _by_function(spaces, record) if callable(spaces) else _by_spaces(spaces, record)
+    return found or {"params": record["params"], "texts": record["texts"], "drawn": {}, "outside": True}
+
+
+def _by_spaces(spaces: Spaces, record: TrialRecord) -> TrialRecord | None:
+    values = by_dotted_name(params_of(record))
+    pins = pins_of(spaces, {name: Fixed(value, record["texts"].get(name)) for name, value in values.items()})
+    drawn = {}
+
+    def choose(key: str, _names: tuple[str, ...], _space: Fixed | Swept) -> Fixed:
+        if key not in pins or pins[key].is_outside:
+            raise LookupError(key)
+        if (number := pins[key].drawn) is not None:
+            drawn[key] = number
+        return pins[key].value
+
+    try:
+        params, texts = choose_point(spaces, choose)
+    except LookupError:
+        return None
+    if by_dotted_name(params).keys() != values.keys():
+        return None
+    return {"params": encode(params), "texts": texts, "drawn": drawn}
+
+
+def _by_function(function: SpaceFunction, record: TrialRecord) -> TrialRecord | None:
+    """Call the function with the other trial's values, and see whether it then gives that trial's parameters."""
+    theirs = {name: json_to_distribution(text) for name, text in record.get("distributions", {}).items()}
+    suggested = {name: each.to_external_repr(record["drawn"][name]) for name, each in theirs.items()}
+    trial: Any = FixedTrial(by_dotted_name(params_of(record)) | suggested, record["number"])
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Of a value that is out of range.
+            params = call_space_function(function, trial)
+    except UsageError:
+        return None
+    if not (is_within(trial) and is_same(params, Fixed(params_of(record)))):
+        return None
+    return {"params": encode(params), "texts": {}, **drawn_by(trial, with_distributions=True)}
+
+
+def _pin(space: Fixed | Swept, given: list[Fixed | None]) -> Pin:
+    value = given[0] if len(given) == 1 else _row(space, given)
+    assert value
+    if isinstance(space, Fixed):
+        return Pin(space) if is_same(space.value, value) else Pin(value, is_outside=True)
+    located = locate(space, value)
+    return Pin(located[1], located[0]) if located else Pin(value, is_outside=True)
+
+
+def _row(space: Fixed | Swept, given: list[Fixed | None]) -> Fixed:
+    """Return the first values of paired parameters that agree with the given ones; or else those, filled up."""
+    assert isinstance(space, Fixed | Choice)
+    rows = space.options if isinstance(space, Choice) else (space,)
+    for row in rows:
+        if all(cell is None or is_same(value, cell) for value, cell in zip(row.value, given, strict=True)):
+            return row
+    return Fixed([cell.value if cell else value for value, cell in zip(rows[0].value, given, strict=True)])

@@ -1,20 +1,39 @@
-"""Optuna's samplers by name, for `Search`."""
+"""Optuna's samplers by name, and our own for a grid. `Search` calls them from `ask`."""
 
 from __future__ import annotations
 
 import hashlib
 import importlib.util
+from collections.abc import Sequence
+from typing import Any
 
 from optuna import samplers
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.samplers import BaseSampler
+from optuna.study import Study
+from optuna.trial import FrozenTrial
 
 from hostler._core.errors import UsageError, did_you_mean
 from hostler._core.sweep.optuna.auto import AutoSampler
-from hostler._core.sweep.spaces import SpaceFunction, Spaces
-from hostler._core.sweep.spaces.kinds import are_lists
+from hostler._core.sweep.spaces import SpaceFunction
+from hostler._core.sweep.spaces.kinds import (
+    Choice,
+    Fixed,
+    Group,
+    Interval,
+    Shaped,
+    Space,
+    Spaces,
+    Steps,
+    are_lists,
+    leaves,
+)
 
 _PACKAGES = {"random": [], "grid": [], "tpe": [], "qmc": ["scipy"], "cmaes": ["cmaes"], "gp": ["scipy", "torch"]}
 FOR_AUTO_PRUNER = "pruning-gp"  # It cannot be asked for by this name.
 LEARNING = ("tpe", "cmaes", "gp", FOR_AUTO_PRUNER)
+
+_CONTINUOUS = "a grid cannot hold a continuous range; give it a step, list its values, or use another sampler"
 
 
 def sampler_name(given: object, spaces: Spaces | SpaceFunction, objectives: int) -> str:
@@ -62,3 +81,84 @@ def sampler_for_trial(name: str, seed: int, number: int, warmup: int = 0) -> sam
 def _mixed(seed: int, number: int) -> int:
     # A sum would give seed 1 the trials of seed 0, shifted by one.
     return int.from_bytes(hashlib.blake2b(f"{seed}/{number}".encode(), digest_size=4).digest(), "big")
+
+
+def on_grid(spaces: Spaces, prefix: str = "") -> dict[str, Space]:
+    """Return the spaces as lists of distinct values. A space that cannot be listed is a `UsageError`."""
+    return {name: _listed(space, prefix + name) for name, space in spaces.items()}
+
+
+def _listed(space: Space, name: str) -> Space:
+    match space:
+        case Group(members):
+            return Group(on_grid(members, name + "."))
+        case Choice(options, None):
+            return Choice(tuple({repr(option): option for option in options}.values()))
+        case Choice():
+            raise UsageError(f"{name}: a grid has no probabilities; remove them, or use another sampler")
+        case Fixed() | Steps():
+            return space
+        case Interval() if steps := space.steps():
+            return steps
+        case Shaped("uniform", low, high, q) if q:
+            return Steps.through(int(low) if isinstance(q, int) and low == int(low) else low, high, q)
+    raise UsageError(f"{name}: {_CONTINUOUS}")
+
+
+class GridSampler(BaseSampler):
+    """Gives each point once, the last parameter changing fastest. It follows conditional spaces too.
+
+    A point's grid index is a pair for each parameter: the index of its value, and the number of values. It holds
+    only the current point. Optuna's GridSampler lists all, repeats points in parallel, and raises on the last `tell`.
+    """
+
+    def __init__(self, listed: Spaces) -> None:
+        self._descending = {name for name, s in leaves(listed) if isinstance(s, Steps) and s.step < 0}
+        self._next: list[int] | None = []
+        self._grid_index: list[list[int]] = []
+
+    @property
+    def finished(self) -> bool:
+        return self._next is None
+
+    def advance(self) -> list[list[int]]:
+        """Move on to the next point, and return the grid index of the point just drawn."""
+        grid_index, self._grid_index = self._grid_index, []
+        self.continue_after(grid_index)
+        return grid_index
+
+    def continue_after(self, grid_index: Sequence[Sequence[int]]) -> None:
+        """Make the point after this grid index the next one."""
+        unfinished = [position for position, (index, size) in enumerate(grid_index) if index + 1 < size]
+        if unfinished:
+            self._next = [index for index, _ in grid_index[: unfinished[-1] + 1]]
+            self._next[-1] += 1
+        else:
+            self._next = None
+
+    def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
+        return {}
+
+    def sample_relative(
+        self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
+    ) -> dict[str, Any]:
+        return {}
+
+    def sample_independent(
+        self, study: Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
+    ) -> Any:
+        match param_distribution:
+            case CategoricalDistribution(choices=choices):
+                return choices[self._next_index(len(choices))]
+            case IntDistribution() | FloatDistribution() if param_distribution.step:
+                low, high, step = param_distribution.low, param_distribution.high, param_distribution.step
+                size = round((high - low) / step) + 1
+                index = self._next_index(size)
+                return Steps(low, step, size).at(size - 1 - index if param_name in self._descending else index)
+        raise UsageError(f"{param_name}: {_CONTINUOUS}")
+
+    def _next_index(self, size: int) -> int:
+        position, start = len(self._grid_index), self._next or []
+        index = start[position] if position < len(start) else 0
+        self._grid_index.append([index, size])
+        return index

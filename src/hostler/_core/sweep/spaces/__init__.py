@@ -5,12 +5,16 @@ These are pure functions and frozen values, apart from reading a sweep file. The
 
 from hostler._core.sweep.spaces.arguments import script_arguments
 from hostler._core.sweep.spaces.command_line import parse_space, spaces_from_arguments
-from hostler._core.sweep.spaces.kinds import Space, Spaces
+from hostler._core.sweep.spaces.kinds import Space, Spaces, spaces_from_json, spaces_to_json
 from hostler._core.sweep.spaces.python import SpaceFunction, spaces_from_python
 from hostler._core.sweep.spaces.relations import swept_names
-from hostler._core.sweep.spaces.stored import spaces_from_json, spaces_to_json
-from hostler._core.sweep.spaces.wandb_command import expand_command, python_target
-from hostler._core.sweep.spaces.wandb_file import EarlyTerminate, SweepFile, read_sweep_file
+from hostler._core.sweep.spaces.wandb_file import (
+    EarlyTerminate,
+    SweepFile,
+    expand_command,
+    python_target,
+    read_sweep_file,
+)
 
 __all__ = [
     "EarlyTerminate",

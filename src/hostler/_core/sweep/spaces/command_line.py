@@ -9,8 +9,8 @@ from hostler._core.errors import UsageError, naming
 from hostler._core.job.placeholders import PLACEHOLDER
 from hostler._core.sweep.spaces.data import MAX_TEXT, brief
 from hostler._core.sweep.spaces.grammar import parse_value, parse_values, split_outside_brackets
-from hostler._core.sweep.spaces.keys import KEY, NAME, read_key
 from hostler._core.sweep.spaces.kinds import Choice, Fixed, Interval, Space, check_spaces
+from hostler._core.sweep.spaces.relations import KEY, NAME, read_key
 
 _ASSIGNMENT = re.compile(rf"({KEY})=(.*)", re.DOTALL)
 _DIGITS = r"[0-9](?:_?[0-9]){0,40}"

@@ -1,4 +1,4 @@
-"""The kinds of search space, as frozen dataclasses that validate their fields."""
+"""The kinds of search space, as frozen dataclasses that validate their fields, and their form in `run.json`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from fractions import Fraction
 from typing import Any, Literal
 
 from hostler._core.errors import UsageError
-from hostler._core.sweep.spaces.data import MAX_CHOICES, MAX_INTEGER, MAX_PARAMETERS, brief
+from hostler._core.sweep.spaces.data import MAX_CHOICES, MAX_INTEGER, MAX_PARAMETERS, brief, decode, encode
 
 # Beyond this, exp() leaves the range of a float.
 MAX_EXPONENT = 700
@@ -205,3 +205,64 @@ def _check_bounds(low: float, high: float, log: bool) -> None:
         raise UsageError(f"the low bound {low} is above the high bound {high}; swap them")
     if log and low <= 0:
         raise UsageError(f"a log scale cannot reach {low}; start above 0, as in 1e-6")
+
+
+def spaces_to_json(spaces: Spaces) -> list[dict[str, Any]]:
+    """Return spaces as strict JSON: a list, because their order is the order of a grid.
+
+    Old sweeps must resume: add to this format, never change it.
+    """
+    return [{"name": name, **_space_to_json(space)} for name, space in spaces.items()]
+
+
+def spaces_from_json(stored: list[dict[str, Any]]) -> dict[str, Space]:
+    """Undo `spaces_to_json`."""
+    try:
+        return {entry["name"]: _space_from_json(entry) for entry in stored}
+    except (KeyError, TypeError, ValueError) as error:
+        raise UsageError(
+            f"cannot read the saved search spaces ({error}); they are damaged, or need a newer Hostler"
+        ) from None
+
+
+def _space_to_json(space: Space) -> dict[str, Any]:
+    match space:
+        case Fixed():
+            return {"kind": "fixed", **_option_to_json(space)}
+        case Choice(options, weights):
+            stored = [_option_to_json(option) for option in options]
+            return {"kind": "choice", "options": stored, "weights": list(weights) if weights else None}
+        case Steps(start, step, count):
+            return {"kind": "steps", "start": start, "step": step, "count": count}
+        case Interval(low, high, step, log):
+            return {"kind": "interval", "low": low, "high": high, "step": step, "log": log}
+        case Shaped(shape, a, b, q):
+            return {"kind": "shaped", "shape": shape, "a": a, "b": b, "q": q}
+        case Group(members):
+            return {"kind": "group", "members": spaces_to_json(members)}
+
+
+def _space_from_json(entry: dict[str, Any]) -> Space:
+    match entry["kind"]:
+        case "fixed":
+            return _option_from_json(entry)
+        case "choice":
+            weights = tuple(entry["weights"]) if entry["weights"] else None
+            return Choice(tuple(map(_option_from_json, entry["options"])), weights)
+        case "steps":
+            return Steps(entry["start"], entry["step"], entry["count"])
+        case "interval":
+            return Interval(entry["low"], entry["high"], entry["step"], entry["log"])
+        case "shaped":
+            return Shaped(entry["shape"], entry["a"], entry["b"], entry["q"])
+        case "group":
+            return Group({member["name"]: _space_from_json(member) for member in entry["members"]})
+    raise ValueError(f"unknown kind {entry['kind']}")
+
+
+def _option_to_json(option: Fixed) -> dict[str, Any]:
+    return {"value": encode(option.value), "text": option.text}
+
+
+def _option_from_json(entry: dict[str, Any]) -> Fixed:
+    return Fixed(decode(entry["value"]), entry["text"])

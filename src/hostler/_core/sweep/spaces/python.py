@@ -9,8 +9,8 @@ from typing import Any
 from hostler._core.errors import UsageError, naming
 from hostler._core.sweep.spaces.command_line import space_from_text
 from hostler._core.sweep.spaces.data import MAX_VALUES, brief, check_depth, plain
-from hostler._core.sweep.spaces.keys import read_key
 from hostler._core.sweep.spaces.kinds import Choice, Fixed, Group, Interval, Space, Steps, check_spaces
+from hostler._core.sweep.spaces.relations import read_key
 
 SpaceFunction = Callable[[Any], Mapping[str, Any]]
 """Takes an `optuna.Trial`, and returns that trial's parameters."""

@@ -1,4 +1,7 @@
-"""The report's data for one run, several runs, or a model's actions. `assets/runs.js` draws it."""
+"""The report's data for one run, several runs, or a model's actions. `assets/runs.js` draws it.
+
+Names and values are pairs, since a JavaScript object would reorder some names, and take `__proto__` for its own.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ import base64
 import io
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,15 +20,14 @@ from hostler._core.job.text import brief
 from hostler._core.job.values import as_text, to_json
 from hostler._core.options.durations import format_duration
 from hostler._core.store.folder import Folder
+from hostler._core.views.curves import Curve
 from hostler._core.views.differences import differences
 from hostler._core.views.history import History
 from hostler._core.views.logs import last_lines, log_of
 from hostler._core.views.repeat_command import repeat_command
 from hostler._core.views.report.subject import Subject
-from hostler._core.views.report.values import curve_data, metric_pairs, param_pairs
 from hostler._core.views.runs import commit_text, failure_text, time_text
-from hostler._core.views.table.keys import Keys
-from hostler._core.views.table.rows import DAMAGE, Row, read_row
+from hostler._core.views.table.rows import DAMAGE, Keys, Row, read_row
 
 _MOST_LOGS, _LOG_LINES = 8, 200
 _FEW_RUNS = 8  # Beyond these, each run gets a smaller share of points and of log lines.
@@ -33,6 +35,8 @@ _BUCKETS, _LEAST_BUCKETS, _LEAST_LOG_LINES = 1000, 40, 20
 _LONGEST_DIFF = 100_000
 _MOST_SHEETS, _WIDEST_SHEET = 12, 1600
 _PACKAGES = re.compile(r"torch|tensorflow(-cpu)?|keras|jax|numpy|transformers|lightning")
+
+_LARGEST_EXACT = 2**53  # JavaScript would round a larger integer, such as a seed.
 
 
 def runs_data(subject: Subject, folders: Sequence[Folder]) -> dict[str, Any]:
@@ -179,3 +183,37 @@ def _data_url(path: Path) -> str | None:
         image.save(png := io.BytesIO(), "png")
         return f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
     return None  # It is being written just now, or damaged.
+
+
+def exact(value: Any) -> Any:
+    """Return a parameter's value as JSON that loses nothing in JavaScript."""
+    return str(value) if type(value) is int and abs(value) > _LARGEST_EXACT else to_json(value, exact=True)
+
+
+def param_pairs(params: Mapping[str, Any]) -> list[list[Any]]:
+    return [[name, exact(value)] for name, value in params.items()]
+
+
+def metric_pairs(metrics: Mapping[str, Any]) -> list[list[Any]]:
+    return [[name, to_json(value, exact=True)] for name, value in metrics.items() if value is not None]
+
+
+def rounded(value: float) -> float:
+    return float(f"{value:.8g}")
+
+
+def curve_data(curve: Curve, began: float | None, buckets: int | None = None) -> dict[str, Any]:
+    """Return a curve's points and gaps, with their times since `began` unless that is None."""
+    points = (curve.thinned(buckets) if buckets else curve).points()
+    gaps = [
+        {"step": gap.steps, "time": [each - (began or 0) for each in gap.times], "count": gap.count, "value": gap.text}
+        for gap in curve.gaps
+    ]
+    return {
+        "step": [point[1] for point in points],
+        "time": None if began is None else [round(point[2] - began, 3) for point in points],
+        "value": [rounded(point[3]) for point in points],
+        "count": curve.count,
+        "notFinite": curve.not_finite,
+        "gaps": gaps,
+    }

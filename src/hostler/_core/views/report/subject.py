@@ -8,8 +8,7 @@ from typing import TypeVar
 
 from hostler._core.store.folder import Folder
 from hostler._core.store.state import read_status
-from hostler._core.views.history import History
-from hostler._core.views.sweep_history import SweepHistory
+from hostler._core.views.history import History, SweepHistory
 from hostler._core.views.table.rows import Row
 
 H = TypeVar("H", bound=History)

@@ -16,8 +16,7 @@ from typing import Any, NamedTuple, NoReturn
 from hostler._core.errors import UsageError
 from hostler._core.job.text import brief
 from hostler._core.options.durations import parse_duration
-from hostler._core.views.table.keys import Keys
-from hostler._core.views.table.rows import Row
+from hostler._core.views.table.rows import Keys, Row
 
 MAX_LENGTH, MAX_DEPTH = 2000, 20
 

@@ -12,8 +12,7 @@ from hostler._core.job.text import brief, csv_text, table, text_width
 from hostler._core.options.durations import format_duration
 from hostler._core.views.table.expressions import is_number
 from hostler._core.views.table.groups import COUNT, Group, Spread, identity
-from hostler._core.views.table.keys import Keys
-from hostler._core.views.table.rows import OWN_KEYS, Row
+from hostler._core.views.table.rows import OWN_KEYS, Keys, Row
 
 _WIDEST_CELL, _GAP = 24, 2
 _FIRST_PARAMS, _FIRST_METRICS = 3, 2  # These get their room before any further one of either kind.

@@ -16,8 +16,7 @@ from hostler._core.store.layout import TAGS
 from hostler._core.views.names import find_named
 from hostler._core.views.table.expressions import is_number, parse_expression
 from hostler._core.views.table.index import rows_within
-from hostler._core.views.table.keys import Keys
-from hostler._core.views.table.rows import DAMAGE, Row, read_row
+from hostler._core.views.table.rows import DAMAGE, Keys, Row, read_row
 
 T = TypeVar("T")
 

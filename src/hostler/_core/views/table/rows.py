@@ -1,17 +1,19 @@
-"""One run as a row of a table: its parameters, its last metrics and its result."""
+"""One run as a row of a table, and the keys by which rows are filtered, sorted and grouped."""
 
 from __future__ import annotations
 
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from hostler._core.errors import UsageError, did_you_mean
 from hostler._core.job.arguments import flag_params
 from hostler._core.job.job import Job
+from hostler._core.job.text import brief
 from hostler._core.job.values import flatten, to_json
 from hostler._core.project.working_copy import with_original_paths
 from hostler._core.store.folder import Folder, read_tags
@@ -23,6 +25,8 @@ OWN_KEYS = ("name", "status", "tag", "created", "seconds", "result")
 
 # The options of an action that change what is learned.
 _TRAINING_OPTIONS = ("epochs", "max_steps", "batch_size", "accumulate_steps", "mixed_precision", "clip_grad_norm")
+
+_MOST_NAMED = 12
 
 
 @dataclass
@@ -133,3 +137,38 @@ def _add_actions(row: Row, actions: list[Row]) -> None:
         current = next((each for each in actions if each.status in ("running", "pending")), actions[-1])
         row.status, row.result = current.status, current.result
         row.seconds = sum(action.seconds or 0 for action in actions)
+
+
+class Keys:
+    """The keys that some rows have. A *full* key is one of `OWN_KEYS`, or begins with `params.` or `metrics.`."""
+
+    def __init__(self, rows: Sequence[Row]) -> None:
+        self.params = [f"params.{name}" for name in dict.fromkeys(name for row in rows for name in row.params)]
+        self.metrics = [f"metrics.{name}" for name in dict.fromkeys(name for row in rows for name in row.metrics)]
+        self._full = {*OWN_KEYS, *self.params, *self.metrics}
+        self._is_empty = not rows
+
+    def full(self, key: str) -> str:
+        """Return the full key for what a user has typed."""
+        if key in self._full or self._is_empty:
+            return key
+        if key == "tags" and not {"params.tags", "metrics.tags"} & self._full:
+            return "tag"
+        spellings = (key, f"params.{key}", f"metrics.{key}")
+        found = [each for each in spellings if each in self._full]
+        loose = {each.replace("-", "_") for each in spellings}
+        found = found or [each for each in (*self.params, *self.metrics) if each.replace("-", "_") in loose]
+        if len(found) > 1:
+            raise UsageError(f'"{brief(key)}" is ambiguous: write {" or ".join(found)}')
+        if not found:
+            known = [self.short(each) for each in (*self.params, *self.metrics, *OWN_KEYS)]
+            listed = "; there are " + ", ".join(known[:_MOST_NAMED]) + (", ..." if len(known) > _MOST_NAMED else "")
+            hint = did_you_mean(key, known) or did_you_mean(key, self._full) or listed
+            raise UsageError(f'no run here has a parameter or metric "{brief(key)}"{hint}')
+        return found[0]
+
+    def short(self, full: str) -> str:
+        """Return a full key without its prefix, unless that would name something else too."""
+        name = full.partition(".")[2] or full
+        is_unique = sum(each in self._full for each in (name, f"params.{name}", f"metrics.{name}")) == 1
+        return name if is_unique else full
