@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hostler._core.cli.command import Command, root_of, say
-from hostler._core.cli.selecting import Selection, filtered_table, group_keys
+from hostler._core.cli.selecting import Selection, filtered_table
 from hostler._core.errors import UsageError, naming
 from hostler._core.job.text import printable, strict_json
 from hostler._core.options.fields import names, option, switch
@@ -37,7 +37,7 @@ def _ls(given: dict[str, Any], arguments: list[str]) -> int:
     table = filtered_table(given, arguments)
     with naming("--columns"):
         columns = list(map(table.keys.full, given.get("columns", ())))
-    (_print_groups if group_keys(given) else _print_rows)(given, table, columns)
+    (_print_groups if given.get("group_by") else _print_rows)(given, table, columns)
     if unreadable := [row.name for row in table.rows if row.kind == "unreadable"]:
         say(printable(f"note: {', '.join(unreadable[:_MOST_NAMED])} cannot be read; `hostler show` says why"))
     if not table.rows and not given.get("json"):
@@ -62,7 +62,7 @@ def _print_rows(given: dict[str, Any], table: Table, columns: list[str]) -> None
 def _print_groups(given: dict[str, Any], table: Table, columns: list[str]) -> None:
     keys, rows = table.keys, table.rows
     with naming("--group-by"):
-        by = list(dict.fromkeys(map(keys.full, group_keys(given))))
+        by = list(dict.fromkeys(map(keys.full, given["group_by"])))
     with naming("--sort"):
         order = sort_keys(given.get("sort", ()), lambda key: key if key == COUNT else keys.full(key))
     # The last values of a run that ended early would spoil the mean.

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hostler._core.cli.command import Command, find_run, root_of, say
-from hostler._core.cli.selecting import Selection, group_keys, selected_rows
+from hostler._core.cli.selecting import Selection, selected_rows
 from hostler._core.errors import UsageError
 from hostler._core.options.fields import option, switch, text
 from hostler._core.store.files import replace_file, shown_path
@@ -72,7 +72,7 @@ def _subject(given: dict[str, Any], arguments: list[str]) -> Subject:
         which = "first" if given.get("sort") else "newest"
         say(f"warning: {len(rows):,} runs match, and the report has the {which} {_MOST_RUNS}; choose with --where")
     listed = {row.name: row for row in kept}
-    return Subject([row.folder for row in kept], group_keys(given), listed, len(rows) - len(kept))
+    return Subject([row.folder for row in kept], given.get("group_by", ()), listed, len(rows) - len(kept))
 
 
 def _output_path(given: dict[str, Any], arguments: list[str]) -> Path:

@@ -31,7 +31,7 @@ def selected_rows(given: dict[str, Any], arguments: Sequence[str]) -> list[Row]:
 
     table = filtered_table(given, arguments)
     with naming("--group-by"):
-        for key in group_keys(given):
+        for key in given.get("group_by", ()):
             table.keys.full(key)
     with naming("--sort"):
         order = sort_keys(given.get("sort", ()), table.keys.full)
@@ -45,7 +45,3 @@ def filtered_table(given: dict[str, Any], arguments: Sequence[str]) -> Table:
     rows = with_tagged_trials(root, find_rows(root, arguments, refreshed), where)
     with naming("--where"):
         return filtered(rows, where)
-
-
-def group_keys(given: dict[str, Any]) -> list[str]:
-    return list(given.get("group_by", ()))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hostler._core.cli.command import MODULE, Command, say
 from hostler._core.cli.run import report, show_targets_help
@@ -12,9 +12,6 @@ from hostler._core.invocation.options import sweep_options
 from hostler._core.job.invocation import Invocation
 from hostler._core.options.fields import pick
 from hostler._core.sweep.settings import SweepLimits
-
-if TYPE_CHECKING:
-    pass
 
 _ABOUT = """\
 Run TARGET once for each trial. A SPACE is 1e-4..1e-1:log, 0.0..0.5, 1..8, 32..256:32, adam,sgd, or in

@@ -18,11 +18,10 @@ from hostler._core.errors import UsageError
 from hostler._core.experiment.registry import built_in_action
 from hostler._core.experiment.settings import ActionSettings
 from hostler._core.job.job import Job
-from hostler._core.store import lock
 from hostler._core.store.files import make_root
 from hostler._core.store.folder import Folder
 from hostler._core.store.layout import TAGS
-from hostler._core.store.lock import Lock
+from hostler._core.store.lock import Lock, acquire, flock, is_held
 
 # The kernel drops a lock with its holder, so a killed run leaves nothing to clear up.
 _IN_USE = ".in-use.lock"  # Its presence also identifies a model folder.
@@ -63,22 +62,22 @@ class ModelFolder:
         return (self.path / _IN_USE).is_file()
 
     @contextmanager
-    def locked(self, *, trains: bool) -> Iterator[list[lock.Lock]]:
+    def locked(self, *, trains: bool) -> Iterator[list[Lock]]:
         """Create the folder if needed, and lock it for one action and all its restarts. Yield the locks."""
         if self.path.exists() and not (self.path.is_dir() and (not os.listdir(self.path) or self.exists())):
             raise UsageError(f"{self.path} exists, and is no model folder: choose another --name")
         make_root(self.path.parent)
         self.path.mkdir(exist_ok=True)
-        with lock.Lock(os.open(self.path / _IN_USE, os.O_RDWR | os.O_CREAT, 0o666)) as shared:
+        with Lock(os.open(self.path / _IN_USE, os.O_RDWR | os.O_CREAT, 0o666)) as shared:
             try:
-                lock.flock(shared.descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB, self.path / _IN_USE)
+                flock(shared.descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB, self.path / _IN_USE)
             except BlockingIOError:
                 raise UsageError(f"{self.path} is being cleaned: try again") from None
             problem = "is being trained already: stop that run, or choose another --name"
             with self._lock_exclusively(_TRAINING, problem) if trains else nullcontext() as training:
                 yield [shared, training] if training else [shared]
 
-    def lock_for_removal(self) -> lock.Lock:
+    def lock_for_removal(self) -> Lock:
         """Lock the folder against all actions, so that it can be deleted."""
         return self._lock_exclusively(_IN_USE, "is in use by a running action: stop that first")
 
@@ -87,10 +86,10 @@ class ModelFolder:
         return (self.path / _TRAINING).exists()
 
     def is_training(self) -> bool:
-        return lock.is_held(self.path / _TRAINING)
+        return is_held(self.path / _TRAINING)
 
-    def _lock_exclusively(self, name: str, problem: str) -> lock.Lock:
-        if held := lock.acquire(self.path / name):
+    def _lock_exclusively(self, name: str, problem: str) -> Lock:
+        if held := acquire(self.path / name):
             return held
         raise UsageError(f"{self.path} {problem}")
 

@@ -86,10 +86,8 @@ def command_line(command: Sequence[str], environment: Mapping[str, str], gpus: i
         flags: dict[str, object] = {"main_process_port": port}
         if (nodes := int(environment.get("PET_NNODES", 1))) > 1:
             flags["num_machines"], flags["num_processes"] = nodes, nodes * max(gpus, 1)
-            flags["machine_rank"], flags["main_process_ip"] = (
-                environment["PET_NODE_RANK"],
-                environment["PET_MASTER_ADDR"],
-            )
+            flags["machine_rank"] = environment["PET_NODE_RANK"]
+            flags["main_process_ip"] = environment["PET_MASTER_ADDR"]
         return [program, rest[0], *_missing(flags, rest), *rest[1:]]
     return list(command)
 

@@ -58,7 +58,8 @@ def choose_gpus(hardware: Hardware, settings: Settings, per_node: int | None = N
     If the job `queues`, any of them may turn out to be those of `--num-gpus`, so all are kept.
     """
     by_name = {gpu.name: gpu for gpu in hardware.gpus}
-    visible = f"only GPU{'s' * (len(by_name) > 1)} {', '.join(by_name)} can be seen" if by_name else "no GPU is visible"
+    noun = "GPUs" if len(by_name) > 1 else "GPU"
+    visible = f"only {noun} {', '.join(by_name)} can be seen" if by_name else "no GPU is visible"
     visible += f" ({hardware.why_no_more_gpus})" if hardware.why_no_more_gpus else ""
     if (per_node or 0) > len(by_name):
         raise UsageError(
@@ -103,4 +104,4 @@ def devices_text(used: Sequence[Hardware]) -> str:
         return other if hosts == 1 else f"{hosts} hosts, each with {other}"
     if hosts > 1:
         return f"{len(gpus)} GPUs of {hosts} hosts" if gpus else f"the CPUs of {hosts} hosts"
-    return f"GPU{'s' * (len(gpus) > 1)} {', '.join(name for _, name in gpus)}" if gpus else "CPUs"
+    return f"GPU{'s' if len(gpus) > 1 else ''} {', '.join(name for _, name in gpus)}" if gpus else "CPUs"

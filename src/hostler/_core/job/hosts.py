@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from hostler._core.errors import UsageError, did_you_mean
+from hostler._core.errors import UsageError, did_you_mean, naming
 
 MAX_HOSTS = 10_000
 MAX_SLOTS = 4096
@@ -44,10 +44,8 @@ LOCAL_HOST = Host("localhost")
 
 def parse_hosts(text: str) -> list[Host]:
     """Read `a:2,b:4`."""
-    try:
+    with naming(f'"{text[:60]}"'):
         return _merged((None, host) for item in _ITEM.findall(text) for host in _expand(item))
-    except UsageError as error:
-        raise UsageError(f'"{text[:60]}": {error}') from None
 
 
 def read_hostfile(path: Path) -> list[Host]:
@@ -57,10 +55,8 @@ def read_hostfile(path: Path) -> list[Host]:
         for number, line in enumerate(read_text(path, MAX_BYTES, errors="replace").split("\n"), 1):
             if text := line.partition("#")[0].strip():
                 place = f'{path}, line {number}: "{text[:60]}"'
-                try:
+                with naming(place):
                     yield from ((place, host) for host in _parse_line(text))
-                except UsageError as error:
-                    raise UsageError(f"{place}: {error}") from None
 
     return _merged(entries(), f"{path} names no host: write one a line, such as `gpu1 slots=4`")
 

@@ -160,9 +160,8 @@ def gpus_needed(job: Job, workers: int | str | None) -> int | None:
 
 def cpus_needed(job: Job) -> int:
     """Return one for each process that computes."""
-    workers = job.settings.workers
-    started = _started_by_launchers(job, workers) if _starts_processes(job) else None
-    return started or (workers if isinstance(workers, int) else 1)
+    started = _started_by_launchers(job, job.settings.workers) if _starts_processes(job) else None
+    return started or job.settings.least_workers
 
 
 def _starts_processes(job: Job) -> bool:

@@ -188,6 +188,11 @@ class Settings(
     on: str | None = None  # The back end's name, if one was chosen.
     backend_options: Mapping[str, Any] = field(default_factory=dict)
 
+    @property
+    def least_workers(self) -> int:
+        """The number that `-n` gives, and 1 if it gives none."""
+        return self.workers if isinstance(self.workers, int) else 1
+
     @classmethod
     def from_flat(cls, values: Mapping[str, Any]) -> Settings:
         """Undo `flat`. Every name that is not a field is taken for a back end's option."""

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hostler._core.errors import UsageError
+from hostler._core.errors import UsageError, naming
 from hostler._core.options.durations import parse_duration
 from hostler._core.options.fields import names, option, options_of, pick, text, whole_number
 
@@ -172,10 +172,8 @@ def gateway_route(settings: TpuSettings, host: Any = None) -> Route:
     """Return the route to a whole pod. A host that is not None beats the settings."""
     if host is None:
         host = settings.tpu_host
-    try:
+    with naming("TPU_HOST" if host is None else "host"):
         checked = gateway(os.environ.get("TPU_HOST") if host is None else host)
-    except UsageError as error:
-        raise UsageError(f"{'TPU_HOST' if host is None else 'host'}: {error}") from None
     timeout = _DEFAULT_TIMEOUT if settings.tpu_timeout is None else settings.tpu_timeout
     return Route(checked, settings.tpu_rules or DEFAULT_RULES, timeout)
 
@@ -189,7 +187,5 @@ def read_route(host: Any = None, node_count: int | None = None, node_offset: int
 
 def _slice_number(name: str, given: int | None) -> int:
     variable = f"TPU_{name.upper()}"
-    try:
+    with naming(variable if given is None else name):
         return int(whole_number(0)((os.environ.get(variable, "").strip() or 0) if given is None else given))
-    except UsageError as error:
-        raise UsageError(f"{variable if given is None else name}: {error}") from None

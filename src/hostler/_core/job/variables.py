@@ -35,8 +35,8 @@ _LIBRARY_PREFIXES = tuple(
     """.split()  # noqa: SIM905
 )
 PROXY_VARIABLES = ("http_proxy", "https_proxy", "grpc_proxy", "HTTP_PROXY", "HTTPS_PROXY")
-# As from W&B's own agent: a file whose values overrule those of `wandb.init(config=...)`.
 HASH_SEED = "PYTHONHASHSEED"
+# As from W&B's own agent: a file whose values overrule those of `wandb.init(config=...)`.
 WANDB_PARAMS_VARIABLE = "WANDB_SWEEP_PARAM_PATH"
 
 # A worker has it if all devices that it sees are its run's. A job that it starts then uses them without queueing.

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from hostler._core.errors import UsageError, did_you_mean
+from hostler._core.errors import UsageError, did_you_mean, naming
 from hostler._core.options.durations import parse_duration
 
 T = TypeVar("T")
@@ -60,13 +60,11 @@ class Option:
 
     def read(self, value: Any, source: str) -> Any:
         """Parse a value. An error begins with `source`, which says where the value came from."""
-        try:
+        with naming(source):
             if not self.repeats:
                 return self.parse(value)
             values = value if isinstance(value, list | tuple) else [value]
             return tuple(item for one in values for item in self.parse(one))
-        except UsageError as error:
-            raise UsageError(f"{source}: {error}") from None
 
 
 def option(

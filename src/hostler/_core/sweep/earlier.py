@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from hostler._core.errors import UsageError
+from hostler._core.errors import UsageError, naming
 from hostler._core.job.job import Job
 from hostler._core.options.fields import pick
 from hostler._core.protocol.events import Event
@@ -31,14 +31,12 @@ def with_earlier_sweep(
     """Return the spec with the earlier sweep's objective, seeds and spaces where it names none, and its trials."""
     if spec.options.from_ is None:
         return spec, []
-    try:
+    with naming("--from"):
         source = find_in_any_root(root, spec.options.from_)
         if source.record()["kind"] != "sweep":
             raise UsageError(f"{source.name} is no sweep; --init-from starts from a run's checkpoint")
         state = read_sweep(source)
         spec = _agreeing_with(state, spec)
-    except UsageError as error:
-        raise UsageError(f"--from: {error}") from None
     theirs = Job.from_json(source.record()["job"])
     if (theirs.target, theirs.args, theirs.params) != (job.target, job.args, job.params):
         say(f"warning: {source.name} ran another target or other arguments; its results count all the same")

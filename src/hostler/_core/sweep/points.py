@@ -151,11 +151,9 @@ class Result:
     def means(self) -> list[float] | None:
         """The mean of each objective."""
         scores = list(self.scores.values())
-        return (
-            [statistics.mean(column) for column in zip(*scores, strict=True)]
-            if scores[1:]
-            else next(iter(scores), None)
-        )
+        if len(scores) < 2:
+            return scores[0] if scores else None
+        return [statistics.mean(column) for column in zip(*scores, strict=True)]
 
     @property
     def intervals(self) -> list[tuple[float, float] | None]:

@@ -23,8 +23,7 @@ from hostler._core.sweep.slots import Slot, spread
 
 def placements_of_trial(job: Job, limits: SweepLimits, nodes: Sequence[Node]) -> list[Placement]:
     """`--devices` and `--num-gpus` are of the whole sweep, and a part of a GPU is waited for as the whole of it."""
-    workers = job.settings.workers if isinstance(job.settings.workers, int) else 1
-    gpus = workers if limits.gpus_per_trial is None else math.ceil(limits.gpus_per_trial)
+    gpus = job.settings.least_workers if limits.gpus_per_trial is None else math.ceil(limits.gpus_per_trial)
     if gpus > (job.settings.num_gpus or gpus):
         raise UsageError(f"a trial needs {gpus} GPUs, and --num-gpus gives the sweep {job.settings.num_gpus}: raise it")
     return placements_of(job, gpus, nodes)

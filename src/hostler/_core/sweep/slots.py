@@ -119,7 +119,7 @@ def _gpus_per_trial(limits: SweepLimits, workers: int, gpus: int) -> float:
 
 def _room(job: Job, limits: SweepLimits, gpus: int, slots: int | None, if_unbounded: int) -> int:
     """Return how many trials a host can run at a time."""
-    workers = job.settings.workers if isinstance(job.settings.workers, int) else 1
+    workers = job.settings.least_workers
     share = _gpus_per_trial(limits, workers, gpus)
     if share == 0:
         return slots // workers if slots else if_unbounded
@@ -128,7 +128,7 @@ def _room(job: Job, limits: SweepLimits, gpus: int, slots: int | None, if_unboun
 
 def divide(job: Job, limits: SweepLimits, host: Hardware) -> Slots:
     """Divide one host's GPUs and threads among its trials."""
-    workers = job.settings.workers if isinstance(job.settings.workers, int) else 1
+    workers = job.settings.least_workers
     share = _gpus_per_trial(limits, workers, len(host.gpus))
     job = job.with_settings(time_limit=limits.trial_time_limit)
     groups: list[tuple[Gpu, ...]]

@@ -17,6 +17,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from hostler._core.errors import UsageError
+from hostler._core.job.job import Job
 from hostler._core.sweep.journal import SweepState, TrialHistory, params_of, score
 from hostler._core.sweep.points import TrialRecord
 from hostler._core.sweep.spaces import EarlyTerminate, SpaceFunction, Spaces
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
     import optuna
     from optuna.trial import FrozenTrial
 
-    from hostler._core.job.job import Job
     from hostler._core.sweep.optuna.in_memory_study import InMemoryStudy
     from hostler._core.sweep.settings import SweepLimits
     from hostler._core.sweep.spec import SweepSpec
@@ -88,6 +88,7 @@ class Search:
         self._warmup, self._may_repeat, self._warn = warmup, may_repeat, warn
         self.prunes = self._pruner is not None
         self.compares_trials = self._pruner is not None and pruners.compares_trials(self._pruner)
+        self._sampler_for = samplers.sampler_for_trial
         self._own_sampler = sampler if isinstance(sampler, BaseSampler) else None
         self.sampler = (
             type(sampler).__name__ if self._own_sampler else samplers.sampler_name(sampler, spaces, objectives)
@@ -199,13 +200,11 @@ class Search:
 
         Return its score, or None if it has none and so can never be the best.
         """
-        from hostler._core.sweep.optuna.distributions import state_and_values
-
         trial = replace(self._running[number], status=status, values=values)
         if not trial.ended:
             raise ValueError(f"a trial cannot end as {status!r}")
         del self._running[number]
-        state, result = state_and_values(trial, len(self._directions))
+        state, result = self._converter.state_and_values(trial)
         if self._study:
             self._study.show_end_to_pruner(number, state, result)
             self._for_sampler(partial(self._study.tell, number, state, result))
@@ -262,8 +261,6 @@ class Search:
         self._drawer.note_tried(record)
 
     def _restore(self, earlier: Sequence[TrialHistory]) -> None:
-        from hostler._core.sweep.optuna.distributions import state_and_values
-
         for trial in earlier:
             self._note_point(trial.record)
             if not trial.ended:
@@ -271,7 +268,7 @@ class Search:
             if self._study:
                 self._study.restore(trial, self._converter.for_sampler(trial.record))
                 if trial.ended:
-                    self._study.tell(trial.number, *state_and_values(trial, len(self._directions)))
+                    self._study.tell(trial.number, *self._converter.state_and_values(trial))
         if not earlier:
             return
         self._next_number = earlier[-1].number + 1
@@ -282,15 +279,11 @@ class Search:
             self._own_sampler.reseed_rng()
 
     def _next_sampler(self) -> optuna.samplers.BaseSampler:
-        from hostler._core.sweep.optuna.samplers import sampler_for_trial
-
         own = self._own_sampler or self._grid
-        return own or sampler_for_trial(self.sampler, self._seed, self._next_number, self._warmup)
+        return own or self._sampler_for(self.sampler, self._seed, self._next_number, self._warmup)
 
     def _random_sampler(self) -> optuna.samplers.BaseSampler:
-        from hostler._core.sweep.optuna.samplers import sampler_for_trial
-
-        return sampler_for_trial("random", self._seed, -2 - self._next_number)  # Apart from the sampler's own draws.
+        return self._sampler_for("random", self._seed, -2 - self._next_number)  # Apart from the sampler's own draws.
 
     def _new_study(self) -> InMemoryStudy:
         from hostler._core.sweep.optuna.in_memory_study import InMemoryStudy, SamplerHistory
@@ -334,17 +327,11 @@ def place_in_spaces(
     """Return the sampler's part of the records of another sweep's trials, as a search of these spaces needs it."""
     _silence_optuna()
     from hostler._core.sweep.optuna.drawing import in_these_spaces
-
-    spaces = _as_searched(spaces, sampler, objectives)
-    return [in_these_spaces(spaces, record) for record in records]
-
-
-def _as_searched(spaces: Spaces | SpaceFunction, sampler: object, objectives: int) -> Spaces | SpaceFunction:
     from hostler._core.sweep.optuna.samplers import on_grid, sampler_name
 
-    if callable(spaces) or not isinstance(sampler, str | None):
-        return spaces
-    return on_grid(spaces) if sampler_name(sampler, spaces, objectives) == "grid" else spaces
+    if not callable(spaces) and isinstance(sampler, str | None) and sampler_name(sampler, spaces, objectives) == "grid":
+        spaces = on_grid(spaces)
+    return [in_these_spaces(spaces, record) for record in records]
 
 
 def build_study(
@@ -399,9 +386,8 @@ def importances(state: SweepState, spaces: Spaces) -> list[dict[str, float]]:
     study = build_study(spaces, sample, directions=state.directions)
     found = []
     with warnings.catch_warnings():
-        warnings.simplefilter(
-            "ignore"
-        )  # Optuna warns about `target` and experimental features, which do not concern the user.
+        # Optuna warns about `target` and experimental features, which do not concern the user.
+        warnings.simplefilter("ignore")
         for index, direction in enumerate(state.directions):
             varies = len({trial.values[index] for trial in study.trials}) > 1
             cost = partial(_cost, index, -1 if direction == "maximize" else 1)

@@ -10,7 +10,7 @@ from typing import Any
 from hostler._core.job.job import Job
 from hostler._core.job.values import flatten
 from hostler._core.protocol.endings import describe_status, error_line
-from hostler._core.protocol.events import Event, FailureEvent, MetricsEvent, Status, TrialEndedEvent, UsageEvent
+from hostler._core.protocol.events import Event, FailureEvent, MetricsEvent, Status, UsageEvent
 from hostler._core.store.events import EventReader
 from hostler._core.store.folder import Folder
 from hostler._core.store.state import RunState, read_status
@@ -218,21 +218,17 @@ class SweepHistory(History):
             self._end_trial_spans([*self.active.values()], self.state.last_time)
 
     def take(self, event: Event) -> None:
-        when = event["time"]
+        when, active = event["time"], list(self.active.values())
         if event["event"] in ("launched", "detached", "submitted"):
-            self._end_trial_spans([*self.active.values()], self.state.last_time)
+            self._end_trial_spans(active, self.state.last_time)
         elif event["event"] == "trial-started":
             number, slot = event["number"], event["slot"]
-            self._end_trial_spans(
-                [span for span in self.active.values() if span.number == number or span.slot == slot], when
-            )
+            self._end_trial_spans([span for span in active if span.number == number or span.slot == slot], when)
             self.active[slot] = TrialSpan(number, slot, when)
             self.trial_spans.append(self.active[slot])
             self.slots[slot] = " ".join(filter(None, [event["host"], event["devices"] and f"GPU {event['devices']}"]))
         elif event["event"] == "trial-ended":
-            self._end_trial_spans(
-                [span for span in self.active.values() if span.number == event["number"]], when, event
-            )
+            self._end_trial_spans([span for span in active if span.number == event["number"]], when, event["status"])
         super().take(event)
         self.sweep.take(event)
 
@@ -246,9 +242,7 @@ class SweepHistory(History):
         values = by_dotted_name(params)
         return {name: values[name] for name in self._swept if name in values}
 
-    def _end_trial_spans(
-        self, spans: list[TrialSpan], when: float | None, ending: TrialEndedEvent | None = None
-    ) -> None:
+    def _end_trial_spans(self, spans: list[TrialSpan], when: float | None, status: Status = "stopped") -> None:
         for span in spans:
-            span.ended, span.status = when, ending["status"] if ending else "stopped"
+            span.ended, span.status = when, status
             del self.active[span.slot]

@@ -108,14 +108,10 @@ class RunView:
     def __init__(self, folder: Folder) -> None:
         self.history = History(folder)
 
-    def update(self) -> None:
-        self.history.update()
-
     def line(self) -> str:
         state = self.history.state
-        return "  ".join(
-            filter(None, [", ".join([state.status, *pace_of_run(self.history).phrases()]), pairs(state.metrics)])
-        )
+        progress = ", ".join([state.status, *pace_of_run(self.history).phrases()])
+        return "  ".join(filter(None, [progress, pairs(state.metrics)]))
 
     def fingerprint(self) -> object:
         """Return a value that changes whenever a new plain line is worth printing."""
@@ -183,9 +179,6 @@ class SweepView:
     def __init__(self, folder: Folder) -> None:
         self.history = SweepHistory(folder)
         self._trials: dict[int, History] = {}  # Of those that run.
-
-    def update(self) -> None:
-        self.history.update()
 
     def line(self) -> str:
         sweep = self.history.sweep
@@ -285,7 +278,7 @@ def _poll_until_ended(view: RunView | SweepView) -> Iterator[None]:
     while not view.history.is_over:
         yield
         time.sleep(_POLL_SECONDS)
-        view.update()
+        view.history.update()
     if not folder.exists():
         raise UsageError(f"{folder.name} has been removed")
 

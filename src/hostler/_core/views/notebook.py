@@ -65,11 +65,8 @@ def _card(history: History, facts: Sequence[str], table: str) -> str:
 
 def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     def row(tag: str, cells: Iterable[str]) -> str:
-        return (
-            "<tr>"
-            + "".join(f'<{tag} style="text-align:left;padding:2px 14px 2px 0">{c}</{tag}>' for c in cells)
-            + "</tr>"
-        )
+        inner = "".join(f'<{tag} style="text-align:left;padding:2px 14px 2px 0">{cell}</{tag}>' for cell in cells)
+        return f"<tr>{inner}</tr>"
 
     body = "".join(row("td", cells) for cells in rows)
     if not body:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from hostler._core.job.text import brief, csv_text, pairs, table
@@ -26,8 +26,7 @@ _NOTES = {
 def ranking_text(state: SweepState, most: int | None = None) -> str:
     numbers = state.ranked()[:most]
     trials = [state.trial(number) for number in numbers]
-    params = [dict(flatten(trial.params)) for trial in trials]
-    names = list(dict.fromkeys(name for each in params for name in each))
+    names, params = _flat_params(trial.params for trial in trials)
     front = state.leaders() if len(state.directions) > 1 else {}
     rows = [("TRIAL", "STATUS", "VALUE", *(["SEED"] if state.seeds.count else []), *names, "TIME", "")]
     for number, trial, own in zip(numbers, trials, params, strict=True):
@@ -39,6 +38,12 @@ def ranking_text(state: SweepState, most: int | None = None) -> str:
         note = "front" if number in front else entry.note()
         rows.append((trial.label, trial.status, value_text(trial), *cells, took, note))
     return table(rows)
+
+
+def _flat_params(nested: Iterable[dict[str, Any]]) -> tuple[list[str], list[dict[str, Any]]]:
+    """Return all dotted names, and each trial's values by those."""
+    params = [dict(flatten(each)) for each in nested]
+    return list(dict.fromkeys(name for each in params for name in each)), params
 
 
 def details_text(state: SweepState) -> str:
@@ -59,11 +64,8 @@ def ending_text(state: SweepState) -> str:
     if state.error:
         return f"{counts_text(state)}\n{failure_text(name, state.error)}"
     how = f"was stopped by {state.reason} after" if state.reason else f"{state.status} in"
-    lines = [
-        f"{name} {how} {format_duration(state.seconds)}: {counts_text(state)}",
-        _best_text(state),
-        _tie_text(state),
-    ]
+    heading = f"{name} {how} {format_duration(state.seconds)}: {counts_text(state)}"
+    lines = [heading, _best_text(state), _tie_text(state)]
     return "\n".join(filter(None, [*lines, state.reason and f"`{state.folder.command('resume')}` continues it"]))
 
 
@@ -88,8 +90,7 @@ def trial_rows(state: SweepState) -> list[dict[str, Any]]:
 def _trial_table(state: SweepState) -> list[list[Any]]:
     """Return a heading, and a row for each trial. With seeds, one that counts for its point has the point's figures."""
     trials = state.trials()
-    params = [dict(flatten(trial.params)) for trial in trials]
-    names = list(dict.fromkeys(name for each in params for name in each))
+    names, params = _flat_params(trial.params for trial in trials)
     metrics = list(dict.fromkeys(name for trial in trials for name in trial.metrics))
     count = len(state.directions)
 
@@ -157,8 +158,7 @@ def _line(trial: Trial) -> str:
 
 def points_text(state: SweepState) -> str:
     results = state.points()
-    params = [dict(flatten(params_of(result.first.record))) for result in results]
-    names = list(dict.fromkeys(name for each in params for name in each))
+    names, params = _flat_params(params_of(result.first.record) for result in results)
     rows = [("MEAN", "95% INTERVAL", "SEEDS", *names, "")]
     for result, own in zip(results, params, strict=True):
         cells = [brief(own[name]) if name in own else "" for name in names]

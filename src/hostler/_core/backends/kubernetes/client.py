@@ -57,10 +57,8 @@ class Client:
         self._api = dynamic.DynamicClient(client.ApiClient(configuration), discoverer=lambda *_: None)
 
     def create(self, manifest: dict[str, Any], dry_run: bool = False) -> dict[str, Any]:
-        path, query = (
-            f"{manifest['kind'].lower()}s",
-            {"fieldValidation": "Strict"} | ({"dryRun": "All"} if dry_run else {}),
-        )
+        path = f"{manifest['kind'].lower()}s"
+        query = {"fieldValidation": "Strict"} | ({"dryRun": "All"} if dry_run else {})
         try:
             return dict(json.loads(self._call("POST", path, query, manifest)))
         except ApiError as error:

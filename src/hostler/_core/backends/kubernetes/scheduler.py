@@ -47,7 +47,7 @@ _WAITS = {
     "CreateContainerError": "cannot be set up",
 }
 
-_VERSIONS = ("v1beta2", "v1beta1")
+_KUEUE_VERSIONS = ("v1beta2", "v1beta1")
 
 
 class KubernetesScheduler:
@@ -59,10 +59,8 @@ class KubernetesScheduler:
     def describe(self, folder: Folder, variables: Mapping[str, str]) -> Manifest:
         name = manifests.object_name(folder.name, "xxxxxx")
         job = self._job(name, folder, 1, bool(variables))
-        items = [
-            job,
-            *manifests.owned_objects(name, variables, ["(Hostler and the job, in as many Secrets as it takes)"]),
-        ]
+        parts = ["(Hostler and the job, in as many Secrets as it takes)"]
+        items = [job, *manifests.owned_objects(name, variables, parts)]
         for item in items if self._options.namespace else ():
             item["metadata"]["namespace"] = self._options.namespace
         return {"apiVersion": "v1", "kind": "List", "items": items}
@@ -80,9 +78,8 @@ class KubernetesScheduler:
             raise UsageError(
                 f"{folder.name} is over the {_MOST_PARTS} MB that Secrets can carry: give --artifacts a bucket"
             )
-        owned_objects = manifests.owned_objects(
-            name, {key: manifests.encoded(value) for key, value in variables.items()}, parts
-        )
+        encoded = {key: manifests.encoded(value) for key, value in variables.items()}
+        owned_objects = manifests.owned_objects(name, encoded, parts)
         handle = {
             "id": name,
             "submission": name,
@@ -107,7 +104,7 @@ class KubernetesScheduler:
         client = _client(handle)
         job, pods = client.get(f"jobs/{handle['id']}"), _pods(handle)
         status = status_of(job, pods, partial(_latest_warning, client))
-        if job and status.phase == "pending" and queue_of(job) and (problem := admission_problem(client, job)):
+        if job and status.phase == "pending" and queue_of(job) and (problem := _admission_problem(client, job)):
             status = dataclasses.replace(status, reason=f"{status.reason}: {problem}")
         if handle["artifacts"]:
             archive.fetch(handle, folder, status.phase == "ended")
@@ -171,7 +168,7 @@ def _latest_warning(client: Client, manifest: Manifest) -> str:
         events = [event for event in events if "-parcel-" not in event.get("message", "")]
         if events:
             latest = max(events, key=lambda event: event.get("lastTimestamp") or "")
-            return " ".join(latest.get("message", "").removeprefix("Error creating: ").split())[:400]
+            return _brief(latest.get("message", "").removeprefix("Error creating: "))
     return ""
 
 
@@ -204,7 +201,7 @@ def _has_last_batch(folder: Folder) -> bool:
 def _read_log(client: Client, pod: Manifest, folder: Folder) -> None:
     receiver, name = SyncReceiver(folder), pod["metadata"]["name"]
     _, after, since, *_ = receiver.position if receiver.position[:1] == [name] else (name, 0, "")
-    query = {"container": manifests.CONTAINER, "timestamps": "true"} | ({"sinceTime": str(since)} if since else {})
+    query = {"container": CONTAINER, "timestamps": "true"} | ({"sinceTime": str(since)} if since else {})
     for batch in read_log_sync(receiver, client.log(name, **query).split(b"\n"), int(after)):
         receiver.position = [name, batch.number, batch.prefix.partition(b" ")[0].decode(), batch.is_last]
     receiver.remember()
@@ -305,9 +302,8 @@ def _eviction(pod: Manifest) -> str:
 def _failure(pods: Sequence[Manifest], condition: Manifest) -> JobStatus:
     for pod in pods:
         if _container_state(pod).get("terminated", {}).get("reason") == "OOMKilled":
-            limits = next(each for each in pod["spec"]["containers"] if each["name"] == CONTAINER)["resources"].get(
-                "limits", {}
-            )
+            container = next(each for each in pod["spec"]["containers"] if each["name"] == CONTAINER)
+            limits = container["resources"].get("limits", {})
             limit = f" at its limit of {limits['memory']}" if "memory" in limits else ""
             advice = "ask for more, as in --resource memory=64Gi"
             return JobStatus(
@@ -348,17 +344,16 @@ def _brief(text: str) -> str:
     return " ".join(text.split())[:400]
 
 
-def admission_problem(client: Client, job: Manifest) -> str:
+def _admission_problem(client: Client, job: Manifest) -> str:
     """Return Kueue's own words, or nothing if it has none or the user may not read them."""
     selector = f"kueue.x-k8s.io/job-uid={job['metadata']['uid']}"
-    for version in _VERSIONS:
+    for version in _KUEUE_VERSIONS:
         try:
             workloads = client.find(f"kueue.x-k8s.io/{version}:workloads", labelSelector=selector)
         except ApiError as error:
             if error.status == 404:
                 continue
             return ""
-        conditions = [each for workload in workloads for each in workload.get("status", {}).get("conditions") or ()]
-        unreserved = (each for each in conditions if (each["type"], each["status"]) == ("QuotaReserved", "False"))
-        return " ".join(next((each.get("message", "") for each in unreserved), "").split())[:400]
+        unreserved = (_condition(workload, "QuotaReserved", "False") for workload in workloads)
+        return _brief(next((each.get("message", "") for each in unreserved if each), ""))
     return "the cluster seems to have no Kueue"

@@ -90,7 +90,7 @@ class Slurm(Backend):
 
     def expected_hosts(self) -> list[Host]:
         if self.must_submit():
-            count = nodes_to_ask_for(self.request, self.options)
+            count = self.scheduler().nodes
             hosts = [Host(f"node-{index}", self.options.gpus_per_node) for index in range(count)]
         else:
             hosts = slurm_hosts(os.environ["SLURM_JOB_NODELIST"], None)
@@ -157,12 +157,14 @@ class SlurmScheduler:
 
     def __init__(self, request: ResourceRequest, options: SlurmOptions) -> None:
         self._request, self._options = request, options
+        gpus = options.gpus_per_node
+        self.nodes = options.nodes or (math.ceil((request.slots or 1) / gpus) if gpus else 1)  # To ask for.
 
     def describe(self, folder: Folder, variables: Mapping[str, str]) -> dict[str, Any]:
         return self._batch_job(folder, _CPUS_PER_GPU)
 
     def _batch_job(self, folder: Folder, cpus_per_gpu: int | None) -> dict[str, Any]:
-        options, nodes = self._options, nodes_to_ask_for(self._request, self._options)
+        options, nodes = self._options, self.nodes
         wall_time = options.wall_time
         lead = min(self._request.job.settings.grace + _LATENESS, (wall_time or math.inf) / 2, 65535)
         # A percent sign would begin a pattern, as in %j.
@@ -239,10 +241,6 @@ class SlurmScheduler:
                     ratios.append(int(node.split()[0].rstrip("+")) // gpus)
             return max(min(ratios), 1)
         return 1
-
-
-def nodes_to_ask_for(request: ResourceRequest, options: SlurmOptions) -> int:
-    return options.nodes or (math.ceil((request.slots or 1) / options.gpus_per_node) if options.gpus_per_node else 1)
 
 
 def _cluster(handle: JobHandle) -> list[str]:

@@ -91,11 +91,8 @@ class JaxEngine(OnJax):
             )
         if self.options.mixed_precision and not self._experiment.forward.was_called:
             raise UsageError("--mixed-precision applies to self.forward, which train_step never calls: leave it out")
-        return (
-            variables,
-            {"state": state, "step": step + 1},
-            sums + self._weighted_metrics(metrics, batch, "train_step"),
-        )
+        sums = sums + self._weighted_metrics(metrics, batch, "train_step")
+        return variables, {"state": state, "step": step + 1}, sums
 
     def _flat_train_step(self, leaves: list[Any], batch: Any) -> list[Any]:
         """Run `_train_step` on a flat list of arrays.
@@ -119,7 +116,7 @@ class JaxEngine(OnJax):
         # Passing through `jax.grad` sorts a dict, and the loss should be shown first.
         named = {"loss": 0, **checked_metrics(metrics, method), EXAMPLES: 1}
         self._names[method] = list(named)
-        return count_rows(batch) * jax.numpy.array(list(named.values()), "float32")
+        return count_rows(batch) * jnp.array(list(named.values()), "float32")
 
     def train(self, batches: Iterable[Any]) -> MetricSums:
         batches = iter(self.placed(batches))
@@ -158,7 +155,7 @@ class JaxEngine(OnJax):
         variables, (rows,) = jax.device_get(self.model), export.symbolic_shape("examples")
 
         def forward(inputs: Any) -> Any:
-            return self._experiment.forward(jax.tree.map(jax.numpy.asarray, variables), inputs, False, self._key(0))
+            return self._experiment.forward(jax.tree.map(jnp.asarray, variables), inputs, False, self._key(0))
 
         def of_any_number(leaf: jax.Array) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct((rows, *leaf.shape[1:]) if leaf.ndim else (), leaf.dtype)

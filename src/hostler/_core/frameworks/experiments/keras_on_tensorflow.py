@@ -7,7 +7,7 @@ import json
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -113,11 +113,17 @@ class KerasOnTensorFlow(KerasEngine):
         lines = self._strategy.gather(copies, axis=0).numpy().astype(np.uint8).tobytes().splitlines()
         return [json.loads(text) for text in lines[:: self._local_replicas]]
 
-    def tracing(self, path: Path) -> AbstractContextManager[None]:
-        return tracing(path)
+    @contextmanager
+    def tracing(self, path: Path) -> Iterator[None]:
+        with tempfile.TemporaryDirectory() as scratch:
+            with tf.profiler.experimental.Profile(scratch):
+                yield
+            planes = patches.profile_planes(next(Path(scratch).rglob("*.xplane.pb")).read_bytes())
+        path.write_text(json.dumps({"traceEvents": list(_events(planes))}))
 
     def operation(self, event: Mapping[str, Any]) -> str | None:
-        return operation(event)
+        match = _OPERATION.fullmatch(event["name"])
+        return match["type"] if match else None
 
 
 def _average_before_applying(optimizer: Any) -> None:
@@ -133,20 +139,6 @@ def _average_before_applying(optimizer: Any) -> None:
         return apply([None if gradient is None else next(means) for gradient in grads], trainable_variables)
 
     optimizer.apply = apply_mean
-
-
-@contextmanager
-def tracing(path: Path) -> Iterator[None]:
-    with tempfile.TemporaryDirectory() as scratch:
-        with tf.profiler.experimental.Profile(scratch):
-            yield
-        planes = patches.profile_planes(next(Path(scratch).rglob("*.xplane.pb")).read_bytes())
-    path.write_text(json.dumps({"traceEvents": list(_events(planes))}))
-
-
-def operation(event: Mapping[str, Any]) -> str | None:
-    match = _OPERATION.fullmatch(event["name"])
-    return match["type"] if match else None
 
 
 def _events(planes: list[Any]) -> Iterator[dict[str, Any]]:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hostler._core.backends.base import ResourceRequest, backend_for
 from hostler._core.cluster.agent_connection import AgentConnection, Agents
@@ -24,9 +24,7 @@ from hostler._core.job.target import Target
 from hostler._core.job.text import table
 from hostler._core.options.durations import format_duration
 from hostler._core.protocol import messages
-
-if TYPE_CHECKING:
-    from hostler._core.protocol.specs import QueueWaiter
+from hostler._core.protocol.specs import QueueWaiter
 
 
 def read_queues(settings: Settings) -> dict[str, Any]:
@@ -84,7 +82,7 @@ def queue_text(queues: Mapping[str, Any]) -> str:
             devices.append((*place, "free", ""))
     waiting = [("WAITING", "USER", "NEEDS", "PRIORITY", "FOR", "ON", "")]
     for each in queues["waiting"]:
-        needs = f"{each['count']} {each['kind'].upper()}{'s' * (each['count'] > 1)}"
+        needs = f"{each['count']} {each['kind'].upper()}{'s' if each['count'] > 1 else ''}"
         hosts = ", ".join(each["hosts"]) or "its hosts"
         note = "free devices are kept for it" if each["reserves"] else ""
         waiting.append(

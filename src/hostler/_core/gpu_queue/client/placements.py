@@ -59,7 +59,7 @@ def placements_of(job: Job, gpus: int | None, nodes: Sequence[Node]) -> list[Pla
     nodes = [node for node in nodes if first_names[node.report["machine"]] is node]
     pool = GPU if gpus != 0 and any(node.hardware.gpus for node in nodes) else CPU
     wanted = gpus if pool == GPU else cpus_needed(job)
-    workers = job.settings.workers if isinstance(job.settings.workers, int) else 1
+    workers = job.settings.least_workers
     sizes = {node: len(DeviceRequest(node, pool, 0).positions) for node in nodes}
     rooms = {node: min(size, node.host.slots or size) for node, size in sizes.items()}
     alone: list[Placement] = [
@@ -98,7 +98,7 @@ def placements_text(placements: Sequence[Placement]) -> str:
 
 
 def _devices(pool: str, count: int) -> str:
-    return f"{count} {pool.upper()}{'s' * (count != 1)}"
+    return f"{count} {pool.upper()}{'' if count == 1 else 's'}"
 
 
 def _check(nodes: Sequence[Node]) -> None:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 
 from optuna.exceptions import DuplicatedStudyError
 from optuna.storages import RDBStorage
@@ -48,19 +47,14 @@ class DatabaseCopy:
             ) from None
 
     def add(self, trial: FrozenTrial) -> None:
-        with self._warning_on_failure():
-            if not self._broken:
-                self._add(trial)
+        self._write(lambda: self._add(trial))
 
     def report(self, number: int, step: int, value: float) -> None:
-        with self._warning_on_failure():
-            if not self._broken:
-                self._storage.set_trial_intermediate_value(self._running[number], step, value)
+        self._write(lambda: self._storage.set_trial_intermediate_value(self._running[number], step, value))
 
     def finish(self, trial: FrozenTrial) -> None:
-        with self._warning_on_failure():
-            if not self._broken:
-                self._storage.set_trial_state_values(self._running.pop(_number(trial)), trial.state, trial.values)
+        end = self._storage.set_trial_state_values
+        self._write(lambda: end(self._running.pop(_number(trial)), trial.state, trial.values))
 
     def close(self) -> None:
         self._storage.remove_session()
@@ -117,10 +111,10 @@ class DatabaseCopy:
         if not trial.state.is_finished():
             self._running[_number(trial)] = trial_id
 
-    @contextmanager
-    def _warning_on_failure(self) -> Iterator[None]:
+    def _write(self, work: Callable[[], object]) -> None:
         try:
-            yield
+            if not self._broken:
+                work()
         except Exception as error:
             self._broken = True
             self._warn(f"--storage: {self._explain(error)}; the sweep goes on, and `resume` fills the gap")

@@ -74,12 +74,10 @@ def suggest(trial: Trial, name: str, distribution: BaseDistribution) -> float:
     """Have the sampler draw one parameter, and return Optuna's internal number for it."""
     if isinstance(distribution, CategoricalDistribution):
         return distribution.to_internal_repr(trial.suggest_categorical(name, distribution.choices))
-    if isinstance(distribution, IntDistribution):
-        return trial.suggest_int(
-            name, distribution.low, distribution.high, step=distribution.step, log=distribution.log
-        )
-    assert isinstance(distribution, FloatDistribution)
-    return trial.suggest_float(name, distribution.low, distribution.high, step=distribution.step, log=distribution.log)
+    assert isinstance(distribution, Numeric)
+    draw: Any = trial.suggest_int if isinstance(distribution, IntDistribution) else trial.suggest_float
+    drawn: float = draw(name, distribution.low, distribution.high, step=distribution.step, log=distribution.log)
+    return drawn
 
 
 def locate(space: Swept, given: Fixed) -> tuple[float, Fixed] | None:
@@ -195,23 +193,11 @@ def to_unit(distribution: Numeric, value: float) -> float:
 def from_unit(distribution: Numeric, place: float) -> float:
     """Return the distribution's value that is nearest to a place."""
     low, high, step = distribution.low, distribution.high, distribution.step
-    value = (
-        math.exp((1 - place) * math.log(low) + place * math.log(high))
-        if distribution.log
-        else low + place * (high - low)
-    )
+    if distribution.log:
+        value = math.exp((1 - place) * math.log(low) + place * math.log(high))
+    else:
+        value = low + place * (high - low)
     return min(max(low + round((value - low) / step) * step if step else value, low), high)
-
-
-def state_and_values(trial: TrialHistory, objectives: int) -> tuple[TrialState, list[float] | None]:
-    """Return a trial's Optuna state and values. A trial that ended without a usable score has failed."""
-    if not trial.ended:
-        return TrialState.RUNNING, None
-    if trial.status == "pruned":
-        reports = trial.usable_reports()
-        return TrialState.PRUNED, score(reports[max(reports)] if reports else None, objectives)
-    values = None if trial.status == "failed" else score(trial.values, objectives)
-    return (TrialState.COMPLETE if values else TrialState.FAIL), values
 
 
 class TrialConverter:
@@ -224,9 +210,19 @@ class TrialConverter:
     def __init__(self, spaces: Spaces | SpaceFunction, objectives: int) -> None:
         named = () if callable(spaces) else leaves(spaces)
         self._swept = {name: space for name, space in named if not isinstance(space, Fixed)}
-        self.objectives = objectives
+        self._objectives = objectives
         self.searched = {name: searched(space) for name, space in self._swept.items()}
         self._shown = {name: shown(space) for name, space in self._swept.items()}
+
+    def state_and_values(self, trial: TrialHistory) -> tuple[TrialState, list[float] | None]:
+        """Return a trial's Optuna state and values. A trial that ended without a usable score has failed."""
+        if not trial.ended:
+            return TrialState.RUNNING, None
+        if trial.status == "pruned":
+            reports = trial.usable_reports()
+            return TrialState.PRUNED, score(reports[max(reports)] if reports else None, self._objectives)
+        values = None if trial.status == "failed" else score(trial.values, self._objectives)
+        return (TrialState.COMPLETE if values else TrialState.FAIL), values
 
     def for_sampler(self, record: TrialRecord) -> FrozenTrial:
         """Return the trial as it was just after its draw."""
@@ -249,7 +245,7 @@ class TrialConverter:
             else:
                 drawn[name] = pick(space, drawn[name]).value
         distributions = _distributions(record, self._shown)
-        state, values = state_and_values(trial, self.objectives)
+        state, values = self.state_and_values(trial)
         return create_trial(
             state=state,
             values=values,

@@ -43,9 +43,8 @@ SAFE_RISK = 0.03
 
 _FEWEST_FAILURES = 2
 _MOVE = 0.02  # On the unit scale.
-_QUIET_TRIALS = (
-    20  # After so many without a failure, any point may be tried. That corrects a model that is too cautious.
-)
+# After so many trials without a failure, any point may be tried. That corrects a model that is too cautious.
+_QUIET_TRIALS = 20
 _LEAST_EXPLAINED = 0.25  # Of the deviance. Below it, the failures are taken to have nothing to do with the parameters.
 _MOST_FEATURES = 200
 _RIDGE, _NEWTON_STEPS = 0.02, 12
@@ -164,10 +163,10 @@ class Drawer:
     def _first_untried(self, study: InMemoryStudy, number: int, random: BaseSampler) -> TrialRecord | None:
         try:
             while not self._all_points.finished:
-                if not self.is_tried(record := self.propose(study, number, self._all_points)):
-                    self._all_points.advance()
-                    return record
+                record = self.propose(study, number, self._all_points)
                 self._all_points.advance()
+                if not self.is_tried(record):
+                    return record
         except UsageError:  # Weighted or rounded values are drawn from a continuous range, and cannot be listed.
             self._all_points = GridSampler({})
             return next(self._untried_at_random(study, number, random, _RANDOM_DRAWS_WITHOUT_A_LIST), None)
@@ -200,9 +199,8 @@ class FailureRisk:
             risk = _sigmoid(x @ weights)
             hessian = (x.T * (risk * (1 - risk))) @ x + _RIDGE * np.eye(len(columns))
             weights -= np.linalg.solve(hessian, x.T @ (risk - failed) + _RIDGE * weights)
-        explained = 1 - _deviance(_sigmoid(x @ weights), failed) / _deviance(
-            np.full_like(failed, failed.mean()), failed
-        )
+        by_chance = _deviance(np.full_like(failed, failed.mean()), failed)
+        explained = 1 - _deviance(_sigmoid(x @ weights), failed) / by_chance
         return cls(columns, weights) if explained >= _LEAST_EXPLAINED else None
 
     def of(self, trial: FrozenTrial) -> float:

@@ -29,6 +29,7 @@ _QUOTED = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'""", re.DOTALL)
 _ESCAPE = re.compile(r"\\([\\()\[\]{}:=, \t])")
 _CALL = re.compile(r"([A-Za-z_][\w.]*)\s*\(")
 _KEYWORD_ARGUMENT = re.compile(r"([A-Za-z_]\w*)\s*=(.*)", re.DOTALL)
+_UNCLOSED = "a bracket is not closed; close it, or quote the value to keep it as text"
 _CLOSER = {"(": ")", "[": "]", "{": "}"}
 # Other tools' spellings: as fixed text they would sweep nothing, silently.
 _FOREIGN = re.compile(r"(?:\w+\.)*(?:q?_?(?:log)?_?(?:uniform|normal|randint)|(?:lin|log)space|grid_search)")
@@ -41,7 +42,7 @@ def parse_value(text: str) -> Element:
     pieces = split_outside_brackets(text, ",")
     if pieces is None:
         if "," in text or _is_function(text):
-            raise UsageError("a bracket is not closed; close it, or quote the value to keep it as text")
+            raise UsageError(_UNCLOSED)
         return Fixed(text, text)
     if len(pieces) == 1:
         return _element(text, 0)
@@ -52,7 +53,7 @@ def parse_values(text: str, separator: str = ",") -> tuple[Fixed, ...]:
     """Return the single values that stand between the separators."""
     pieces = split_outside_brackets(text, separator)
     if pieces is None:
-        raise UsageError("a bracket is not closed; close it, or quote the value to keep it as text")
+        raise UsageError(_UNCLOSED)
     return tuple(_value(piece, 0) for piece in pieces)
 
 
@@ -113,7 +114,7 @@ def _is_function(text: str) -> bool:
     if found is None:
         return False
     name = found[1]
-    if name in FUNCTIONS:
+    if name in _FUNCTIONS:
         return True
     if _FOREIGN.fullmatch(name):
         raise UsageError(f"{name}() is no search space; write LOW..HIGH, LOW..HIGH:log or A,B, or quote it")
@@ -134,7 +135,13 @@ def _function(text: str, depth: int) -> Element:
             keywords[keyword[1]] = _element(_trimmed(keyword[2]), depth + 1)
         else:
             arguments.append(_element(piece, depth + 1))
-    return _call(name.strip(), arguments, keywords)
+    function, usage = _FUNCTIONS[name.strip()]
+    try:
+        return function(*arguments, **keywords)
+    except UsageError:
+        raise
+    except (TypeError, ValueError, OverflowError):
+        raise UsageError(f"{name.strip()}() cannot take these arguments; write it as {usage}") from None
 
 
 def _items(inside: str) -> list[str] | None:
@@ -175,16 +182,6 @@ def _unquote(text: str) -> str:
         return run[0][: len(run[0]) // 2] if text[run.end()] == text[0] else run[0]
 
     return re.sub(r"\\+", halve, text)[1:-1]
-
-
-def _call(name: str, arguments: list[Element], keywords: dict[str, Element]) -> Element:
-    function, usage = FUNCTIONS[name]
-    try:
-        return function(*arguments, **keywords)
-    except UsageError:
-        raise
-    except (TypeError, ValueError, OverflowError):
-        raise UsageError(f"{name}() cannot take these arguments; write it as {usage}") from None
 
 
 def _choice(*options: Element) -> Choice:
@@ -293,7 +290,7 @@ def _plain(element: Element) -> Any:
     return element.value
 
 
-FUNCTIONS: dict[str, tuple[Callable[..., Element], str]] = {
+_FUNCTIONS: dict[str, tuple[Callable[..., Element], str]] = {
     "choice": (_choice, "choice(a,b)"),
     "range": (_range, "range(START,STOP,STEP)"),
     "interval": (_interval, "interval(LOW,HIGH)"),

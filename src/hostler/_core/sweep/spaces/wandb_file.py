@@ -316,9 +316,8 @@ def _choice(values: object, probabilities: object) -> Choice:
 def _continuous(name: str, entry: dict[str, Any], q: float | None) -> Space:
     if name == "beta":
         return Shaped("beta", number(entry.get("a", 1), "a"), number(entry.get("b", 1), "b"), q)
-    shape: Literal["uniform", "log_uniform", "normal", "log_normal"]
     if name in ("normal", "log_normal"):
-        shape = "normal" if name == "normal" else "log_normal"
+        shape: Literal["normal", "log_normal"] = "normal" if name == "normal" else "log_normal"
         return Shaped(shape, number(entry.get("mu", 0), "mu"), number(entry.get("sigma", 1), "sigma"), q)
     bounds = Interval(number(entry.get("min"), "min"), number(entry.get("max"), "max"))
     low, high = float(bounds.low), float(bounds.high)
@@ -329,8 +328,7 @@ def _continuous(name: str, entry: dict[str, Any], q: float | None) -> Space:
         low, high = map(math.exp, exponents)
     if q is None:
         return Interval(low, high, log=name != "uniform")
-    shape = "uniform" if name == "uniform" else "log_uniform"
-    return Shaped(shape, low, high, q)
+    return Shaped("uniform" if name == "uniform" else "log_uniform", low, high, q)
 
 
 def _without_boolean_values(name: str, value: Any, text: str) -> list[str]:
