@@ -16,7 +16,7 @@ from hostler._core.job.target import Target, parse_target
 from hostler._core.options.fields import pick
 from hostler._core.sweep.settings import SearchOptions
 from hostler._core.sweep.spaces import SweepFile, python_target, read_sweep_file, spaces_from_arguments
-from hostler._core.sweep.spaces.command_line import spaces_in_command
+from hostler._core.sweep.spaces.parsing import spaces_in_command
 from hostler._core.sweep.spaces.wandb_file import DEFAULT_COMMAND
 from hostler._core.sweep.spec import SweepSpec
 

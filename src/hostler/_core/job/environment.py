@@ -138,10 +138,6 @@ class ClusterLayout:
         """The first node's port for the strategy's rendezvous: PyTorch's or Horovod's store, or KerasTuner's oracle."""
         return self.resources[0].ports[_STORE]
 
-    @property
-    def store_endpoint(self) -> str:
-        return self.resources[0].endpoint(_STORE)
-
     def variables(self, worker: Worker) -> dict[str, str]:
         first, inherited = self.resources[0], self.resources[worker.node].inherited
         distributed = len(self.plan.workers) > 1 or self._strategy.spans_processes
@@ -194,7 +190,7 @@ class ClusterLayout:
 
 
 def _tuner_variables(cluster: ClusterLayout, worker: Worker) -> dict[str, str]:
-    host, _, port = cluster.store_endpoint.rpartition(":")
+    host, _, port = cluster.resources[0].endpoint(_STORE).rpartition(":")
     return {
         "KERASTUNER_TUNER_ID": "chief" if worker.role == "chief" else f"tuner{worker.index}",
         "KERASTUNER_ORACLE_IP": host,

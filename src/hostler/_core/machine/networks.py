@@ -27,7 +27,7 @@ _PRIVATE_BRIDGES = ("docker", "br-", "virbr", "cni", "lxc", "lxd", "podman", "fl
 def find_addresses() -> list[Address]:
     came_by = [*os.environ.get("SSH_CONNECTION", "").split()[2:3]]
     found = _ipv4() + _ipv6() if sys.platform == "linux" else []
-    default = _default_interface()
+    default = next((row[0] for row in _table("/proc/net/route") if row[1] == "00000000"), None)
     marked = [Address(name, ip, prefix, ip in came_by if came_by else name == default) for name, ip, prefix in found]
     return marked or [Address(None, ip, 128 if ":" in ip else 32, is_entrance=True) for ip in came_by]
 
@@ -53,10 +53,6 @@ def _ipv4() -> list[tuple[str, str, int]]:
 def _ipv6() -> list[tuple[str, str, int]]:
     rows = _table("/proc/net/if_inet6")
     return [(row[5], socket.inet_ntop(socket.AF_INET6, bytes.fromhex(row[0])), int(row[2], 16)) for row in rows]
-
-
-def _default_interface() -> str | None:
-    return next((row[0] for row in _table("/proc/net/route") if row[1] == "00000000"), None)
 
 
 def _table(path: str) -> list[list[str]]:

@@ -29,8 +29,8 @@ def _points(value: Any) -> list[str]:
     """Return a point as text, also if it was given as a mapping."""
     from hostler._core.job.values import flatten
     from hostler._core.sweep.spaces import script_arguments
-    from hostler._core.sweep.spaces.command_line import parse_point
     from hostler._core.sweep.spaces.data import plain
+    from hostler._core.sweep.spaces.parsing import parse_point
 
     if isinstance(value, Mapping):
         value = " ".join(script_arguments(dict(flatten(plain(value))), style="hydra"))

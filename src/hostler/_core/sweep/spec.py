@@ -17,9 +17,9 @@ from hostler._core.supervisor.metrics import MetricScraper
 from hostler._core.sweep.points import Seeds
 from hostler._core.sweep.settings import SearchOptions, SweepLimits
 from hostler._core.sweep.spaces import EarlyTerminate, SpaceFunction, Spaces, spaces_from_json, spaces_to_json
-from hostler._core.sweep.spaces.command_line import parse_point
 from hostler._core.sweep.spaces.data import brief
 from hostler._core.sweep.spaces.kinds import are_lists
+from hostler._core.sweep.spaces.parsing import parse_point
 from hostler._core.sweep.spaces.relations import check_point, check_relations, top_names
 
 OBJECTS_FILE = "search.pickle"
@@ -78,7 +78,8 @@ class SweepSpec:
         if len(self.directions) > 1 and (options.finalists or options.score == "best"):
             flag = "--finalists" if options.finalists else "--score best"
             raise UsageError(f"{flag} needs a single objective: leave it out, or keep one metric")
-        if options.finalists and limits.trials is None and not (options.sampler == "grid" or self._is_grid_by_default):
+        is_grid_by_default = options.sampler is None and not callable(self.spaces) and are_lists(self.spaces)
+        if options.finalists and limits.trials is None and not (options.sampler == "grid" or is_grid_by_default):
             raise UsageError("the finalists are chosen when the search ends: say when with --trials")
         if options.pruner_warmup and options.pruner in (None, "none"):
             raise UsageError("--pruner-warmup is for a pruner: add --pruner auto, or leave it out")
@@ -94,10 +95,6 @@ class SweepSpec:
         for point in limits.enqueue:
             with naming(f"--enqueue '{brief(point)}'"):
                 check_point(self.spaces, parse_point(point))
-
-    @property
-    def _is_grid_by_default(self) -> bool:
-        return self.options.sampler is None and not callable(self.spaces) and are_lists(self.spaces)
 
     def scrapers(self) -> list[MetricScraper]:
         regex = self.options.metric_regex

@@ -21,8 +21,8 @@ from hostler._core.job.job import Job
 from hostler._core.sweep.journal import SweepState, TrialHistory, params_of, score
 from hostler._core.sweep.points import TrialRecord
 from hostler._core.sweep.spaces import EarlyTerminate, SpaceFunction, Spaces
-from hostler._core.sweep.spaces.command_line import parse_point
 from hostler._core.sweep.spaces.kinds import Shaped, leaves
+from hostler._core.sweep.spaces.parsing import parse_point
 from hostler._core.sweep.spaces.relations import count_points
 
 if TYPE_CHECKING:

@@ -23,8 +23,8 @@ _NOTES = {
 }
 
 
-def ranking_text(state: SweepState, most: int | None = None) -> str:
-    numbers = state.ranked()[:most]
+def ranking_text(state: SweepState) -> str:
+    numbers = state.ranked()
     trials = [state.trial(number) for number in numbers]
     names, params = _flat_params(trial.params for trial in trials)
     front = state.leaders() if len(state.directions) > 1 else {}

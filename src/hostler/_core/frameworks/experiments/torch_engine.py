@@ -6,7 +6,7 @@ import copy
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import nullcontext
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, cast
 
@@ -34,6 +34,7 @@ class TorchEngine(OnTorch):
         super().__init__()
         self._experiment, self._has_own_step, self._has_own_forward = experiment, has_own_step, has_own_forward
         self._updater: Updater | None = None
+        self._copier = StateCopier()
 
     def build(self, seed: int, sample: Callable[[], Any], *, training: bool) -> None:
         model = self._experiment.build_model()
@@ -167,10 +168,6 @@ class TorchEngine(OnTorch):
 
     def begin_save(self, folder: Path) -> Callable[[], None]:
         return partial(_write, self._copier.copy(self._files()), folder)
-
-    @cached_property
-    def _copier(self) -> StateCopier:
-        return StateCopier()
 
     def _files(self) -> dict[str, Any]:
         """Return what each file of a checkpoint holds. This is collective."""

@@ -4,9 +4,8 @@ These are pure functions and frozen values, apart from reading a sweep file. The
 """
 
 from hostler._core.sweep.spaces.arguments import script_arguments
-from hostler._core.sweep.spaces.command_line import parse_space, spaces_from_arguments
 from hostler._core.sweep.spaces.kinds import Space, Spaces, spaces_from_json, spaces_to_json
-from hostler._core.sweep.spaces.python import SpaceFunction, spaces_from_python
+from hostler._core.sweep.spaces.parsing import SpaceFunction, parse_space, spaces_from_arguments, spaces_from_python
 from hostler._core.sweep.spaces.relations import swept_names
 from hostler._core.sweep.spaces.wandb_file import (
     EarlyTerminate,
