@@ -50,10 +50,11 @@ def test_a_patch_merges_mappings_and_named_items_and_replaces_the_rest():
 
 
 def test_a_patch_file_is_read_as_it_was_saved_and_cannot_change_the_count(tmp_path):
-    (path := tmp_path / "p.yaml").write_bytes(codecs.BOM_UTF8 + b"spec:\r\n\r\n\tactiveDeadlineSeconds: 5\r\n")
+    (path := tmp_path / "p.yaml").write_bytes(codecs.BOM_UTF8 + b"spec:\r\n\r\n  activeDeadlineSeconds: 5\r\n")
     assert request(f"{KUBERNETES} --patch={path}")["items"][0]["spec"]["activeDeadlineSeconds"] == 5
     for text, words in (
         ("spec: {completions: 9}", "spec.completions is set by"),
+        ("spec:\n\tactiveDeadlineSeconds: 5", "line 2.*tab"),
         ("tolerations: []", "begin with spec"),
         ("metadata: {annotations: {kueue.x-k8s.io/job-min-parallelism: '1'}}", "must not admit fewer"),
     ):

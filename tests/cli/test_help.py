@@ -17,7 +17,9 @@ SCRIPTS = {
 @pytest.fixture
 def shown(capsys):
     def show(*arguments, status=0):
-        assert main(*arguments) == status
+        with pytest.raises(SystemExit) as ending:
+            main(*arguments)
+        assert ending.value.code == status
         out, err = capsys.readouterr()
         return err if status else out
 

@@ -157,8 +157,10 @@ class ClusterLayout:
             address = first.endpoint(_COORDINATOR)
             variables |= {"JAX_COORDINATOR_ADDRESS": address, "JAX_COORDINATOR_BIND_ADDRESS": address}
             variables["JAX_ENABLE_PREEMPTION_SERVICE"] = "false"  # It would swallow SIGTERM.
-        if own_variables := _STRATEGIES_OWN.get(self._strategy.name):
-            variables |= own_variables(self, worker)
+        if self._strategy.rendezvous == "oracle":
+            variables |= _tuner_variables(self, worker)
+        elif self._strategy.rendezvous == "gloo":
+            variables |= _horovod_variables(self, worker)
         return variables
 
     def _torchrun(self, worker: Worker) -> dict[str, str]:
@@ -218,7 +220,3 @@ def _horovod_variables(cluster: ClusterLayout, worker: Worker) -> dict[str, str]
         "GLOO_TIMEOUT_SECONDS": int(cluster.plan.job.settings.start_timeout) + 60,
     }
     return {f"HOROVOD_{name}": str(value) for name, value in values.items() if value is not None}
-
-
-# For the strategies whose workers find each other by variables of their own.
-_STRATEGIES_OWN = {"keras-tuner": _tuner_variables, "horovod": _horovod_variables}

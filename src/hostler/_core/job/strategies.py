@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from hostler._core.errors import UsageError, did_you_mean
 
@@ -45,6 +45,7 @@ class Strategy:
     # Variables, besides those of its framework.
     default_variables: Mapping[str, str] = field(default_factory=dict)  # The user's own values win.
     fixed_variables: Mapping[str, str] = field(default_factory=dict)
+    rendezvous: Literal["oracle", "gloo"] | None = None  # A service by which its workers find each other.
 
     @property
     def is_single_process(self) -> bool:
@@ -109,12 +110,13 @@ STRATEGIES = {
             needs_own_gpu=True,
             why_not_from_tf_config="TF_CONFIG cannot describe a jax job: unset it, or use `hostler run`",
         ),
-        Strategy("keras-tuner", "keras_tuner", True, worker_role="tuner", has_chief=True),
+        Strategy("keras-tuner", "keras_tuner", True, worker_role="tuner", has_chief=True, rendezvous="oracle"),
         Strategy(
             "horovod",
             None,
             True,
             library="horovod",
+            rendezvous="gloo",
             needs_own_gpu=True,
             sees_all_gpus=True,
             why_not_alone="Horovod has a single slot",
