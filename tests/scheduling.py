@@ -7,7 +7,12 @@ import pytest
 # These take long to start, so all files share one of each. Other clusters are quick, and tests change them freely.
 SHARED_CLUSTERS = ("kubernetes", "vertex", "ray", "slurm")
 # Groups with long tests go first, so that no core is left idle while one of them ends the run alone.
-FIRST = (*SHARED_CLUSTERS, "remotes", "tests/docs", "tests/integrations", "tests/frameworks", "tests/backends")
+FIRST = (
+    *SHARED_CLUSTERS,
+    "remotes",
+    *(f"tests/{start}" for start in ("docs", "integrations", "frameworks", "test_project")),
+    *(f"tests/{start}" for start in ("backends", "tpu", "cli/test_init", "worker_main", "warm")),
+)
 
 
 def values_of(item):

@@ -201,7 +201,7 @@ def test_a_dry_run_contacts_nothing(project, cluster):
 
 
 @pytest.mark.slow
-@pytest.mark.release_with("local", "mpi", "slurm", "ray", "vertex", "via", "via-slurm")
+@pytest.mark.release_with("local", "mpi", "slurm", "ray", "kubernetes", "vertex", "via", "via-slurm")
 def test_pytorch_trains_the_digits(project, cluster):
     project.write("digits.py", (REPOSITORY / "examples/digits_torch.py").read_text())
     assert project.json("run", *cluster.options, "-s", "ddp", "digits.py:fit", "--epochs=10")["result"] > 0.9

@@ -119,6 +119,7 @@ def test_a_users_defaults_for_squeue_do_not_hide_the_job(project, slurm):
     assert slurm.jobs() == {}
 
 
+@pytest.mark.release
 def test_lightnings_trials_get_a_log_folder_each(project, slurm):
     shutil.copytree(REPOSITORY / "tests/integrations/programs", project.path, dirs_exist_ok=True)
     project.hostler("sweep", "--on=slurm", "--metric=val_loss", "with_lightning.py", "lr=0.01,0.02")

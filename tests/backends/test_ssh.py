@@ -235,6 +235,7 @@ def test_the_digits_train_across_two_hosts(project, ssh, example, strategy):
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_an_experiments_actions_share_a_model_folder_that_no_host_sees(project, ssh):
     project.write("digits.py", (REPOSITORY / "examples/experiment_torch.py").read_text())
 

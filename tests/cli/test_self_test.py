@@ -14,6 +14,7 @@ def without(project, *packages):
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
+@pytest.mark.release
 def test_all_frameworks_pass_on_cpus_and_nothing_is_left(project):
     rows = {row["name"]: row["outcome"] for row in project.json("doctor", "--self-test")}
     for framework in ("torch", "jax", "tensorflow"):

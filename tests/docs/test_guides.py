@@ -113,6 +113,7 @@ def test_the_week(project, offline):
     assert [group["n"] for group in project.json("ls", "--where=tag=seeds", "--group-by=lr,degree")] == [3, 3]
 
 
+@pytest.mark.release
 def test_a_model_from_the_hub_is_fine_tuned_on_two_workers(project):
     shutil.copy(REPOSITORY / "examples/finetune_transformers.py", project / "tune.py")
     quiet = {"HF_HUB_DISABLE_TELEMETRY": "1"}

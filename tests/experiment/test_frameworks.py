@@ -31,6 +31,7 @@ def test_training_in_pieces_ends_with_the_same_bits(framework, tmp_path, form):
 
 
 @pytest.mark.slow
+@pytest.mark.release_with("keras-tensorflow")
 def test_training_that_is_killed_resumes_to_the_same_bits(framework, tmp_path):
     settings = {"max_steps": 20, "save_checkpoints_steps": 4}
     doomed = Remote(framework.name)

@@ -69,7 +69,9 @@ def on_two_cpus(**params):
     return as_worker(**params)
 
 
-@pytest.mark.parametrize(("name", "strategy"), [*SPANNING, pytest.param("keras-tensorflow", None, marks=slow)])
+@pytest.mark.parametrize(
+    ("name", "strategy"), [*SPANNING, pytest.param("keras-tensorflow", None, marks=[slow, pytest.mark.release])]
+)
 @pytest.mark.release_with("keras-jax", "keras-torch")
 def test_two_devices_learn_and_measure_what_one_does(remotes, launch, tmp_path, name, strategy):
     # Batches of 18 leave 1 of the 37 evaluation examples, for two devices.

@@ -13,6 +13,7 @@ def example(project, framework):
 
 
 @pytest.mark.parametrize("framework", ["jax", slow("torch"), slow("tensorflow")])
+@pytest.mark.release_with("tensorflow")
 def test_two_warm_workers_pass_95_percent(project, framework):
     run = project.json("run", *gang_of_two(framework), "--name", "r", f"{example(project, framework)}:fit")
     assert run["results"][0] == run["results"][1] > 0.95

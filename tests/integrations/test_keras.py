@@ -50,6 +50,7 @@ def test_a_model_is_never_given_the_state_of_another(project):
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_two_workers_stop_together_and_a_damaged_checkpoint_is_not_used(project):
     assert "Keras: stopped at step" in interrupt(project, "a", *TWO_WORKERS, at=9, env=ON_TENSORFLOW)
     [weights] = (project / "runs/a/library-checkpoints").glob("*/*/model.weights.h5")
@@ -61,6 +62,7 @@ def test_two_workers_stop_together_and_a_damaged_checkpoint_is_not_used(project)
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_two_workers_share_the_folder_of_backup_and_restore(project):
     text = said(
         project.hostler("run", "--name", "a", *TWO_WORKERS, "--backup", env={"SIGKILL_AT": "14", **ON_TENSORFLOW})
@@ -83,6 +85,7 @@ def test_a_sweep_of_keras_is_pruned(project):
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_keras_goes_on_from_another_runs_checkpoint(project):
     project.hostler("run", "--name=whole", "with_keras.py")
     whole = result(project)

@@ -26,7 +26,9 @@ def in_tensorboard(folder, tag):
 
 
 @pytest.mark.parametrize("style", STYLES)
-@pytest.mark.release_with("trl sft", "LightningCLI", "Lightning with Hydra", "a shell script around torchrun", "Flax")
+@pytest.mark.release_with(
+    "trl sft", "LightningCLI", "Lightning with Hydra", "accelerate launch", "a shell script around torchrun", "Flax"
+)
 def test_a_pruned_sweep_records_what_the_library_does_in_each_trials_own_folder(project, style):
     metric, *command = STYLES[style]
     if style == "trl sft":

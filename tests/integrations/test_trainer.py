@@ -59,6 +59,7 @@ def test_two_workers_killed_at_twenty_moments_end_with_the_unbroken_weights(proj
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_the_ranks_of_a_torchrun_stop_together_and_resume(project):
     command = ("torchrun", "--nproc-per-node=2", "with_trainer.py", "--ddp_backend", "gloo")
     assert "Trainer: stopped at step" in interrupt(project, "a", *command, at=13)

@@ -77,12 +77,14 @@ def test_the_shell_is_connected(site, port):
     assert f"sum 12 {ON_WORKER} grpc://127.0.0.1:{port}" in out
 
 
+@pytest.mark.release
 def test_without_a_name_the_shell_has_local_devices(project):
     out = project.hostler("tpu", "shell", input="print('sum', int(tf.add(1, 2)))\n").stdout
     assert out.startswith("cluster: {}\nmaster: local\ndevices:\n  /device:CPU:0\nTPU cores: 0\n")
     assert "sum 3" in out
 
 
+@pytest.mark.release
 def test_no_tpu_is_an_error(site, port):
     site.write("a.py", "def fit(): open('ran', 'w')")
     assert "give --tpu NAME or set TPU_NAME" in site.refuses("-s", "tpu", "run", "a.py:fit")
@@ -115,6 +117,7 @@ def test_missing_credentials_and_a_damaged_tpu_config_are_told_without_a_traceba
     assert "none.json" in credentials
 
 
+@pytest.mark.release
 def test_a_run_shows_its_retries(closed_api, project):
     project.write("a.py", "def fit(): pass")
     words = ("run", "-s", "tpu", "--tpu", NODE)
@@ -145,6 +148,7 @@ def test_a_function_gets_the_strategy_connected_and_initialised(site, port):
     ]
 
 
+@pytest.mark.release
 def test_the_entry_point_takes_the_class_path(site):
     site.write(
         "task.py",
@@ -160,6 +164,7 @@ def test_the_entry_point_takes_the_class_path(site):
     assert out == "2 tf.distribute.TPUStrategy\n"
 
 
+@pytest.mark.release
 def test_a_keras_experiments_steps_become_tpu_graphs(site):
     site.write(
         "a.py",

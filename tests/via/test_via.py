@@ -212,6 +212,7 @@ def test_one_trials_model_is_fetched_from_the_sweeps_working_folder(project, via
     assert [path.parent.name for path in project.path.glob("runs/models/**/model")] == ["0001"]
 
 
+@pytest.mark.release
 def test_an_experiments_actions_share_their_model_on_the_host(project, via):
     project.write("digits.py", (REPOSITORY / "examples/experiment_torch.py").read_text())
     project.hostler("do", "--via=h1", "--name=m", "--detach", "--max-steps=20", "train", "digits.py:Digits")

@@ -27,6 +27,7 @@ def test_names_and_values_stay_text(project):
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_the_example_runs_in_a_kernel_and_from_a_shell(project, request):
     request.addfinalizer((offline := LocalCluster()).close)
     offline.attach(project)

@@ -33,6 +33,7 @@ def install(project, name, source):
 
 
 @pytest.mark.parametrize("framework", [slow("torch"), "jax", slow("tensorflow")])
+@pytest.mark.release_with("tensorflow")
 def test_seeded_training_is_bit_identical_warm_and_cold(project, framework):
     add_programs(project).write("train.py", f"import on_{framework}\nprint(on_{framework}.train_from_chance())")
     (weights,), reasons = run_both(project, "--seed", 3, "train.py")
