@@ -148,8 +148,10 @@ def complaint(here, monkeypatch, capsys):
 
     def complain(*arguments):
         monkeypatch.setattr(sys, "argv", ["hostler", *arguments, UNKNOWN])
-        status, error = program.load()(), capsys.readouterr().err
-        assert status == 2, error
+        with pytest.raises(SystemExit) as ended:
+            sys.exit(program.load()())
+        error = capsys.readouterr().err
+        assert ended.value.code == 2, error
         return None if UNKNOWN in error else error
 
     assert "--wrokers" in complain("run", "--wrokers=2")
