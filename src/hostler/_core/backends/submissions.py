@@ -39,6 +39,9 @@ def submit(
     with interrupts(allowed=False):
         try:
             submission.write(folder)
+            for stream in (1, 2) if folder.secrets.values else ():  # The program may print one.
+                folder.launcher_log(stream).touch(0o600)
+                folder.launcher_log(stream).chmod(0o600)
             submission = dataclasses.replace(submission, handle=submitter.submit(folder, variables))
             submission.write(folder)
             # A submitter that copies the folder has recorded the event itself.

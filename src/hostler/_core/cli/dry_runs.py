@@ -20,6 +20,7 @@ from hostler._core.job.text import strict_json
 from hostler._core.machine.devices import find_hardware
 from hostler._core.protocol.events import Event
 from hostler._core.store.folder import Folder
+from hostler._core.store.secrets import given_secrets, without
 from hostler._core.sweep.settings import SweepLimits
 from hostler._core.sweep.slots import spread, sweep_request
 from hostler._core.sweep.spec import SweepSpec
@@ -93,15 +94,16 @@ def _assumptions(job: Job, hosts: Sequence[Host]) -> list[str]:
 
 def _request(backend: Backend, invocation: Invocation) -> Any:
     job = backend.request.job
+    secrets = given_secrets({"job": job.to_json()})
     scheduler: Submitter | None = backend.scheduler() if backend.must_submit() else None
     if job.settings.via:
         from hostler._core.via.relay import Relay
 
         scheduler = Relay(job.settings)
     if scheduler is None:
-        return backend.describe()
+        return without(backend.describe(), secrets)
     name = invocation.name or job.target.stem
     if job.action and job.action.model_dir:
         name = f"{os.path.basename(job.action.model_dir)}/0000-{job.action.name}"
     masked = {entry.partition("=")[0]: _MASK for entry in job.settings.env}
-    return scheduler.describe(Folder(backend.request.root / name, name), masked)
+    return without(scheduler.describe(Folder(backend.request.root / name, name), masked), secrets)

@@ -13,6 +13,7 @@ from typing import Any, TypedDict
 from hostler._core.errors import UsageError
 from hostler._core.experiment.experiment import Experiment
 from hostler._core.experiment.settings import EffectiveSettings
+from hostler._core.job.secrets import hidden
 from hostler._core.job.values import as_text, to_json
 from hostler._core.options.fields import as_flag
 from hostler._core.worker.api import current
@@ -106,7 +107,7 @@ class Configuration:
         """Return what the user should know of how this configuration came from the training's."""
         notes = []
         if self.inherited:
-            flags = " ".join(f"{as_flag(name)}={as_text(value)}" for name, value in self.inherited.items())
+            flags = " ".join(f"{as_flag(name)}={as_text(value)}" for name, value in hidden(self.inherited).items())
             notes.append(f"As in training: {flags}")
         for path in trained["objects"] if trained else ():
             if not any(is_given and parameter.path == path for parameter, _, is_given in self._fields()):

@@ -20,8 +20,10 @@ from hostler._core.errors import FatalRunError, UsageError
 from hostler._core.experiment.action_context import ActionContext
 from hostler._core.experiment.batches import Position
 from hostler._core.experiment.checkpoints import PROGRESS, Score, read_progress
+from hostler._core.job.secrets import hidden, secrets_in
 from hostler._core.job.values import as_text
 from hostler._core.options.fields import as_flag
+from hostler._core.store.files import replace_file
 from hostler._core.worker import background, saving
 from hostler._core.worker.api import context, current
 
@@ -113,7 +115,8 @@ def _note_changed_fields(ctx: ActionContext, saved: Mapping[str, Any]) -> None:
         before, now = (one["defaults"] | one["given"] | one["options"] for one in (trained, ctx.configuration.record()))
         for name, value in now.items():
             if before.get(name, value) != value:
-                ctx.print_note(f"{as_flag(name)} changes from {as_text(before[name])} to {as_text(value)}.")
+                old, new = (as_text(hidden(each, name)) for each in (before[name], value))
+                ctx.print_note(f"{as_flag(name)} changes from {old} to {new}.")
 
 
 def save_checkpoint(ctx: ActionContext, progress: TrainingProgress, *, is_best: bool, in_background: bool) -> None:
@@ -135,7 +138,8 @@ def save_checkpoint(ctx: ActionContext, progress: TrainingProgress, *, is_best: 
             "generators": generators,
             "configuration": ctx.configuration.record(),
         }
-        (draft / PROGRESS).write_text(json.dumps({**asdict(progress), **more}))
+        content = json.dumps({**asdict(progress), **more}).encode()
+        replace_file(draft / PROGRESS, content, is_private=bool(secrets_in(more["configuration"])))
         if in_background:
             write = engine.begin_save(draft)
             saving.start_in_background(current(), partial(_complete_save, write, committing.pop_all(), step))

@@ -16,9 +16,10 @@ from hostler._core.job.commands import read_command
 from hostler._core.job.hosts import parse_hosts, read_hostfile
 from hostler._core.job.invocation import RootOptions, RunOptions
 from hostler._core.job.job import Job
+from hostler._core.job.secrets import secrets_in
 from hostler._core.job.settings import Settings
 from hostler._core.job.target import Target
-from hostler._core.job.values import to_json
+from hostler._core.job.values import is_too_large_for_json, to_json
 from hostler._core.options.defaults import merge_layers, option_layers
 from hostler._core.options.documents import read_document
 from hostler._core.options.fields import as_flag, pick
@@ -94,8 +95,10 @@ def job_from_python(
         raise UsageError(f'the target must be a function, or text such as "train.py:fit", not {target!r}')
     from hostler._core.invocation.pickling import pickle_call
 
-    pickled_target, call = pickle_call(target, {**make_job(Target("call", ""), values).params, **params})
-    return Job(pickled_target, settings_of(values), arguments), call
+    params = {**make_job(Target("call", ""), values).params, **params}
+    pickled_target, call = pickle_call(target, params)
+    secrets = tuple(secrets_in(to_json({k: v for k, v in params.items() if not is_too_large_for_json(v, 100_000)})))
+    return Job(pickled_target, settings_of(values), arguments, pickled_secrets=secrets), call
 
 
 def check_run_defaults(given: Mapping[str, Any], values: Mapping[str, Any], for_experiment: bool = False) -> None:

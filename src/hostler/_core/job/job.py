@@ -40,6 +40,7 @@ class Job:
     printed_metrics: tuple[str, ...] = ()
     metric_regex: str | None = None
     init_from: str | None = None  # As it was given. An Experiment's is among its action's settings instead.
+    pickled_secrets: tuple[str, ...] = ()  # Those among the arguments of a `call`, which only its pickle has.
 
     def to_json(self) -> dict[str, Any]:
         """Return the job as plain values. Of its variables, only the names are kept."""
@@ -55,6 +56,7 @@ class Job:
             "printed_metrics": list(self.printed_metrics),
             "metric_regex": self.metric_regex,
             "init_from": self.init_from,
+            "pickled_secrets": list(self.pickled_secrets),
         }
 
     @classmethod

@@ -22,7 +22,7 @@ class OriginalRun:
 
     def __init__(self, folder: Folder) -> None:
         self.folder = folder = _run_to_repeat(folder)
-        self.record = folder.record()
+        self.record = folder.record(with_secrets=True)
         self.is_trial = self.record["kind"] == "trial"
         self.owner = folder.outermost if self.is_trial else folder  # It has the snapshot.
         self.about = self.owner.record()

@@ -67,7 +67,7 @@ def find_inputs(workload: Workload, folder: Folder, console: Console) -> None:
     root = folder.outermost.path.parent
     if _init_from(workload.job):
         workload.job = _with_real_source(workload.job, root, console)
-        folder.write_record(folder.record() | {"job": workload.job.to_json()})
+        folder.update_record({"job": workload.job.to_json()})
         if copy_initial := workload.initial_checkpoints(root):
             shutil.rmtree(folder.checkpoints.initial.path, ignore_errors=True)  # An earlier try may have been stopped.
             copy_initial(folder)

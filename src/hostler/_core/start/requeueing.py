@@ -18,7 +18,7 @@ from hostler._core.workload.controller import Outcome
 
 def submitted_spec(folder: Folder) -> LauncherSpec | None:
     """Return what was submitted, with the part of its time limit that earlier allocations have left."""
-    if not (submission := read_submission(folder)):
+    if not (submission := read_submission(folder, with_secrets=True)):
         return None
     job = Job.from_json(submission.job)
     if job.settings.time_limit is not None:

@@ -36,8 +36,8 @@ from hostler._core.protocol.endings import CLOSED_OUTPUT
 from hostler._core.start import chains, hosts, waiting
 from hostler._core.start.request import LaunchRequest, detach
 from hostler._core.store.events import append_event
-from hostler._core.store.files import replace_file
 from hostler._core.store.folder import Folder, add_tags
+from hostler._core.store.secrets import refuse_stand_ins
 from hostler._core.tracking.tracker import tracking
 from hostler._core.workload.base import LaunchContext
 from hostler._core.workload.console import Console
@@ -126,6 +126,7 @@ class Checking(State):
     def step(self, launch: Launch) -> State:
         request = launch.request
         if request.origin == "command":
+            refuse_stand_ins({"job": launch.workload.job.to_json(), **launch.workload.record()})
             request = launch.request = chains.with_runs_resolved(request, launch.console)
             if request.invocation.wants_notices:
                 from hostler._core.notices.sending import check_notices
@@ -156,8 +157,7 @@ class Creating(State):
         launch.locks.append(launch.until_the_end.enter_context(folder.take_lock()))
         if copy_initial:
             copy_initial(folder)
-        for name, data in workload.first_files().items():
-            replace_file(folder.path / name, data)
+        workload.write_first_files(folder)
         add_tags(folder.path, request.invocation.tag)
         folder.keep_code_out_of_git()
         workload.take_snapshot(context, folder)
@@ -165,6 +165,7 @@ class Creating(State):
         job = context.prepared.job
         about = {"job": job.to_json(), "top": str(context.prepared.top), **provenance(job.cwd)}
         folder.write_record(about | chains.record_of(request) | workload.record())  # This file makes the folder a run.
+        folder.secrets.protect(folder.code)
         workload.on_folder_created(folder, starts_here=isinstance(then, Starting))
         if model := model_of(workload.job):
             add_tags(model.path, request.invocation.tag)
@@ -179,6 +180,9 @@ class Reopening(State):
         launch.lock_model()
         then = _plan_and_route(launch)
         launch.workload.on_resume(launch.context, launch.folder)
+        secrets = launch.folder.secrets
+        secrets.hide({"job": launch.workload.job.to_json()})  # The record lacks those that were given for this resume.
+        secrets.protect(launch.folder.snapshots()[-1])
         return then
 
 

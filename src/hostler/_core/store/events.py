@@ -12,8 +12,11 @@ from pathlib import Path
 from typing import Any, cast
 
 from hostler._core.protocol.events import EndedEvent, EndStatus, ErrorRecord, Event
+from hostler._core.store.secrets import Secrets, for_view
 
 _NOT_FINITE = ("NaN", "Infinity", "-Infinity")
+_WITH_GIVEN_VALUES = ("params", "budget", "trial-asked")
+_MAY_HOLD_SECRETS = (*_WITH_GIVEN_VALUES, "result", "failure", "ended", "trial-ended")
 _TAIL_BYTES = 4096
 _ENCODER = json.JSONEncoder(allow_nan=False)
 
@@ -22,21 +25,23 @@ class EventWriter:
     """Appends events to a file, each with the time. One thread of one process writes a file at a time."""
 
     def __init__(self, path: Path) -> None:
+        self._run = path.parent
         self._descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666)
         size = os.fstat(self._descriptor).st_size
         self._torn = size > 0 and os.pread(self._descriptor, 1, size - 1) != b"\n"
 
     def write(self, event: Event) -> Event:
-        """Append an event, and return it as it will be read."""
+        """Append an event, with stand-ins for its secrets, and return it as it will be read."""
         timed = {"event": event["event"], "time": round(time.time(), 6), **event}
-        line = _ENCODER.encode(timed).encode() + b"\n"
+        stored = Secrets(self._run).hide(timed) if event["event"] in _MAY_HOLD_SECRETS else timed
+        line = _ENCODER.encode(stored).encode() + b"\n"
         if self._torn:  # It is ended first, so that it does not spoil this line too.
             line = b"\n" + line
         self._torn = True
         while line:
             line = line[os.write(self._descriptor, line) :]
         self._torn = False
-        return cast("Event", timed)
+        return cast("Event", stored)
 
     def is_at(self, path: Path) -> bool:
         """Tell whether the file is still at this path. If that cannot be checked, as in an outage of NFS, assume so."""
@@ -58,11 +63,12 @@ def ended_event(status: EndStatus, reason: str | None = None, error: ErrorRecord
     return {"event": "ended", "status": status, "reason": reason, "error": error}
 
 
-def read_events(path: Path, offset: int = 0) -> Iterator[Event]:
+def read_events(path: Path, offset: int = 0, *, with_secrets: bool = False) -> Iterator[Event]:
+    secrets = Secrets(path.parent) if with_secrets else None
     with suppress(FileNotFoundError), path.open("rb") as file:
         file.seek(offset)
         for line in file:
-            if event := _parse(line):
+            if event := _parse(line, secrets):
                 yield event
 
 
@@ -96,12 +102,16 @@ def last_event(path: Path) -> Event | None:
     return None
 
 
-def _parse(line: bytes) -> Event | None:
+def _parse(line: bytes, secrets: Secrets | None = None) -> Event | None:
     try:
         event = json.loads(line.decode())
     except (ValueError, RecursionError):
         return None
-    return cast("Event", event) if isinstance(event, dict) and "event" in event and "time" in event else None
+    if not (isinstance(event, dict) and "event" in event and "time" in event):
+        return None
+    if event["event"] in _WITH_GIVEN_VALUES:
+        event = secrets.reveal(event) if secrets else for_view(event)
+    return cast("Event", event)
 
 
 def pack_metrics(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -29,9 +29,11 @@ def replacing(path: Path, *, make_folder: bool = True) -> Iterator[Path]:
         raise
 
 
-def replace_file(path: Path, data: bytes) -> None:
+def replace_file(path: Path, data: bytes, *, is_private: bool = False) -> None:
     """Write these bytes atomically. The folder must exist, so that a late write cannot bring back a removed run."""
     with replacing(path, make_folder=False) as draft:
+        if is_private:
+            draft.touch(0o600)
         draft.write_bytes(data)
 
 

@@ -20,7 +20,8 @@ from hostler._core.errors import UsageError, did_you_mean
 from hostler._core.store import lock
 from hostler._core.store.checkpoints import Checkpoints
 from hostler._core.store.files import DRAFT_NAME, ignore_in_git, is_ignored_by_us, make_root, replace_file, shown_path
-from hostler._core.store.layout import FIRST_FILES, NEW_FOLDER_MARK, TAGS
+from hostler._core.store.layout import FIRST_FILES, NEW_FOLDER_MARK, SECRETS, TAGS
+from hostler._core.store.secrets import Secrets, for_view
 
 FORMAT = 1
 
@@ -84,6 +85,10 @@ class Folder:
         return Checkpoints(self.path / "checkpoints")
 
     @property
+    def secrets(self) -> Secrets:
+        return Secrets(self.path)
+
+    @property
     def outermost(self) -> Folder:
         """A trial's sweep, an action's model, or else the run itself."""
         top, _, rest = self.name.partition("/")
@@ -139,8 +144,12 @@ class Folder:
     def is_locked(self) -> bool:
         return lock.is_held(self.path / "lock")
 
-    def record(self) -> dict[str, Any]:
-        """Return the content of `run.json`."""
+    def record(self, *, with_secrets: bool = False) -> dict[str, Any]:
+        """Return the content of `run.json`. Its secrets are hidden, so ask for them if the job is to be run."""
+        record = self._stored_record()
+        return self.secrets.reveal(record) if with_secrets else for_view(record)
+
+    def _stored_record(self) -> dict[str, Any]:
         path = self.path / "run.json"
         try:
             record: dict[str, Any] = json.loads(path.read_bytes())
@@ -156,15 +165,19 @@ class Folder:
         return record
 
     def write_record(self, record: Mapping[str, Any]) -> None:
+        record = self.secrets.hide(record)
         replace_file(self.path / "run.json", json.dumps({"format": FORMAT, **record}, indent=1).encode() + b"\n")
         (self.path / NEW_FOLDER_MARK).unlink(missing_ok=True)
 
+    def update_record(self, changes: Mapping[str, Any]) -> None:
+        self.write_record({**self._stored_record(), **changes})
+
     def write_config(self, params: Mapping[str, Any]) -> None:
-        replace_file(self.path / "config.yaml", _as_yaml(params).encode())
+        self.secrets.write(self.path / "config.yaml", _as_yaml(params).encode(), params)
 
     def write_wandb_config(self, params: Mapping[str, Any]) -> None:
         entries = {"wandb_version": 1} | {name: {"value": value} for name, value in params.items()}
-        replace_file(self.wandb_config, _as_yaml(entries).encode())
+        self.secrets.write(self.wandb_config, _as_yaml(entries).encode(), params)
 
     def take_lock(self) -> lock.Lock:
         """Take the lock that makes this process the folder's only launcher."""
@@ -181,9 +194,9 @@ class Folder:
         return held
 
     def keep_code_out_of_git(self) -> None:
-        """Have git ignore the snapshots even in a root of the user's own, since they hold files that it ignores."""
+        """Have git ignore the snapshots and the secrets, even in a root of the user's own."""
         if not (is_ignored_by_us(self.outermost.path.parent) or (self.path / ".gitignore").exists()):
-            ignore_in_git(self.path, "/code/\n/code-*/")
+            ignore_in_git(self.path, f"/code/\n/code-*/\n{SECRETS}")
 
     def request_stop(self, kills: bool = False) -> None:
         """Ask the launcher to stop or to kill the run, wherever that launcher is."""

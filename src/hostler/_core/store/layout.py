@@ -23,6 +23,7 @@ WORKING_COPIES = ".hostler-reruns"  # Where `hostler rerun` was given: the folde
 ENVIRONMENT_SPEC = "install.json"  # What `--install` builds the environment from.
 NOTICE_PROBLEMS = "notices.err"  # Why a message was not sent, or how the command of `--on-end` failed.
 OWN_WRITES = ".written"  # The files of its snapshot that the run has written since, and so reads as they are.
+SECRETS = ".secrets.json"  # The values of the stand-ins in a run's other files. Only its owner may read it.
 ON_HOST = ".on-host.json"  # Where `--via` keeps the folder, and which of its files are only there.
 VIA_LOCK = ".via.lock"
 VIA_ID = ".via-id"  # In the root: what tells its runs from other projects' on a host.
@@ -33,6 +34,7 @@ FIRST_FILES = (
     NEW_FOLDER_MARK,
     EARLIER_TRIALS,
     ENVIRONMENT_SPEC,
+    SECRETS,
     TAGS,
     "lock",
     "code",
@@ -69,7 +71,7 @@ NEEDED_TO_RUN = re.compile(
 
 # The rest is for hosts that do not see the run folder. Within one run's own folder: what is never sent to them.
 HOSTLERS_OWN = re.compile(
-    r"run\.json|events\.jsonl|lock|stop|queue\.json|\.queue\.lock|\.(mirrored|summary)\.json|mlflow\.json"
+    r"run\.json|events\.jsonl|lock|stop|queue\.json|\.queue\.lock|\.(mirrored|summary|secrets)\.json|mlflow\.json"
     r"|launcher\.(out|err)|(wandb-)?config\.yaml|(call|search|result-\d+)\.pickle|code(-\d+)?|from-[^/]+"
     r"|logs/[a-z]+-\d+\.log|tensorboard/(rank-\d+/)?events\.out\.tfevents\.[\d.]+\.hostler"
     r"|install\.json|notices\.err|\.written|\.on-host\.json|\.via\.lock"

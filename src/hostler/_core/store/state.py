@@ -15,6 +15,7 @@ from hostler._core.store.events import last_event, read_events, unpack_metrics
 from hostler._core.store.files import replace_file, size_of
 from hostler._core.store.folder import Folder
 from hostler._core.store.layout import NOTICE_PROBLEMS
+from hostler._core.store.secrets import scrubber
 from hostler._core.store.submission import read_submission, with_own_log
 
 _ERROR_FIELDS = ("rank", "host", "type", "message")
@@ -119,7 +120,7 @@ class RunState:
         elif event["event"] == "result" and event["rank"] < len(self.results):
             self.results[event["rank"]] = event["value"]
         elif event["event"] == "ended":
-            self.error, self.reason = with_own_log(self.folder, event.get("error")), event.get("reason")
+            self.error, self.reason = shown_error(self.folder, event.get("error")), event.get("reason")
 
     def summary(self) -> dict[str, Any]:
         return {
@@ -135,6 +136,14 @@ class RunState:
             **({"waiting_for": waiting_reason(self.folder)} if self.status == "pending" else {}),
             "error": self.error and {name: self.error.get(name) for name in _ERROR_FIELDS},
         }
+
+
+def shown_error(folder: Folder, error: ErrorRecord | None) -> ErrorRecord | None:
+    """Return an error without secrets, and with its log's path on this machine."""
+    if not (error := with_own_log(folder, error)):
+        return None
+    shown: ErrorRecord = scrubber(folder.path)(error)
+    return {**shown, "log": error["log"]} if "log" in error else shown
 
 
 def read_status(folder: Folder) -> Status:
@@ -192,7 +201,7 @@ def write_summary(state: RunState) -> None:
     fields |= {"spent": vars(state.spent), "_from_chief": sorted(state._from_chief)}
     with suppress(OSError):
         size = size_of(state.folder.events)
-        summary = {"size": size, "mark": _last_bytes(state.folder, size), "state": fields}
+        summary = {"size": size, "mark": _mark(state.folder, size), "state": fields}
         replace_file(state.folder.path / _SUMMARY_FILE, json.dumps(summary).encode())
 
 
@@ -201,18 +210,18 @@ def _take_summary(state: RunState) -> int:
     with suppress(OSError, ValueError, KeyError, TypeError):
         summary = json.loads((state.folder.path / _SUMMARY_FILE).read_bytes())
         size, fields = int(summary["size"]), dict(summary["state"])
-        if summary["mark"] == _last_bytes(state.folder, size) and {*fields, "folder", "status"} == vars(state).keys():
+        if summary["mark"] == _mark(state.folder, size) and {*fields, "folder", "status"} == vars(state).keys():
             fields |= {"spent": TimeSpent(**fields["spent"]), "_from_chief": set(fields["_from_chief"])}
             vars(state).update(fields)
             return size
     return 0
 
 
-def _last_bytes(folder: Folder, size: int) -> str:
-    """Return the events' last bytes before an offset. They hold a time, and so tell one file from another."""
+def _mark(folder: Folder, size: int) -> str:
+    """Return the folder's path, and the events' last bytes before an offset, whose time tells one file from another."""
     with folder.events.open("rb") as file:
         file.seek(max(size - _LAST_BYTES, 0))
-        return file.read(min(size, _LAST_BYTES)).hex()
+        return f"{folder.path} {file.read(min(size, _LAST_BYTES)).hex()}"
 
 
 def starts_over(job: Job, folder: Folder, integration_states: Mapping[str, Any]) -> bool:

@@ -49,13 +49,14 @@ class Submission:
 
     def write(self, folder: Folder) -> None:
         content = {_KEYS.get(name, name): value for name, value in vars(self).items()}
-        replace_file(folder.submission_file, json.dumps(content).encode())
+        replace_file(folder.submission_file, json.dumps(folder.secrets.hide(content)).encode())
 
 
-def read_submission(folder: Folder) -> Submission | None:
+def read_submission(folder: Folder, *, with_secrets: bool = False) -> Submission | None:
     names = {key: name for name, key in _KEYS.items()}
     try:
         content = json.loads(folder.submission_file.read_bytes())
+        content = folder.secrets.reveal(content) if with_secrets else content
         return Submission(**{names.get(key, key): value for key, value in content.items()})
     except FileNotFoundError:
         return None

@@ -20,7 +20,6 @@ from hostler._core.job.hardware import Hardware
 from hostler._core.options.redaction import redacted
 from hostler._core.protocol import messages
 from hostler._core.protocol.events import Event
-from hostler._core.store.files import replace_file
 from hostler._core.store.folder import Folder
 from hostler._core.supervisor.folder_checkpoints import FolderCheckpoints, ShardedSaves
 from hostler._core.supervisor.gang import Gang, Phase
@@ -319,7 +318,7 @@ class Attempt:
         try:
             self._folder.result(message.rank).unlink(missing_ok=True)
             if message.data:
-                replace_file(self._folder.result(message.rank), message.data)
+                self._folder.secrets.write(self._folder.result(message.rank), message.data)
         except OSError as error:
             self._loop.post(partial(self._run.on_write_error, error))
 

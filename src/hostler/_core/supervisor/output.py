@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from hostler._core.store.files import size_of
+from hostler._core.store.secrets import Secrets
 from hostler._core.workload.console import Console
 
 LONGEST_LINE = 8 * 1024 * 1024
@@ -37,6 +38,7 @@ class Output:
         self._path, self._console, self._on_lines = log, console, on_lines
         self._rank, self._prefix = rank, prefix
         self._log: int | None = None
+        self._secrets = Secrets(log.parent.parent)
         self._start = size_of(log)
         self._unfinished = {1: bytearray(), 2: bytearray()}  # Each stream's last line.
         self._logged = {1: 0, 2: 0}  # How much of that is in the log already.
@@ -97,6 +99,8 @@ class Output:
             if self._log is None:
                 self._path.parent.mkdir(exist_ok=True)
                 self._log = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+            if self._secrets.are_in(text):  # The log keeps what the program printed, so it becomes private.
+                os.fchmod(self._log, 0o600)
             os.write(self._log, text)
 
     def close(self) -> None:

@@ -35,13 +35,15 @@ def with_earlier_sweep(
         source = find_in_any_root(root, spec.options.from_)
         if source.record()["kind"] != "sweep":
             raise UsageError(f"{source.name} is no sweep; --init-from starts from a run's checkpoint")
-        state = read_sweep(source)
+        has_secrets = bool(source.secrets.values) or not source.secrets.path.exists()  # They may be another user's.
+        record = source.record(with_secrets=has_secrets)
+        state = read_sweep(source, with_secrets=has_secrets)
         spec = _agreeing_with(state, spec)
-    theirs = Job.from_json(source.record()["job"])
+    theirs = Job.from_json(record["job"])
     if (theirs.target, theirs.args, theirs.params) != (job.target, job.args, job.params):
         say(f"warning: {source.name} ran another target or other arguments; its results count all the same")
     if not callable(spec.spaces):
-        earlier = spaces_from_json(source.record()["search"]["spaces"])
+        earlier = spaces_from_json(record["search"]["spaces"])
         taken = _unnamed_spaces(earlier, spec.spaces, job) if theirs.target == job.target or not spec.spaces else {}
         if taken:
             say(f"note: as in {source.name}: {', '.join(taken)}")

@@ -17,6 +17,7 @@ from hostler._core.protocol.events import ErrorRecord, Event, Status
 from hostler._core.store.events import read_events
 from hostler._core.store.folder import Folder
 from hostler._core.store.layout import EARLIER_TRIALS
+from hostler._core.store.secrets import for_view
 from hostler._core.store.state import RunState, read_state, read_status, waiting_reason
 from hostler._core.sweep.points import (
     JournalEntry,
@@ -164,14 +165,15 @@ class SweepState:
     pruning_metric: str | None = None  # The one that the result was found to follow.
 
     @classmethod
-    def before_events(cls, folder: Folder) -> SweepState:
+    def before_events(cls, folder: Folder, *, with_secrets: bool = False) -> SweepState:
         """Return the state that the sweep's `run.json` gives, with the trials of `--from`."""
-        record = folder.record()
+        record = folder.record(with_secrets=with_secrets)
         search = record["search"]
         state = cls(folder, "pending", search["directions"], Seeds(**search.get("seeds", {})), budget=record["budget"])
         if search["method"].get("from_"):
             try:
-                state.take_earlier(json.loads((folder.path / EARLIER_TRIALS).read_bytes()))
+                events = json.loads((folder.path / EARLIER_TRIALS).read_bytes())
+                state.take_earlier(list(map(folder.secrets.reveal if with_secrets else for_view, events)))
             except (OSError, ValueError, KeyError, TypeError):
                 raise UsageError(f"{folder.path / EARLIER_TRIALS} is damaged or missing; restore it") from None
         return state
@@ -325,9 +327,9 @@ def has_any_trial_begun(sweep: Folder) -> bool:
     return any(event["event"] == "params" for trial in sweep.children() for event in read_events(trial.events))
 
 
-def read_sweep(folder: Folder) -> SweepState:
-    state, run = SweepState.before_events(folder), RunState(folder, read_status(folder))
-    for event in read_events(folder.events):
+def read_sweep(folder: Folder, *, with_secrets: bool = False) -> SweepState:
+    state, run = SweepState.before_events(folder, with_secrets=with_secrets), RunState(folder, read_status(folder))
+    for event in read_events(folder.events, with_secrets=with_secrets):
         run.take(event)
         state.take(event)
     state.settle(run)

@@ -35,7 +35,7 @@ def _take_back_lost_trials(state: SweepState) -> None:
 
 def _draw_in(folder: Folder, number: int) -> TrialRecord | None:
     try:
-        draw = folder.record().get("draw")
+        draw = folder.record(with_secrets=True).get("draw")
     except UsageError:
         return None
     return draw if isinstance(draw, dict) and draw.get("number") == number else None

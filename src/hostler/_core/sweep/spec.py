@@ -133,7 +133,7 @@ def flags_given(job: Job) -> set[str]:
 
 
 def stored_spec(folder: Folder) -> SweepSpec:
-    data = folder.record()["search"]
+    data = folder.record(with_secrets=True)["search"]
     parts = {**data["method"], "spaces": spaces_from_json(data["spaces"])}
     if isinstance(parts["pruner"], dict):
         parts["pruner"] = EarlyTerminate(**parts["pruner"])

@@ -18,7 +18,6 @@ from hostler._core.job.job import Job
 from hostler._core.job.values import to_json
 from hostler._core.job.variables import HASH_SEED, WANDB_PARAMS_VARIABLE, names_hash_seed
 from hostler._core.options.redaction import redacted
-from hostler._core.store.files import replace_file
 from hostler._core.store.folder import Folder
 from hostler._core.store.layout import LIBRARY_CHECKPOINTS
 from hostler._core.store.lock import Lock
@@ -106,7 +105,7 @@ def open_trial(folder: Folder, spec: LaunchSpec, sweep: SweepSpec, draw: TrialRe
         folder.checkpoints.discard_drafts()
         folder.write_config(job.params)
         if "${args_json_file}" in (sweep.command or ()):
-            replace_file(folder.path / "args.json", json.dumps(job.params).encode())
+            folder.secrets.write(folder.path / "args.json", json.dumps(job.params).encode(), job.params)
         if sweep.sets_wandb_config:
             folder.write_wandb_config(job.params)
         arguments = spec.argv and redacted(list(spec.argv), spec.stand_ins)

@@ -63,9 +63,7 @@ class SweepWorkload(Workload):
         """For a new sweep, `pickles` keep a Python caller's function and objects, and `earlier` is from `--from`."""
         spec.check(job, limits)
         self.job, self._spec, self._limits, self._display = job, spec, limits, display
-        self._first_files = dict(pickles or {})
-        if spec.options.from_:
-            self._first_files[EARLIER_TRIALS] = json.dumps(earlier).encode()
+        self._pickles, self._earlier = pickles or {}, earlier
         self._slots: list[Slot] = []
 
     @classmethod
@@ -75,7 +73,7 @@ class SweepWorkload(Workload):
         """Return a folder's sweep, with the options that were given for this resume."""
         limit_names = {option.name for option in options_of(SweepLimits)}
         job = stored_job(folder, {name: value for name, value in changes.items() if name not in limit_names})
-        state = read_sweep(folder)
+        state = read_sweep(folder, with_secrets=True)
         before, limits = pick(SweepLimits, state.budget), pick(SweepLimits, {**state.budget, **changes})
         still_enqueued = () if state.status == "succeeded" else before.enqueue
         enqueue = tuple(dict.fromkeys((*still_enqueued, *changes.get("enqueue", ()))))
@@ -114,13 +112,18 @@ class SweepWorkload(Workload):
         root = folder.outermost.path.parent
         if self._spec.options.from_ and (root / self._spec.options.from_).exists():
             _, earlier = with_earlier_sweep(self.job, self._spec, root, lambda _: None)
-            replace_file(folder.path / EARLIER_TRIALS, json.dumps(earlier).encode())
+            _write_earlier_trials(folder, earlier)
 
     def create_folder(self, root: Path, name: str | None) -> Folder:
         return create_folder(root, name, self.job.target.stem)
 
     def first_files(self) -> Mapping[str, bytes]:
-        return self._first_files
+        return self._pickles
+
+    def write_first_files(self, folder: Folder) -> None:
+        super().write_first_files(folder)
+        if self._spec.options.from_:
+            _write_earlier_trials(folder, self._earlier)
 
     def record(self) -> dict[str, Any]:
         return {"kind": "sweep", "search": self._spec.to_json(self.job), "budget": _without_password(self._limits)}
@@ -128,7 +131,8 @@ class SweepWorkload(Workload):
     def on_folder_created(self, folder: Folder, starts_here: bool) -> None:
         if not starts_here:
             # A bad sampler or `--storage` is refused now, while somebody is watching.
-            open_search(self.job, self._spec, self._limits, SweepState.before_events(folder), self._display.say).close()
+            state = SweepState.before_events(folder, with_secrets=True)
+            open_search(self.job, self._spec, self._limits, state, self._display.say).close()
 
     def on_resume(self, context: LaunchContext, folder: Folder) -> None:
         """Take no snapshot: all trials of a sweep run its first, so that they can be compared."""
@@ -148,7 +152,7 @@ class SweepWorkload(Workload):
             slots = QueuedSlotPool(self.device_queue(context, cluster, folder), len(self._slots), specs_on)
         else:  # The templates import while Optuna is imported here.
             slots = SlotPool(cluster, self._prepare_slots(cluster, folder, cluster.nodes, self._slots))
-        state = read_sweep(folder)
+        state = read_sweep(folder, with_secrets=True)
         state.take({"event": "budget", "budget": _without_password(self._limits)})
         recover(state, self._display.say)
 
@@ -226,6 +230,10 @@ class SweepWorkload(Workload):
             cluster.assign_addresses(add_slots)
         else:
             add_slots(None)
+
+
+def _write_earlier_trials(folder: Folder, events: Sequence[Event]) -> None:
+    replace_file(folder.path / EARLIER_TRIALS, json.dumps(list(map(folder.secrets.hide, events))).encode())
 
 
 def _allow_open_files(slots: Sequence[Slot], is_local: bool) -> None:

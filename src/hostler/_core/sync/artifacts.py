@@ -10,7 +10,7 @@ import json
 import os
 import shutil
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -19,8 +19,10 @@ from typing import Any
 from hostler._core.errors import UnavailableError, UsageError
 from hostler._core.store.files import replacing
 from hostler._core.store.folder import Folder
+from hostler._core.store.layout import SECRETS
+from hostler._core.store.secrets import SHORTEST_SOUGHT
 from hostler._core.sync.folders import SyncReceiver, checkpoint_of, grows, superseded, sync_snapshot
-from hostler._core.sync.trees import Entries, read_entries
+from hostler._core.sync.trees import Entries, Entry, read_entries
 
 INDEX, STOP, ARCHIVE = ".hostler/index.json", ".hostler/stop", ".hostler/parcel.zip"
 FILE_SYSTEMS = {"gs": "gcsfs", "s3": "s3fs"}  # The package for each scheme.
@@ -46,8 +48,14 @@ class Artifacts:
     The methods raise `UnavailableError` if the store cannot be reached, and `UsageError` if it refuses.
     """
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, secrets: Sequence[str] = ()) -> None:
+        """A bucket has no modes, so it gets private files without the run's `secrets`, and `pull` puts those back."""
         self.url = url
+        self._marks = {
+            os.fsencode(secret): b"<hostler-left-out-%d>" % number
+            for number, secret in enumerate(secrets, 1)
+            if len(secret) >= SHORTEST_SOUGHT
+        }
         self._files: Any = _Disk()
         scheme, is_remote, _ = url.partition("://")
         with self._explained():
@@ -85,9 +93,15 @@ class Artifacts:
         from concurrent.futures import ThreadPoolExecutor
 
         def leave_out(index: Entries) -> set[str]:
-            return superseded(index) - before.files.keys() if only_latest else set()
+            secrets = {name for name in index if os.path.basename(name) == SECRETS}
+            return secrets | (superseded(index) - before.files.keys() if only_latest else set())
 
         def send(name: str) -> None:
+            if self._may_hold_secrets(name, snapshot.index[name]):
+                data = snapshot.changed[name].read_bytes()
+                if (sent := self._without_secrets(name, data)) != data:
+                    self.write(name, sent)
+                    return
             self._files.put_file(str(snapshot.changed[name]), f"{self.url}/{name}")
 
         with (
@@ -120,7 +134,8 @@ class Artifacts:
         def read(name: str) -> tuple[int, Iterator[bytes]]:
             size = files[name].size
             offset = receiver.length(name) if receiver.length(name) <= size else 0
-            return offset, self._pieces(name, offset, size)
+            pieces = self._pieces(name, offset, size)
+            return offset, map(self._with_secrets, pieces) if self._may_hold_secrets(name, files[name]) else pieces
 
         changed = {name: entry for name, entry in files.items() if receiver.known.get(name) != entry}
         gone = receiver.known.keys() - files.keys()
@@ -129,6 +144,20 @@ class Artifacts:
             gone = {name for name in gone if not checkpoint_of(name)}
         with self._explained():
             receiver.take(changed, gone, read)
+
+    def _may_hold_secrets(self, name: str, entry: Entry) -> bool:
+        return bool(self._marks) and not entry.mode & 0o077 and (grows(name) or entry.size <= _PIECE)
+
+    def _without_secrets(self, name: str, data: bytes) -> bytes:
+        for secret in sorted(self._marks, key=len, reverse=True):
+            # A log is read by offsets, so it keeps its length.
+            data = data.replace(secret, b"*" * len(secret) if grows(name) else self._marks[secret])
+        return data
+
+    def _with_secrets(self, data: bytes) -> bytes:
+        for secret, mark in self._marks.items():
+            data = data.replace(mark, secret)
+        return data
 
     def _pieces(self, name: str, offset: int, size: int) -> Iterator[bytes]:
         if not grows(name) and size <= _PIECE:

@@ -61,7 +61,7 @@ def job_on_host(folder: Folder, job: Job) -> Job:
         os.execv(python, [python, *sys.argv])
     work = _fill_working_folder(folder)
     job = relocated(job, work, folder.outermost.path)
-    folder.write_record(folder.record() | {"top": str(work), "job": job.to_json()})
+    folder.update_record({"top": str(work), "job": job.to_json()})
     os.makedirs(job.cwd, exist_ok=True)
     return job
 

@@ -50,7 +50,7 @@ class Relay:
         return {"via": self._host, "variables": dict(variables)}
 
     def submit(self, folder: Folder, variables: Mapping[str, str]) -> JobHandle:
-        submission = read_submission(folder)
+        submission = read_submission(folder, with_secrets=True)
         assert submission
         job, is_sweep = Job.from_json(submission.job), folder.record()["kind"] == "sweep"
         copy = OnHost(self._host, self._options.ssh_port, self._options.python, _project_of(folder), "")

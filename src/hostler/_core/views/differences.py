@@ -13,6 +13,7 @@ from typing import Any
 from hostler._core.backends.registry import job_options
 from hostler._core.errors import UsageError
 from hostler._core.job.job import Job
+from hostler._core.job.secrets import hidden
 from hostler._core.job.text import printable, table
 from hostler._core.job.values import as_text, flatten, to_json
 from hostler._core.options.fields import as_flag
@@ -20,6 +21,7 @@ from hostler._core.project.notebooks import notebook_source
 from hostler._core.project.snapshot import files_of
 from hostler._core.project.working_copy import original_of
 from hostler._core.store.folder import Folder
+from hostler._core.store.secrets import scrubber
 from hostler._core.store.state import read_state
 from hostler._core.views.runs import commit_text
 from hostler._core.views.table.groups import identity
@@ -45,9 +47,13 @@ def differences(a: Folder, b: Folder) -> dict[str, Any]:
     found |= {part: [] for part in _FILE_HEADINGS}
     # A script that Hostler did not start has no snapshot, which does not mean that it had no code.
     paths = first.files.keys() | second.files.keys() if first.files and second.files else ()
+    scrub = scrubber(*(each.path for folder in (a, b) for each in (folder, *folder.children()[-1:])))
     for path in sorted(paths):
         if text := _unified(path, first.files.get(path), second.files.get(path)):
-            found["configs" if path.lower().endswith(_CONFIG_SUFFIXES) else "code"].append({"path": path, "diff": text})
+            is_config = path.lower().endswith(_CONFIG_SUFFIXES)
+            # In code, what follows a name such as `token` is seldom its value.
+            shown = scrub(hidden(text) if is_config or path.endswith(".sh") else text)
+            found["configs" if is_config else "code"].append({"path": path, "diff": shown})
     return found
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from hostler._core.store.folder import Folder
-from hostler._core.store.state import RunState, read_state
+from hostler._core.store.state import RunState, read_state, shown_error
 from hostler._core.views import runs
 
 if TYPE_CHECKING:
@@ -31,7 +31,8 @@ def read_summary(folder: Folder, outcome: Outcome | None = None) -> RunState | S
         if outcome and not outcome.is_recorded:
             state.results[:1] = [outcome.result]
     if outcome:
-        state.status, state.error = outcome.status, outcome.failure.to_json() if outcome.failure else None
+        error = outcome.failure.to_json() if outcome.failure else None
+        state.status, state.error = outcome.status, shown_error(folder, error)
     return state
 
 

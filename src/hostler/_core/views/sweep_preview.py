@@ -10,6 +10,7 @@ from typing import Any
 
 from hostler._core.job import placeholders
 from hostler._core.job.job import Job
+from hostler._core.job.secrets import hidden
 from hostler._core.job.text import table
 from hostler._core.job.values import as_flags, as_text
 from hostler._core.options.redaction import redacted
@@ -19,7 +20,7 @@ from hostler._core.sweep.journal import SweepState
 from hostler._core.sweep.planner import Planner
 from hostler._core.sweep.points import TrialRecord
 from hostler._core.sweep.settings import SweepLimits
-from hostler._core.sweep.spaces import EarlyTerminate
+from hostler._core.sweep.spaces import EarlyTerminate, spaces_from_json, spaces_to_json
 from hostler._core.sweep.spaces.kinds import Choice, Fixed, Interval, Shaped, Steps, Swept, leaves
 from hostler._core.sweep.spec import SweepSpec
 from hostler._core.sweep.study import open_search
@@ -43,7 +44,9 @@ def preview(
     return {
         "sampler": search.sampler,
         "trials": trials,
-        "spaces": {key: describe(space) for key, space in leaves(spec.spaces)},
+        "spaces": {
+            key: describe(space) for key, space in leaves(spaces_from_json(hidden(spaces_to_json(spec.spaces))))
+        },
         "metric": list(options.metric),
         "metric_regex": options.metric_regex,
         "directions": spec.directions,
@@ -81,7 +84,7 @@ def _command(common: Job, spec: SweepSpec, folder: Folder, record: TrialRecord) 
         argv = [*as_flags({**job.params, **job.spellings}), *job.args]
     values = {placeholders.RUN_DIR: str(folder.path), placeholders.NAME: folder.name}
     values[placeholders.SEED] = str(job.settings.seed or 0)
-    return [str(job.target), *placeholders.filled(redacted(argv, stand_ins), values)]
+    return [str(job.target), *placeholders.filled(hidden(redacted(argv, stand_ins)), values)]
 
 
 def describe(space: Fixed | Swept) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from hostler._core.job.secrets import hidden
 from hostler._core.job.text import brief, pairs, printable
 from hostler._core.job.values import flatten
 from hostler._core.options.durations import format_duration
@@ -105,5 +106,6 @@ def _counts_text(progress: Progress) -> str:
 
 
 def _swept(progress: Progress, params: Mapping[str, Any]) -> str:
+    params = hidden(params)
     shown = {**dict(flatten(params)), **params} if progress.swept else dict(flatten(params))
     return pairs({name: shown[name] for name in progress.swept or shown if name in shown})

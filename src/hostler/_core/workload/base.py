@@ -18,6 +18,7 @@ from hostler._core.errors import UsageError
 from hostler._core.gpu_queue.client.leases import DeviceQueue, Place
 from hostler._core.gpu_queue.client.placements import Placement
 from hostler._core.job.job import Job
+from hostler._core.store.files import replace_file
 from hostler._core.store.folder import Folder
 from hostler._core.store.initial import find_initial
 from hostler._core.workload.console import Console
@@ -74,7 +75,12 @@ class Workload(ABC):
 
     @abstractmethod
     def first_files(self) -> Mapping[str, bytes]:
-        """Return a new folder's files by name, other than the code and `run.json`."""
+        """Return a new folder's pickles by name."""
+
+    def write_first_files(self, folder: Folder) -> None:
+        """Write a new folder's files, other than the code and `run.json`."""
+        for name, data in self.first_files().items():
+            replace_file(folder.path / name, data, is_private=True)  # A closure may hold any secret of its caller's.
 
     def take_snapshot(self, context: LaunchContext, folder: Folder) -> None:
         context.prepared.take_snapshot(folder.code, context.console.say)
@@ -109,7 +115,7 @@ class Workload(ABC):
 
 def stored_job(folder: Folder, changes: Mapping[str, Any]) -> Job:
     """Return a folder's job, with the settings that were given for this resume."""
-    record = folder.record()
+    record = folder.record(with_secrets=True)
     if "job" not in record:
         raise UsageError(f"Hostler did not start {folder.name}, and so cannot resume it; use `hostler run`")
     job = Job.from_json(record["job"])

@@ -10,6 +10,7 @@ import hashlib
 import io
 import json
 import secrets
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,7 @@ from hostler._core.sync.log_sync import MOST_BYTES, too_large
 from hostler._core.sync.trees import Entries
 
 MANIFEST, FOLDER, SITE = "manifest.json", "folder", "site"
+SECRETS_KEY = "HOSTLER_SECRETS_KEY"
 
 # For `python -c`, with the archive's URL or the start of its parts' paths, and perhaps the folder in which buckets are
 # mounted. A scheduler would expand "$(" in it.
@@ -69,6 +71,24 @@ class JobManifest:
     artifacts: str | None
     carried: Entries | None  # The folder's files in the archive. With them, changes are copied back through the log.
     stop_file: str | None  # It gets content if the job is to stop. Without one, the artifacts say so.
+    sealed_secrets: str = ""  # The run's secrets, in a form that is of no use without the job's `SECRETS_KEY`.
+
+    def unsealed_secrets(self, key: str) -> list[str]:
+        values: list[str] = json.loads(_sealed(bytes.fromhex(self.sealed_secrets), key)) if self.sealed_secrets else []
+        return values
+
+
+def key_variable(folder: Folder) -> dict[str, str]:
+    """Return the variable with a new key for the run's secrets, if it has any.
+
+    Others may read a bucket or the description of a job. So the one gets the sealed secrets, and the other the key.
+    """
+    return {SECRETS_KEY: secrets.token_hex()} if folder.secrets.values else {}
+
+
+def _sealed(data: bytes, key: str) -> bytes:
+    """Encrypt or decrypt. A key is used for one text only."""
+    return bytes(a ^ b for a, b in zip(data, hashlib.shake_256(key.encode()).digest(len(data)), strict=True))
 
 
 def artifacts_url(root: str, folder: Folder) -> str:
@@ -77,7 +97,15 @@ def artifacts_url(root: str, folder: Folder) -> str:
     return f"{root}/{folder.name}-{mark}"
 
 
-def stage(folder: Folder, submission: str, count: int, *, sees_artifacts: bool, stop_file: str | None = None) -> bytes:
+def stage(
+    folder: Folder,
+    submission: str,
+    count: int,
+    variables: Mapping[str, str],
+    *,
+    sees_artifacts: bool,
+    stop_file: str | None = None,
+) -> bytes:
     """Record the submission, put the folder where the job will find it, and return the archive."""
     record = read_submission(folder)
     assert record
@@ -88,7 +116,7 @@ def stage(folder: Folder, submission: str, count: int, *, sees_artifacts: bool, 
     url = root and artifacts_url(root, folder)
     receiver = SyncReceiver(folder)
     if url and sees_artifacts:
-        artifacts = Artifacts(url)
+        artifacts = Artifacts(url, folder.secrets.values)
         artifacts.remove(STOP)
         receiver.known = artifacts.push(folder, artifacts.contents(), Contents(), only_latest=False).files
     else:
@@ -113,13 +141,14 @@ def stage(folder: Folder, submission: str, count: int, *, sees_artifacts: bool, 
         url,
         None if url and sees_artifacts else receiver.known,
         stop_file,
+        _sealed(json.dumps(folder.secrets.values).encode(), key).hex() if (key := variables.get(SECRETS_KEY)) else "",
     )
     return _pack(folder, manifest)
 
 
 def fetch(handle: JobHandle, folder: Folder, has_ended: bool) -> None:
     """Bring the folder up to date from its artifacts. Checkpoints, which may be large, come at the end."""
-    artifacts, receiver = Artifacts(handle["artifacts"]), SyncReceiver(folder)
+    artifacts, receiver = Artifacts(handle["artifacts"], folder.secrets.values), SyncReceiver(folder)
     contents = artifacts.contents()
     if contents.submission == handle["submission"] and contents.files != receiver.known:
         try:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from hostler._core.backends.cloud.archive import FOLDER, MANIFEST, SITE, JobManifest
+from hostler._core.backends.cloud.archive import FOLDER, MANIFEST, SECRETS_KEY, SITE, JobManifest
 from hostler._core.errors import UsageError
 from hostler._core.job.job import Job
 from hostler._core.project.relocate import relocated
@@ -43,7 +43,8 @@ class ContainerRunDir:
         url = manifest.artifacts
         if url and bucket_mount and os.path.isdir(bucket_mount):
             url = url.replace("gs://", bucket_mount)
-        self._artifacts = Artifacts(url) if url else None
+        self._secrets = manifest.unsealed_secrets(os.environ.pop(SECRETS_KEY, ""))
+        self._artifacts = Artifacts(url, self._secrets) if url else None
         self._contents = Contents()
         self._carried = read_entries(manifest.carried or {})
         self._log_sync = None if manifest.carried is None else LogSync(self.folder, self._carried)
@@ -72,15 +73,18 @@ class ContainerRunDir:
         for name, entry in () if is_again else self._carried.items():
             pieces = [(self._home / FOLDER / name).read_bytes()] if entry.is_file else []
             trees.write(within(top, name), entry, pieces, top)
+        if self._secrets and not (secrets := self.folder.secrets).values:
+            secrets.values += self._secrets
+            secrets.store()
         shutil.copytree(self.folder.path / self._manifest.code, self._work, dirs_exist_ok=True)
-        self.folder.write_record({**self.folder.record(), "top": str(self._work)})
+        self.folder.update_record({"top": str(self._work)})
         job = relocated(self._job, self._work, self.folder.outermost.path)
         os.makedirs(job.cwd, exist_ok=True)
         self._shipped = self._working_files()
         record = {**self._manifest.queue_record, "job": job.to_json(), "handle": {"id": self._manifest.submission}}
         Submission(**record).write(self.folder)
         for stream in (1, 2):
-            self.folder.launcher_log(stream).touch()
+            self.folder.launcher_log(stream).touch(0o600 if self._secrets else 0o666)
         self._log_tail = LauncherLogTail(self.folder)  # Only now, to pass over the output that came with the folder.
         self._look_for_stop()
         self._repeat(self._copy_out, _SLOWEST)

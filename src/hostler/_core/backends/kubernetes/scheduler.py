@@ -67,12 +67,15 @@ class KubernetesScheduler:
 
     def submit(self, folder: Folder, variables: Mapping[str, str]) -> JobHandle:
         options, name = self._options, manifests.object_name(folder.name, os.urandom(3).hex())
+        variables = {**variables, **archive.key_variable(folder)}
         is_bucket = "://" in (options.artifacts or "")
         with interrupts(allowed=True):
             draft = self._job(name, folder, 1, bool(variables))
             client = client_for(options.kube_context, options.namespace)
             client.create(draft, dry_run=True)  # Before anything large is uploaded.
-            data = archive.stage(folder, name, self._count, sees_artifacts=is_bucket, stop_file=manifests.STOP_FILE)
+            data = archive.stage(
+                folder, name, self._count, variables, sees_artifacts=is_bucket, stop_file=manifests.STOP_FILE
+            )
         parts = [manifests.encoded(data[start : start + _PART_BYTES]) for start in range(0, len(data), _PART_BYTES)]
         if len(parts) > _MOST_PARTS:
             raise UsageError(

@@ -101,6 +101,7 @@ class VertexScheduler:
 
     def submit(self, folder: Folder, variables: Mapping[str, str]) -> JobHandle:
         options, submission = self._options, os.urandom(6).hex()
+        variables = {**variables, **archive.key_variable(folder)}
         request = self._create_request(folder, submission, options.artifacts or "", variables)
         if "://" not in (options.artifacts or ""):
             raise UsageError(
@@ -110,7 +111,9 @@ class VertexScheduler:
         endpoint = options.vertex_endpoint or f"{options.region}-aiplatform.googleapis.com"
         with interrupts(allowed=True):
             client, artifacts = client_for(endpoint), Artifacts(url)
-            artifacts.write(ARCHIVE, archive.stage(folder, submission, len(self._hosts), sees_artifacts=True))
+            artifacts.write(
+                ARCHIVE, archive.stage(folder, submission, len(self._hosts), variables, sees_artifacts=True)
+            )
         try:
             name = client.create(request["parent"], request["customJob"], self._settings.start_timeout)
         except BaseException:

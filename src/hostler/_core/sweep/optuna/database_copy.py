@@ -11,6 +11,7 @@ from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
 from hostler._core.errors import UsageError
+from hostler._core.job.secrets import hidden
 from hostler._core.options.redaction import has_secret_parameter
 
 _OURS_ATTRIBUTE = "mirrored_by_hostler"
@@ -90,7 +91,7 @@ class DatabaseCopy:
             copy
             for copy in found
             if _number(copy) not in earlier
-            or copy.user_attrs.get("params") != earlier[_number(copy)].user_attrs["params"]
+            or hidden(copy.user_attrs.get("params")) != earlier[_number(copy)].user_attrs["params"]
         ]
         marked = _OURS_ATTRIBUTE in self._storage.get_study_user_attrs(self._study_id)
         if (

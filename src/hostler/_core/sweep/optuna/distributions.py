@@ -22,6 +22,7 @@ from optuna.distributions import (
 )
 from optuna.trial import FrozenTrial, Trial, TrialState, create_trial
 
+from hostler._core.job.secrets import hidden
 from hostler._core.sweep.journal import TrialHistory, score
 from hostler._core.sweep.points import TrialRecord
 from hostler._core.sweep.spaces import SpaceFunction, Spaces
@@ -252,7 +253,7 @@ class TrialConverter:
             params=_external(drawn, distributions),
             distributions=distributions,
             intermediate_values=trial.usable_reports(),
-            user_attrs={**record.get("user_attrs", {}), "number": trial.number, "params": record["params"]},
+            user_attrs={**record.get("user_attrs", {}), "number": trial.number, "params": hidden(record["params"])},
         )
 
 

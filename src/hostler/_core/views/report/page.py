@@ -23,6 +23,7 @@ from hostler import __version__
 from hostler._core.errors import UsageError
 from hostler._core.job.values import to_json
 from hostler._core.store.files import replace_file
+from hostler._core.store.secrets import scrubber
 from hostler._core.views.report.runs import runs_data
 from hostler._core.views.report.subject import Subject
 from hostler._core.views.report.sweeps import sweep_data, sweep_summary
@@ -74,6 +75,9 @@ def report_data(subject: Subject) -> dict[str, Any]:
         data["sweeps"] = [sweep_summary(subject.sweep_history(sweep)) for sweep in sweeps]
     names = [folder.name for folder in subject.folders]
     title = ", ".join(names) if len(names) <= 4 else f"{names[0]} and {len(names) - 1} more"
+    # Logs and tracebacks are as the program printed them.
+    actions = [run for each in subject.folders if each not in sweeps for run in each.children()]
+    data = scrubber(*(each.path for each in (*subject.folders, *actions)))(data)
     return {**data, "title": title, "written": time.time(), "version": __version__}
 
 
