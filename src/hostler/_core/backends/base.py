@@ -33,6 +33,9 @@ class Channel(Protocol):
     def send(self, data: bytes) -> None:
         """Send bytes. If the agent has gone, do nothing: `receive` reports that."""
 
+    def flush(self, seconds: float) -> None:
+        """Wait at most this long until all that `send` was given has been written."""
+
     def receive(self) -> bytes:
         """Wait for data. Empty means that the agent has gone."""
 

@@ -147,7 +147,7 @@ class RemoteChannel:
         self._streams, self._packages = streams, tuple(packages)
         self._silence, self._has_heard = silence, False
         self._hello = None if variables is None else {"variables": dict(variables), "hidden": hidden, "main": main}
-        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[bytes | threading.Event | None] = queue.SimpleQueue()
         self._writer = threading.Thread(target=self._write, name="hostler-writer", daemon=True)
         self._is_greeted = False
         self._problem: str | None = None
@@ -156,6 +156,11 @@ class RemoteChannel:
 
     def send(self, data: bytes) -> None:
         self._outbox.put(data)
+
+    def flush(self, seconds: float) -> None:
+        if self._writer.is_alive():
+            self._outbox.put(written := threading.Event())
+            written.wait(seconds)
 
     def receive(self) -> bytes:
         try:
@@ -218,7 +223,10 @@ class RemoteChannel:
                     data = encode(Ping())
                 if data is None:
                     return
-                self._streams.write(data)
+                if isinstance(data, threading.Event):
+                    data.set()
+                else:
+                    self._streams.write(data)
 
 
 def python_command(python: str | None, loader: str = LOADER, may_be_missing: bool = False) -> list[str]:

@@ -27,6 +27,7 @@ _MAX_UNHANDLED = 16  # Batches of one agent's messages that may wait for the loo
 # Metrics that follow each other faster than this are left to gather: waking two threads costs more than handling one.
 _GATHERING_SECONDS = 0.002
 _PLENTY = 32 * 1024  # Bytes.
+_SUSPENSION_SECONDS = 5.0  # How long Ctrl-Z waits for hosts that take no data.
 
 
 class GangListener(Protocol):
@@ -61,6 +62,11 @@ class AgentConnection:
             encoded = messages.encode(message)
             with self._sending:
                 self._channel.send(encoded)
+
+    def flush(self, seconds: float) -> None:
+        """Wait at most this long until all that was sent has been written."""
+        if self.loss is None:
+            self._channel.flush(seconds)
 
     def request(self, request: messages.Request[R]) -> Callable[[], R]:
         """Send a request, and return a function that waits for its value. So many hosts can work at once.
@@ -169,9 +175,12 @@ class Agents:
             thread.join()
 
     def announce_suspension(self) -> None:
+        """Send `Suspend`, and wait until it is written: the threads that write are about to be suspended too."""
         for agent in self.connections:
             agent.send(messages.Suspend())
-        time.sleep(0.1)  # Threads write to other hosts, and are about to be suspended too.
+        deadline = time.monotonic() + _SUSPENSION_SECONDS
+        for agent in self.connections:
+            agent.flush(max(deadline - time.monotonic(), 0))
 
     def announce_continuation(self) -> None:
         for agent in self.connections:

@@ -59,6 +59,9 @@ class LocalChannel:
         with suppress(OSError):
             self._socket.sendall(data)
 
+    def flush(self, seconds: float) -> None:
+        """Do nothing, since `send` writes at once."""
+
     def receive(self) -> bytes:
         try:
             return self._reader.read()
