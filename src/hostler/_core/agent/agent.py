@@ -123,7 +123,7 @@ class Agent:
             case messages.KillWorkers():
                 for worker in self._workers(message.gang, message.ranks):
                     if not self._templates.cancel_fork(worker):
-                        worker.kill()
+                        (worker.kill_after_saves if message.after_saves else worker.kill)()
             case messages.SignalWorkers():
                 for worker in self._workers(message.gang):
                     worker.pass_signal(signal.Signals[message.name])

@@ -16,6 +16,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from hostler._core.agent.saves import SaveWait
 from hostler._core.agent.subprocesses import Subprocesses
 from hostler._core.machine import processes
 from hostler._core.machine.loop import CHUNK, Connection, Loop
@@ -64,6 +65,7 @@ class WorkerHandle:
         self._relay: Callable[[messages.WorkerToAgent | messages.AboutWorker], None] = partial(relay, self)
         self._meter: Meter | None = None
         self._is_kill_requested = False
+        self._save_waits: list[SaveWait] = []
         self._oom_kills = processes.oom_kills()
         ours, theirs = socket.socketpair()
         self.connection: Connection[messages.WorkerToAgent, messages.Reply] = Connection(
@@ -112,12 +114,19 @@ class WorkerHandle:
         self._relay(messages.WorkerOutput(stream=2, data=text))
 
     def interrupt(self, by_keyboard: bool) -> None:
+        """Signal the worker to stop, once the saves that it has begun have ended."""
         if self.pid is None:
             self.kill()
         elif by_keyboard or self._is_command:
-            self.signal_group(signal.SIGINT if by_keyboard else signal.SIGTERM)
+            self._after_saves(partial(self.signal_group, signal.SIGINT if by_keyboard else signal.SIGTERM))
         else:
-            self.signal(STOP_SIGNAL)
+            self._after_saves(partial(self.signal, STOP_SIGNAL))
+
+    def kill_after_saves(self) -> None:
+        if self.pid is None:
+            self.kill()
+        else:
+            self._after_saves(self.kill)
 
     def kill(self) -> None:
         self._is_kill_requested = True
@@ -155,6 +164,8 @@ class WorkerHandle:
     def on_dead(self, status: int, template_status: int | None = None) -> None:
         """Report that the worker has ended, though processes that it started may not have."""
         self.status = status
+        for wait in self._save_waits:
+            wait.cancel()
         self._drain()
         oom = status == -signal.SIGKILL and processes.oom_kills() > self._oom_kills
         self._relay(
@@ -182,6 +193,10 @@ class WorkerHandle:
             for _ in range(_LAST_READS):
                 if not self._read(descriptor):
                     break
+
+    def _after_saves(self, action: Callable[[], None]) -> None:
+        if self.pid is not None and self.status is None:
+            self._save_waits.append(SaveWait(self._loop, self.pid, action))
 
     def _on_subprocess_message(self, message: messages.WorkerToAgent) -> None:
         if not isinstance(message, messages.StoppedPolling):

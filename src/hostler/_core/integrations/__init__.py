@@ -14,6 +14,7 @@ from collections.abc import Mapping
 from functools import partial
 
 from hostler._core.frameworks.import_hooks import when_imported
+from hostler._core.integrations import saves
 
 # The library's module, and our function that hooks it.
 _HOOKS = {
@@ -37,6 +38,7 @@ _STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 
 def install() -> None:
     """Arrange for each library to be hooked once the code imports it."""
+    saves.install()
     for name in _HOOKS:
         when_imported(name, partial(_hook, name), owner=__name__)
 

@@ -51,6 +51,10 @@ class Loop:
     def every(self, seconds: float, callback: Callback) -> None:
         self._repeats[callback] = seconds, time.monotonic() + seconds
 
+    def cancel(self, callback: Callback) -> None:
+        """Undo `every`."""
+        self._repeats.pop(callback, None)
+
     def pause(self, paused: bool) -> None:
         """Stop reading from workers, which then wait on their full pipes."""
         if paused != self._paused:
@@ -66,8 +70,8 @@ class Loop:
                 self._writers[key.fd]()
             if ready & selectors.EVENT_READ and key.fd in self._readers:
                 self._readers[key.fd]()
-        for callback, (seconds, due) in self._repeats.items():
-            if due <= time.monotonic():
+        for callback, (seconds, due) in list(self._repeats.items()):
+            if due <= time.monotonic() and callback in self._repeats:
                 self.every(seconds, callback)
                 callback()
 

@@ -162,6 +162,7 @@ class InterruptWorkers(GangMessage):
 
 class KillWorkers(GangMessage):
     ranks: Sequence[int] | None = None  # None for all.
+    after_saves: bool = False  # A worker that is saving a file ends that first.
 
 
 class SignalWorkers(GangMessage):

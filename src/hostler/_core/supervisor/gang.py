@@ -18,7 +18,8 @@ from hostler._core.job.plan import Plan
 from hostler._core.protocol import messages
 from hostler._core.protocol.endings import Stop
 
-# After a failure the peers are of no more use, and may be stuck in a collective for good.
+# After a failure the peers are of no more use, and may be stuck in a collective for good. Only a save
+# that they have begun gets all of the grace.
 _KILL_AFTER_FAILURE = 2.0
 # A broken connection has a cause, which is given this long to be reported before the peers are interrupted.
 _WAIT_FOR_CAUSE = 1.0
@@ -251,9 +252,13 @@ class Gang:
         if len(self._failures) == 1:
             delay = _WAIT_FOR_CAUSE if failure.is_lost_peer else 0
             self._call_later(delay, self._interrupt_peers)
-            self._call_later(delay + min(self._settings.grace, _KILL_AFTER_FAILURE), self.kill)
+            self._call_later(delay + min(self._settings.grace, _KILL_AFTER_FAILURE), self._kill_after_saves)
+            self._call_later(delay + self._settings.grace, self.kill)
         elif not failure.is_lost_peer:
             self._interrupt_peers()
+
+    def _kill_after_saves(self) -> None:
+        self._send_to_all(messages.KillWorkers(gang=self._number, after_saves=True))
 
     def _interrupt_peers(self) -> None:
         if self._has_interrupted:
