@@ -201,17 +201,36 @@ class Template:
             os._exit(1)
 
     def _report_ended(self) -> None:
-        ended = {pid: status for pid, status in processes.reap() if pid in self._workers}
-        numbers = {pid: self._workers.pop(pid) for pid in ended}
-        for pid, status in ended.items():
-            self._send(messages.ForkDied(number=numbers[pid], status=status))
-            if sys.platform != "linux":
-                processes.signal_group(pid, signal.SIGKILL)
-        if ended:
+        numbers: dict[int, int] = {}
+        unfinished: dict[int, list[str]] = {}
+        # More workers may end while we look at what one has left.
+        while ended := {pid: status for pid, status in processes.reap() if pid in self._workers}:
+            for pid, status in ended.items():
+                numbers[pid] = self._workers.pop(pid)
+                self._send(messages.ForkDied(number=numbers[pid], status=status))
+                if sys.platform != "linux":
+                    processes.signal_group(pid, signal.SIGKILL)
+            succeeded = [pid for pid, status in ended.items() if status == 0]
+            unfinished |= self._unfinished_work(succeeded, {*self._workers, *numbers})
+        if numbers:
             processes.end_children(self._watch, self._workers, _STRAYS_SECONDS)
-        self._let_go(ended)
-        for number in numbers.values():
-            self._send(messages.ForkGone(number=number))
+        self._let_go(numbers)
+        for pid, number in numbers.items():
+            self._send(messages.ForkGone(number=number, unfinished=unfinished.get(pid, [])))
+
+    def _unfinished_work(self, succeeded: list[int], workers: set[int]) -> dict[int, list[str]]:
+        """Return, by worker, the names of the processes that it has left at work."""
+        owners = {}
+        for pid in set(processes.own_children()) - workers if succeeded else ():
+            with suppress(OSError):  # Each worker is a session, though a process may have left that.
+                owners[pid] = session if (session := os.getsid(pid)) in workers else succeeded[0]
+        found: dict[int, list[str]] = {}
+        if orphans := [pid for pid, owner in owners.items() if owner in succeeded]:
+            from hostler._core.agent.leftovers import find_unfinished
+
+            for pid, names in find_unfinished(orphans).items():
+                found.setdefault(owners[pid], []).extend(names)
+        return found
 
     def _let_go(self, workers: Iterable[int]) -> None:
         for descriptor in (descriptor for pid in workers for descriptor in self._held.pop(pid)):

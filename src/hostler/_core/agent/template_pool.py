@@ -240,6 +240,7 @@ class TemplateHandle:
             case messages.ForkDied():
                 self.workers[message.number].on_dead(message.status)
             case messages.ForkGone():
+                self.workers[message.number].unfinished = message.unfinished
                 self._on_gone(self.workers.pop(message.number))
             case _:
                 messages.unhandled(message)

@@ -53,6 +53,7 @@ class WorkerHandle:
         self.gang, self.rank = start.gang, spec["rank"]
         self.pid: int | None = None
         self.status: int | None = None
+        self.unfinished: Sequence[str] = ()  # As in `WorkerGone`.
         self._subprocesses = Subprocesses(loop, self._on_subprocess_message, lambda: self.control.for_subprocess())
         spec["runtime"]["agent_address"] = self._subprocesses.address
         if start.lends_stdin and sys.platform == "linux":
@@ -186,7 +187,7 @@ class WorkerHandle:
         for descriptor in self._outputs:
             self._loop.forget(descriptor)
             os.close(descriptor)
-        self._relay(messages.WorkerGone())
+        self._relay(messages.WorkerGone(unfinished=self.unfinished))
 
     def flush_output(self) -> None:
         for descriptor in self._outputs:

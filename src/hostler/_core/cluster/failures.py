@@ -15,6 +15,7 @@ from hostler._core.protocol.endings import describe_status, signal_name
 from hostler._core.protocol.events import ErrorDetails, ErrorRecord
 from hostler._core.protocol.specs import ExceptionReport
 
+_MOST_NAMED = 8
 _LOST_PEER = re.compile(
     r"connection (reset|closed|refused)|closed by (remote )?peer|socket closed|broken pipe|failed to recv"
     r"|remote process exited|ncclRemoteError|coordination service|collective ops is aborted"
@@ -67,6 +68,15 @@ class Failure:
             cause = "the ranks cannot reach each other"
         message = f"the gang did not form in {format_duration(seconds)}: {cause}; --start-timeout allows more"
         return cls(min(missing, default=None), "StartTimeout", message)
+
+    @classmethod
+    def from_unfinished(cls, rank: int, names: Sequence[str]) -> Failure:
+        shown = ", ".join(names[:_MOST_NAMED]) + (" and more" if names[_MOST_NAMED:] else "")
+        message = (
+            f"it ended without waiting for {shown}, which had to be killed: end a shell script with `wait`, "
+            "or call `wait()` on each Popen. Kill one that is only a helper"
+        )
+        return cls(rank, "UnfinishedProcess", message, explained=True)
 
     @classmethod
     def from_json(cls, error: ErrorRecord, usage: bool) -> Failure:

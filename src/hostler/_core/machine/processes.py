@@ -71,7 +71,7 @@ def end_children(watch: ChildWatch, spare: Collection[int] = (), patience: float
     """
     deadline = time.monotonic() + patience
     asked: set[int] = set()
-    while children := set(_children()).difference(spare):
+    while children := set(own_children()).difference(spare):
         patient = time.monotonic() < deadline
         for pid in children - asked if patient else children:
             try:
@@ -120,7 +120,7 @@ def family_of(pid: int) -> list[int]:
     return family
 
 
-def _children() -> list[int]:
+def own_children() -> list[int]:
     me = os.getpid()
     with suppress(OSError), open(f"/proc/{me}/task/{me}/children", "rb") as file:
         return [int(pid) for pid in file.read().split()]

@@ -343,6 +343,8 @@ class WorkerDied(WorkerMessage):
 class WorkerGone(WorkerMessage):
     """The worker and all processes that it started have ended. This is the last message about it."""
 
+    unfinished: Sequence[str] = ()  # The processes that were still at work when it succeeded, and were ended.
+
 
 # From a worker to the launcher, by way of the agent.
 
@@ -568,6 +570,7 @@ class ForkDied(Message):
 
 class ForkGone(Message):
     number: int
+    unfinished: Sequence[str]  # As in `WorkerGone`.
 
 
 HostRequest = (

@@ -150,6 +150,8 @@ class Gang:
                 self._on_died(message)
             case messages.WorkerGone():
                 self._living.discard(message.rank)
+                if message.unfinished and not (self._stop or self._failures):
+                    self._fail(Failure.from_unfinished(message.rank, message.unfinished))
                 self._on_fewer_workers()
             case _:
                 messages.unhandled(message)
