@@ -15,6 +15,7 @@ from hostler._core.job.values import scores_in, to_json
 from hostler._core.protocol import messages
 from hostler._core.protocol.events import INITIAL_STATE_KEY
 from hostler._core.store.checkpoints import Checkpoint, Checkpoints, Kind, serial_of
+from hostler._core.store.renaming import pinned, wait_for_folder
 from hostler._core.sync.remote_files import RemoteCheckpoints, RemoteFiles
 from hostler._core.worker import sigterm
 from hostler._core.worker.connection import WorkerConnection, connect
@@ -131,10 +132,11 @@ class ManagedRuntime:
     def save_state(self, step: int | None, is_best: bool) -> Iterator[Path]:
         # A slow rank may not have restored the starting state yet.
         spare = [self._starting_state] if self._starting_state and self.rank_info.world_size > 1 else []
-        with self._checkpoints.writing(
-            "state", step, is_best=is_best, keep=self.keep_checkpoints, spare=spare
-        ) as draft:
-            yield draft
+        with nullcontext(self.run_dir()) if self._spec["scratch_folder"] else pinned(self.run_dir()) as run_dir:
+            store = dataclasses.replace(self._checkpoints, path=run_dir / "checkpoints")
+            spare = [store.path / each.name for each in spare]
+            with store.writing("state", step, is_best=is_best, keep=self.keep_checkpoints, spare=spare) as draft:
+                yield draft
         self.report_checkpoint(step)
 
     @contextmanager
@@ -143,10 +145,12 @@ class ManagedRuntime:
         if self._connection is None or self._is_nested or (self.is_subprocess and not self._spec["is_program"]):
             raise RuntimeError("call hostler.checkpoint_folder in the worker itself, not in its subprocess")
         self.has_reported = True
+        self._wait_for_folder()
         draft = self._checkpoints.path / self._connection.ask(messages.EnterCheckpointFolder(step=step))
         try:
             with self._checkpoints.filling(draft) as path:
                 yield path
+                self._wait_for_folder()
         except BaseException:
             self._connection.send(messages.AbandonCheckpointFolder())
             raise
@@ -231,6 +235,10 @@ class ManagedRuntime:
     def report_checkpoint(self, step: int | None) -> None:
         if self._connection:
             self._connection.send(messages.CheckpointSaved(step=step))
+
+    def _wait_for_folder(self) -> None:
+        if not self._spec["scratch_folder"]:
+            wait_for_folder(self.run_dir())
 
     def _poll(self, control: ControlFile | None) -> bool:
         self._stop_calls += 1

@@ -17,6 +17,7 @@ from hostler._core.protocol.events import EndedEvent, EndStatus, Event, Status
 from hostler._core.store.events import EventWriter, ended_event
 from hostler._core.store.files import RequestFile, size_of
 from hostler._core.store.folder import Folder
+from hostler._core.store.renaming import RenameWatch
 
 _POLL_SECONDS = 0.25
 _NOTICEABLE_SECONDS = 0.5
@@ -38,6 +39,7 @@ class Controller(ABC):
         self.has_files_elsewhere: Callable[[], bool] = lambda: False
         self._watches_its_place = True  # A trial leaves that to its sweep.
         self._events: EventWriter | None = None
+        self._renames: RenameWatch | None = None
         self._timers: dict[str, Timer] = {}
         self._stop_file = RequestFile(folder.stop_request)
 
@@ -51,6 +53,8 @@ class Controller(ABC):
 
     def start(self) -> None:
         self._events = EventWriter(self.folder.events)
+        if self._watches_its_place:
+            self._renames = RenameWatch(self.folder.outermost.path)
         self._set_timer("poll", 0, self._poll)
         self._wait_to_begin()
 
@@ -107,7 +111,8 @@ class Controller(ABC):
             self.stop(STOP_COMMAND)
             if size_of(self.folder.stop_request):
                 self.kill()
-        elif self._events and self._watches_its_place and not self._events.is_at(self.folder.events):
+        if self._events and self._renames and not self._events.is_at(self.folder.events):
+            self._renames.link_old_path()
             self.stop(MOVED_FOLDER)
 
     def _start_time_limit(self, seconds: float | None) -> None:
@@ -151,6 +156,9 @@ class Controller(ABC):
         if self._events:
             self._events.close()
             self._events = None
+        if self._renames:
+            self._renames.close()
+            self._renames = None
 
 
 @dataclass(frozen=True)
