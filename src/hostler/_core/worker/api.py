@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from hostler._core.worker.saving import FolderSave
 
 _runtime: Runtime | None = None
+_is_loaded, _loading = False, threading.RLock()
+os.register_at_fork(before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release)
 
 
 def install(runtime: Runtime) -> None:
@@ -22,14 +25,28 @@ def install(runtime: Runtime) -> None:
 
 
 def current() -> Runtime:
-    global _runtime
-    if _runtime is None:
-        from hostler._core.worker.managed import WORKER_VARIABLE, ManagedRuntime
-        from hostler._core.worker.standalone import StandaloneRuntime
-
-        inherited = os.environ.get(WORKER_VARIABLE)
-        _runtime = ManagedRuntime.in_subprocess(inherited) if inherited else StandaloneRuntime()
+    if not _is_loaded:
+        _load()
+    assert _runtime
     return _runtime
+
+
+def _load() -> None:
+    """At the first call, import all that the later ones need.
+
+    A process that is forked while another thread imports would wait for that import for ever.
+    """
+    global _runtime, _is_loaded
+    with _loading:
+        from hostler._core.worker import saving  # noqa: F401
+
+        if _runtime is None:
+            from hostler._core.worker.managed import WORKER_VARIABLE, ManagedRuntime
+            from hostler._core.worker.standalone import StandaloneRuntime
+
+            inherited = os.environ.get(WORKER_VARIABLE)
+            _runtime = ManagedRuntime.in_subprocess(inherited) if inherited else StandaloneRuntime()
+        _is_loaded = True
 
 
 def context() -> Context:
@@ -76,9 +93,10 @@ def checkpoint(state: Any, step: int | None = None, *, background: bool = False,
     Example:
         >>> hostler.checkpoint({"step": 100, "weights": [0.5, 1.5]}, step=100)
     """
+    runtime = current()
     from hostler._core.worker import saving
 
-    with saving.timed(runtime := current()):
+    with saving.timed(runtime):
         saving.save_state(runtime, state, _as_step(step), background, best)
 
 
@@ -94,10 +112,10 @@ def restore() -> Any:
         >>> hostler.restore()
         {'step': 1}
     """
+    runtime = current()
     from hostler._core.worker.state.pickling import load
 
     finish_saves()
-    runtime = current()
     while (path := runtime.state_to_restore()) is not None:
         try:
             return load(path, runtime.rank_info)
@@ -123,9 +141,10 @@ def checkpoint_folder(step: int | None = None) -> FolderSave:
         >>> (hostler.context().latest_checkpoint / "weights.txt").read_text()
         '0.5'
     """
+    runtime = current()
     from hostler._core.worker import saving
 
-    return saving.FolderSave(current(), _as_step(step))
+    return saving.FolderSave(runtime, _as_step(step))
 
 
 def should_stop() -> bool:
