@@ -290,3 +290,34 @@ def test_a_copy_stays_while_its_file_grows_too_large_and_goes_when_the_job_delet
         (via.folder / f"grown-{step}").touch()
     project.hostler("wait", "grown")
     assert (project / "runs/grown/table").stat().st_size == 100_000
+
+
+def test_a_copy_of_the_project_gets_folders_of_its_own_on_the_host_and_a_moved_one_keeps_them(project, via):
+    old = project.write("old/train.py", LARGE).parent
+    project.hostler("run", "--via=h1", "--name=model", "train.py:fit", "--fails", cwd=old, status=1)
+    original = on_host(via, "model")
+
+    def files():
+        return {path: path.stat().st_mtime_ns for path in original.parents[1].rglob("*") if path.is_file()}
+
+    before = files()
+    for name in ("resumed", "removed", "late"):
+        shutil.copytree(old, project / name, symlinks=True)
+    moved = old.rename(project / "moved")
+    assert project.json("resume", "model", cwd=project / "resumed")["result"] == 1
+    assert "stays on h1 for the original" in project.hostler("rm", "model", cwd=project / "removed").stderr
+    project.hostler("run", "--via=h1", "--name=model", "train.py:fit", cwd=project / "removed")
+    assert (files(), len(list(via.folder.glob("h1/hostler-runs/*/runs/model")))) == (before, 3)
+    assert project.json("resume", "model", cwd=moved)["result"] == 1
+    assert "its original has been resumed since" in project.refuses("resume", "model", cwd=project / "late")
+    project.hostler("rm", "model", cwd=moved)
+    assert not original.exists()
+
+
+def test_a_secret_reaches_the_job_on_the_host_and_no_file_there_that_others_can_read(project, via):
+    project.write("a.py", "def fit(x: int, token: str):\n    print(token)\n    return len(token)")
+    project.hostler("sweep", "--via=h1", "--name=secret", "a.py:fit", "x=1,2", "token=hunter2hunter2")
+    assert project.json("rerun", "secret/0001")["result"] == 14
+    files = [path for top in (project / "runs", on_host(via, "secret").parent) for path in top.rglob("*")]
+    public = [path for path in files if path.is_file() and path.stat().st_mode & 0o077]
+    assert [path for path in public if b"hunter2" in path.read_bytes()] == []

@@ -84,6 +84,8 @@ def refresh(folder: Folder, find: FindSubmitter = scheduler_of) -> str | None:
 
 def _refresh(folder: Folder, find: FindSubmitter) -> str | None:
     try:
+        if folder.is_copy():  # The job is the original's, and so is neither to be stopped nor to be cleaned up.
+            folder.submission_file.unlink(missing_ok=True)
         if not (submission := read_submission(folder)):
             return None
         find(folder, submission)  # It may connect, and commands must not wait for each other's lock in an outage.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from hostler._core.cli.command import Command, refreshed, root_of, say
@@ -41,7 +42,9 @@ def _lock(folder: Folder) -> Lock:
 
 def _remove(folder: Folder) -> None:
     copies = _working_copies(folder)
-    if on_host := read_on_host(folder):
+    if (on_host := read_on_host(folder)) and folder.is_copy():
+        say(f"note: {folder.name} is a copy, so {on_host.path} stays on {on_host.host} for the original")
+    elif on_host:
         _remove_on_host(folder, on_host)
     try:
         folder.remove()
@@ -68,7 +71,10 @@ def _working_copies(folder: Folder) -> list[WorkingCopy]:
     for run in (folder, *(folder.children() if ModelFolder(folder.path).exists() else ())):
         with suppress(*DAMAGE):
             if "rerun" in (record := run.record()):
-                copies.append(WorkingCopy.around(record["job"]["cwd"]))
+                cwd, is_copy = Path(record["job"]["cwd"]), run.is_copy() or "copy" in record
+                # A run that was copied without its project still names the original's.
+                if not is_copy or any(map(cwd.is_relative_to, run.moves()[-1]["paths"].values())):
+                    copies.append(WorkingCopy.around(cwd))
     return [copy for copy in copies if copy]
 
 

@@ -41,6 +41,7 @@ class Job:
     metric_regex: str | None = None
     init_from: str | None = None  # As it was given. An Experiment's is among its action's settings instead.
     pickled_secrets: tuple[str, ...] = ()  # Those among the arguments of a `call`, which only its pickle has.
+    moves: tuple[Any, ...] = ()  # Of the project, since a `call` was pickled with paths among its arguments.
 
     def to_json(self) -> dict[str, Any]:
         """Return the job as plain values. Of its variables, only the names are kept."""
@@ -56,6 +57,7 @@ class Job:
             "printed_metrics": list(self.printed_metrics),
             "metric_regex": self.metric_regex,
             "init_from": self.init_from,
+            "moves": list(self.moves),
             "pickled_secrets": list(self.pickled_secrets),
         }
 

@@ -67,7 +67,9 @@ def find_inputs(workload: Workload, folder: Folder, console: Console) -> None:
     root = folder.outermost.path.parent
     if _init_from(workload.job):
         workload.job = _with_real_source(workload.job, root, console)
-        folder.update_record({"job": workload.job.to_json()})
+        # Only these, since the job also has the options of a resume, which a record does not keep.
+        found = {key: workload.job.to_json()[key] for key in ("init_from", "action")}
+        folder.update_record({"job": folder.record(with_secrets=True)["job"] | found})
         if copy_initial := workload.initial_checkpoints(root):
             shutil.rmtree(folder.checkpoints.initial.path, ignore_errors=True)  # An earlier try may have been stopped.
             copy_initial(folder)
@@ -114,7 +116,8 @@ def _source_of(job: Job, root: Path) -> Folder | None:
 
 
 def _host_of(folder: Folder) -> str | None:
-    return copy.host if (copy := read_on_host(folder)) else None
+    """Return the host on which a job of this root would find the folder. There, a copy's is the original's."""
+    return copy.host if (copy := read_on_host(folder)) and not folder.is_copy() else None
 
 
 def _with_real_source(job: Job, root: Path, console: Console) -> Job:
@@ -138,7 +141,7 @@ def _with_real_source(job: Job, root: Path, console: Console) -> Job:
 
 def _fetch_for(job: Job, folder: Folder, console: Console) -> None:
     """Fetch what `--via` has left of a folder on another host than the job's, which would else use an older state."""
-    if (copy := read_on_host(folder)) and copy.host != job.settings.via and copy.files_of(folder):
+    if (copy := read_on_host(folder)) and copy.files_of(folder) and (_host_of(folder) or "") != job.settings.via:
         from hostler._core.via.relay import fetch
 
         fetch(folder, console.say)

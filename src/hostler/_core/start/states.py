@@ -33,7 +33,7 @@ from hostler._core.errors import UnavailableError, UsageError
 from hostler._core.experiment.model_folder import drop_if_unused, holding_model, model_of
 from hostler._core.project.provenance import provenance
 from hostler._core.protocol.endings import CLOSED_OUTPUT
-from hostler._core.start import chains, hosts, waiting
+from hostler._core.start import chains, copies, hosts, waiting
 from hostler._core.start.request import LaunchRequest, detach
 from hostler._core.store.events import append_event
 from hostler._core.store.folder import Folder, add_tags
@@ -127,6 +127,8 @@ class Checking(State):
         request = launch.request
         if request.origin == "command":
             refuse_stand_ins({"job": launch.workload.job.to_json(), **launch.workload.record()})
+            if earlier := request.folder.outermost if request.folder else model_of(launch.workload.job):
+                copies.settle(earlier, launch.console.say)
             request = launch.request = chains.with_runs_resolved(request, launch.console)
             if request.invocation.wants_notices:
                 from hostler._core.notices.sending import check_notices

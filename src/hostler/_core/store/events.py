@@ -6,12 +6,13 @@ import json
 import math
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, cast
 
 from hostler._core.protocol.events import EndedEvent, EndStatus, ErrorRecord, Event
+from hostler._core.store.places import Move, moved
 from hostler._core.store.secrets import Secrets, for_view
 
 _NOT_FINITE = ("NaN", "Infinity", "-Infinity")
@@ -70,6 +71,13 @@ def read_events(path: Path, offset: int = 0, *, with_secrets: bool = False) -> I
         for line in file:
             if event := _parse(line, secrets):
                 yield event
+
+
+def moved_events(events: Iterable[Event], moves: Sequence[Move]) -> Iterable[Event]:
+    """Return events with the paths that are right after these moves of the project."""
+    if not moves:
+        return events
+    return (event if event["event"] == "metrics" else moved(event, moves, event["time"]) for event in events)
 
 
 class EventReader:

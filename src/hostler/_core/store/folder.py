@@ -12,19 +12,20 @@ import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
 from hostler._core.errors import UsageError, did_you_mean
-from hostler._core.store import lock
+from hostler._core.store import lock, places
 from hostler._core.store.checkpoints import Checkpoints
 from hostler._core.store.files import DRAFT_NAME, ignore_in_git, is_ignored_by_us, make_root, replace_file, shown_path
-from hostler._core.store.layout import FIRST_FILES, NEW_FOLDER_MARK, SECRETS, TAGS
+from hostler._core.store.layout import FIRST_FILES, NEW_FOLDER_MARK, SECRETS, TAGS, owner_of
 from hostler._core.store.secrets import Secrets, for_view
 
 FORMAT = 1
 
+_DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError)
 _KINDS = ("run", "sweep", "trial", "model", "standalone")
 # How every launcher, or the command that detaches or submits one, begins `events.jsonl`.
 _FIRST_EVENT = (
@@ -139,15 +140,50 @@ class Folder:
         return False
 
     def is_alive(self) -> bool:
-        return self.is_locked() or self.submission_file.exists()
+        return self.is_locked() or (self.submission_file.exists() and not self.is_copy())
 
     def is_locked(self) -> bool:
         return lock.is_held(self.path / "lock")
 
     def record(self, *, with_secrets: bool = False) -> dict[str, Any]:
-        """Return the content of `run.json`. Its secrets are hidden, so ask for them if the job is to be run."""
-        record = self._stored_record()
+        """Return the content of `run.json`, with the paths that are right where the folder is now.
+
+        Its secrets are hidden, so ask for them if the job is to be run.
+        """
+        record = self._moved_record()
         return self.secrets.reveal(record) if with_secrets else for_view(record)
+
+    def moves(self) -> list[places.Move]:
+        """Return the moves of the project, with which `places.moved` brings the paths in events up to date."""
+        with suppress(OSError, UsageError):
+            owner = owner_of(self.path)
+            status = os.stat(owner / "run.json")
+            return _moves(Folder(owner, owner.name), status.st_ino, status.st_mtime_ns)
+        return []
+
+    def has_moved(self) -> bool:
+        """Tell whether the record was written in another place."""
+        with suppress(UsageError, *_DAMAGE):
+            return bool(places.moves_of(self._stored_record(), self.path)[1])
+        return False
+
+    def is_copy(self) -> bool:
+        """Tell whether it has been copied, and not launched since. Its job and its host are then the original's."""
+        with suppress(UsageError, *_DAMAGE):
+            owner = owner_of(self.path)
+            return places.is_copy(Folder(owner, owner.name)._stored_record(), owner)
+        return False
+
+    def _moved_record(self) -> dict[str, Any]:
+        record = self._stored_record()
+        with suppress(*_DAMAGE):  # Whoever needs the damaged part says so.
+            if record["kind"] == "trial":  # Its sweep knows the project.
+                since = [move for move in self.moves() if move["until"] > record["created"]]
+                return places.moved_record(record, since) if since else record
+            before, since = places.moves_of(record, self.path)
+            if since:
+                return places.moved_record(record, since) | {"place": {"moves": before + since}}
+        return record
 
     def _stored_record(self) -> dict[str, Any]:
         path = self.path / "run.json"
@@ -166,11 +202,14 @@ class Folder:
 
     def write_record(self, record: Mapping[str, Any]) -> None:
         record = self.secrets.hide(record)
+        if record.get("kind") != "trial":
+            record = {**record, "place": {**record.get("place", {}), **places.mark_of(self.path)}}
         replace_file(self.path / "run.json", json.dumps({"format": FORMAT, **record}, indent=1).encode() + b"\n")
         (self.path / NEW_FOLDER_MARK).unlink(missing_ok=True)
 
-    def update_record(self, changes: Mapping[str, Any]) -> None:
-        self.write_record({**self._stored_record(), **changes})
+    def update_record(self, changes: Mapping[str, Any], *, was_sent: bool = False) -> None:
+        """Change some keys. If it `was_sent` from another machine, its project has not moved, and its paths stay."""
+        self.write_record({**(self._stored_record() if was_sent else self._moved_record()), **changes})
 
     def write_config(self, params: Mapping[str, Any]) -> None:
         self.secrets.write(self.path / "config.yaml", _as_yaml(params).encode(), params)
@@ -212,6 +251,14 @@ class Folder:
         else:
             # Renamed first, so that a half-deleted run is never listed.
             shutil.rmtree(self.path.rename(self.path.with_name(f".removed-{os.urandom(4).hex()}")))
+
+
+@lru_cache(maxsize=64)
+def _moves(folder: Folder, *_version: int) -> list[places.Move]:
+    """Return a record's moves. Each trial asks for its sweep's, so they are kept for each version of the file."""
+    with suppress(*_DAMAGE):
+        return list(itertools.chain(*places.moves_of(folder._stored_record(), folder.path)))
+    return []
 
 
 def create_folder(root: Path, name: str | None, stem: str) -> Folder:

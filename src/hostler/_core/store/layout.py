@@ -6,7 +6,9 @@ Patterns match a path from the outermost run folder, unless they say otherwise.
 
 from __future__ import annotations
 
+import os
 import re
+from pathlib import Path
 
 from hostler._core.store.files import DRAFT_NAME
 
@@ -24,9 +26,11 @@ ENVIRONMENT_SPEC = "install.json"  # What `--install` builds the environment fro
 NOTICE_PROBLEMS = "notices.err"  # Why a message was not sent, or how the command of `--on-end` failed.
 OWN_WRITES = ".written"  # The files of its snapshot that the run has written since, and so reads as they are.
 SECRETS = ".secrets.json"  # The values of the stand-ins in a run's other files. Only its owner may read it.
+MLFLOW_RUN = "mlflow.json"  # Which run in MLflow is its copy.
 ON_HOST = ".on-host.json"  # Where `--via` keeps the folder, and which of its files are only there.
 VIA_LOCK = ".via.lock"
 VIA_ID = ".via-id"  # In the root: what tells its runs from other projects' on a host.
+VIA_MARK = ".via-mark.json"  # In the root: which folder that id is for, since a copy needs another.
 INDEX = ".index"  # In the root: the cache of `ls`.
 
 # Names written before `run.json`. A folder with nothing else has run nothing.
@@ -86,3 +90,8 @@ FETCHED_CHECKPOINT = re.compile(
 )
 # What a worker there downloads as it starts.
 FETCHED_INPUT = re.compile(r"([^/]+/)?(call\.pickle|(wandb-)?config\.yaml|args\.json)")
+
+
+def owner_of(run: Path) -> Path:
+    """Return the folder that has a run's code, secrets and place: its own, or for a trial its sweep's."""
+    return run.parent if run.name.isdecimal() and os.path.exists(run.parent / "run.json") else run

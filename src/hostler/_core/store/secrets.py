@@ -26,7 +26,7 @@ from hostler._core.job.secrets import (
     with_texts_changed,
 )
 from hostler._core.store.files import replace_file
-from hostler._core.store.layout import SECRETS
+from hostler._core.store.layout import SECRETS, owner_of
 
 Document = TypeVar("Document", bound=Mapping[str, Any])  # A record, an event or a submission.
 
@@ -53,8 +53,7 @@ class Secrets:
     """The secrets of the run in a folder. A trial's are its sweep's. Only the holder of the folder's lock adds any."""
 
     def __init__(self, run: Path) -> None:
-        is_trial = run.name.isdecimal() and os.path.exists(run.parent / "run.json")
-        self.path = (run.parent if is_trial else run) / SECRETS
+        self.path = owner_of(run) / SECRETS
 
     @cached_property
     def values(self) -> list[str]:

@@ -11,7 +11,7 @@ from typing import Any
 from hostler._core.job.job import Job
 from hostler._core.job.values import to_json
 from hostler._core.protocol.events import ErrorRecord, Event, PlannedWorker, Status
-from hostler._core.store.events import last_event, read_events, unpack_metrics
+from hostler._core.store.events import last_event, moved_events, read_events, unpack_metrics
 from hostler._core.store.files import replace_file, size_of
 from hostler._core.store.folder import Folder
 from hostler._core.store.layout import NOTICE_PROBLEMS
@@ -190,7 +190,7 @@ def notice_problems(folder: Folder) -> list[str]:
 
 def read_state(folder: Folder) -> RunState:
     state = RunState(folder, read_status(folder))
-    for event in read_events(folder.events, _take_summary(state)):
+    for event in moved_events(read_events(folder.events, _take_summary(state)), folder.moves()):
         state.take(event)
     return state
 

@@ -14,9 +14,10 @@ from typing import Any
 from hostler._core.errors import UsageError
 from hostler._core.job.values import to_json
 from hostler._core.protocol.events import ErrorRecord, Event, Status
-from hostler._core.store.events import read_events
+from hostler._core.store.events import moved_events, read_events
 from hostler._core.store.folder import Folder
 from hostler._core.store.layout import EARLIER_TRIALS
+from hostler._core.store.places import moved
 from hostler._core.store.secrets import for_view
 from hostler._core.store.state import RunState, read_state, read_status, waiting_reason
 from hostler._core.sweep.points import (
@@ -172,7 +173,7 @@ class SweepState:
         state = cls(folder, "pending", search["directions"], Seeds(**search.get("seeds", {})), budget=record["budget"])
         if search["method"].get("from_"):
             try:
-                events = json.loads((folder.path / EARLIER_TRIALS).read_bytes())
+                events = moved(json.loads((folder.path / EARLIER_TRIALS).read_bytes()), folder.moves())
                 state.take_earlier(list(map(folder.secrets.reveal if with_secrets else for_view, events)))
             except (OSError, ValueError, KeyError, TypeError):
                 raise UsageError(f"{folder.path / EARLIER_TRIALS} is damaged or missing; restore it") from None
@@ -329,7 +330,7 @@ def has_any_trial_begun(sweep: Folder) -> bool:
 
 def read_sweep(folder: Folder, *, with_secrets: bool = False) -> SweepState:
     state, run = SweepState.before_events(folder, with_secrets=with_secrets), RunState(folder, read_status(folder))
-    for event in read_events(folder.events, with_secrets=with_secrets):
+    for event in moved_events(read_events(folder.events, with_secrets=with_secrets), folder.moves()):
         run.take(event)
         state.take(event)
     state.settle(run)

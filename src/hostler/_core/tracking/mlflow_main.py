@@ -26,6 +26,7 @@ from hostler._core.protocol.events import Event
 from hostler._core.store.events import EventReader, unpack_metrics
 from hostler._core.store.files import replace_file
 from hostler._core.store.folder import Folder
+from hostler._core.store.layout import MLFLOW_RUN
 from hostler._core.sweep.points import trial_folder
 from hostler._core.tracking.tracker import LONGEST_CATCH_UP
 from hostler._core.views.history import RESOURCES
@@ -140,7 +141,7 @@ class MlflowRun:
 
     def __init__(self, server: MlflowServer, folder: Folder, parent: MlflowRun | None = None) -> None:
         self.folder, self._server, self._parent = folder, server, parent
-        self._path = folder.path / "mlflow.json"
+        self._path = folder.path / MLFLOW_RUN
         self._is_checked = False
         try:
             saved = json.loads(self._path.read_bytes())

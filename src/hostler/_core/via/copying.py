@@ -8,7 +8,9 @@ from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from typing import Any
 
+from hostler._core.errors import UsageError
 from hostler._core.store.folder import Folder
+from hostler._core.store.layout import ON_HOST
 from hostler._core.store.state import has_ended
 from hostler._core.sync import trees
 from hostler._core.sync.folders import SyncReceiver, list_files, superseded
@@ -65,6 +67,11 @@ def pull(link: Link, folder: Folder, copy: OnHost, whole: bool = False) -> reque
     if changes["phase"] == "missing":
         return changes
     changed, inline, start = read_entries(changes["changed"]), {}, 0
+    if folder.is_copy() and _has_gone_on(folder.outermost, changed):
+        raise UsageError(
+            f"{folder.name} is a copy, and its original has been resumed since, so {copy.host} has a later state "
+            f"than this one's; copy the run again, or delete {ON_HOST} in it to go on with the files that are here"
+        )
     for name, (offset, length) in changes["inline"].items():
         inline[name], start = (offset, [reply.data[start : start + length]]), start + length
     # Each end keeps its own record of a run, since that says where the code is.
@@ -89,6 +96,13 @@ def pull(link: Link, folder: Folder, copy: OnHost, whole: bool = False) -> reque
         dataclasses.replace(copy, files=changes["left"]).write(folder)
     link.synced = copy.path, dict(receiver.known)
     return changes
+
+
+def _has_gone_on(top: Folder, changed: Entries) -> bool:
+    """Tell whether the host has more events of a run that had ended."""
+    if top.record()["kind"] == "model":
+        return any(f"{run.path.name}/{run.events.name}" in changed and has_ended(run) for run in top.children())
+    return top.events.name in changed and has_ended(top)
 
 
 def _deleted_by_the_job(folder: Folder, known: Entries, changed: Entries, gone: Sequence[str]) -> set[str]:

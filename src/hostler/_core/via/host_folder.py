@@ -61,7 +61,7 @@ def job_on_host(folder: Folder, job: Job) -> Job:
         os.execv(python, [python, *sys.argv])
     work = _fill_working_folder(folder)
     job = relocated(job, work, folder.outermost.path)
-    folder.update_record({"top": str(work), "job": job.to_json()})
+    folder.update_record({"top": str(work), "job": job.to_json()}, was_sent=True)
     os.makedirs(job.cwd, exist_ok=True)
     return job
 
@@ -102,6 +102,15 @@ def keep_working_files(folder: Folder, host: str) -> None:
                     os.link(work / name, draft)
                 except OSError:  # The file system has no hard links.
                     shutil.copy2(work / name, draft)
+
+
+def restore_working_files(folder: Folder, host: str) -> None:
+    """Give a run that has no working folder here, such as a copy, the files that it wrote in its earlier one."""
+    work, kept = working_folder(folder), folder.path / f"from-{host}"
+    if kept.is_dir() and not work.exists():
+        draft = work.with_name(f".draft-{os.urandom(6).hex()}")
+        shutil.copytree(kept, draft, symlinks=True)
+        draft.rename(work)
 
 
 def large_unit(name: str, entry: Entry) -> str | None:

@@ -143,6 +143,7 @@ class _Host:
             raise UsageError(f"a function pickled by Python {theirs} cannot run in its {ours}: use --python")
         folder = host_folder.folder_on_host(request.project, request.name)
         submissions.refresh(folder)
+        host_folder.restore_working_files(folder, request.host)
         spec: LauncherSpec = {"job": request.job, "limits": request.limits, "variables": request.variables}
         payload = write_payload(json.dumps(spec).encode())
         with folder.take_lock() as lock:

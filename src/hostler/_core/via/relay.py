@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import fcntl
+import json
 import os
 import re
 import sys
@@ -26,9 +27,10 @@ from hostler._core.job.settings import Settings
 from hostler._core.job.variables import forwarded_variables
 from hostler._core.project.relocate import relative_to_snapshot
 from hostler._core.store.events import append_event
-from hostler._core.store.files import shown_size
-from hostler._core.store.folder import Folder
-from hostler._core.store.layout import ON_HOST, VIA_ID, VIA_LOCK
+from hostler._core.store.files import replace_file, shown_size
+from hostler._core.store.folder import Folder, list_folders
+from hostler._core.store.layout import ON_HOST, VIA_ID, VIA_LOCK, VIA_MARK
+from hostler._core.store.places import is_copy_of, mark_of
 from hostler._core.store.submission import read_submission
 from hostler._core.sync.trees import read_entries
 from hostler._core.via import requests
@@ -61,6 +63,7 @@ class Relay:
         start = requests.StartLauncher(
             **address(folder, copy),
             job=relative_to_snapshot(job, Path(folder.record()["top"])).with_settings(via=None).to_json(),
+            host=copy.host,
             limits=submission.limits,
             variables={**forwarded_variables(os.environ), **variables},
             python=sys.version_info[:2] if has_pickles else None,
@@ -135,7 +138,7 @@ def connect(folder: Folder) -> None:
 
 def catch_up(folder: Folder) -> None:
     """Before a resume on the same host: take what has happened there since the run was last followed."""
-    if (copy := read_on_host(folder)) and not folder.is_alive():
+    if (copy := read_on_host(folder)) and not (folder.is_alive() or folder.is_copy()):
         with _syncing(folder) as (link, copy):
             if pull(link, folder, copy)["phase"] in ("pending", "running"):
                 raise UsageError(
@@ -185,9 +188,22 @@ def _locked(folder: Folder) -> Iterator[None]:
 
 
 def _project_of(folder: Folder) -> str:
-    """Return the name of this root's folder on hosts. Its random part keeps the projects of two laptops apart."""
+    """Return the name of this root's folder on hosts. Its random part keeps projects, and copies of one, apart."""
     root = folder.outermost.path.parent
     stem = re.sub(r"[^\w-]+", "", root.parent.name, flags=re.ASCII)[:40] or "project"
-    with suppress(FileExistsError):  # A link is made whole or not at all, so two commands at once agree.
-        (root / VIA_ID).symlink_to(f"{stem}-{os.urandom(4).hex()}")
-    return os.readlink(root / VIA_ID)
+    with _locked(Folder(root, "")):
+        if _is_copied_root(root):
+            (root / VIA_ID).unlink(missing_ok=True)
+        with suppress(FileExistsError):
+            (root / VIA_ID).symlink_to(f"{stem}-{os.urandom(4).hex()}")
+        replace_file(root / VIA_MARK, json.dumps(mark_of(root)).encode())
+        return os.readlink(root / VIA_ID)
+
+
+def _is_copied_root(root: Path) -> bool:
+    try:
+        return is_copy_of(json.loads((root / VIA_MARK).read_bytes()), root)
+    except (OSError, ValueError, KeyError, TypeError):  # An earlier release kept no mark, but its runs may tell.
+        with suppress(UsageError):
+            return any(run.is_copy() or "copy" in run.record() for run in list_folders(root) if run.is_ours())
+        return True

@@ -57,6 +57,7 @@ class StartLauncher(RunRequest[None]):
     """The host sends `Progress` until the job has been checked, and detached or submitted."""
 
     job: dict[str, Any]  # Its paths count from the top of the code.
+    host: str  # As the user names it.
     limits: dict[str, Any] | None
     variables: dict[str, str]
     python: Sequence[int] | None  # The version that the launcher must have, to read what has been pickled.

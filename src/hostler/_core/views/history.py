@@ -11,7 +11,7 @@ from hostler._core.job.job import Job
 from hostler._core.job.values import flatten
 from hostler._core.protocol.endings import describe_status, error_line
 from hostler._core.protocol.events import Event, FailureEvent, MetricsEvent, Status, UsageEvent
-from hostler._core.store.events import EventReader
+from hostler._core.store.events import EventReader, moved_events
 from hostler._core.store.folder import Folder
 from hostler._core.store.state import RunState, read_status
 from hostler._core.sweep.journal import SweepState, params_of
@@ -69,7 +69,7 @@ class History:
         self._sources: dict[str, int] = {}  # The rank whose values a curve has.
         self._from_earlier_attempts: set[str] = set()  # The curves that this attempt has not added to yet.
         self.is_stopping = False
-        self._reader = EventReader(folder.events)
+        self._reader, self._moves = EventReader(folder.events), folder.moves()
         self.update()
 
     @property
@@ -88,7 +88,7 @@ class History:
     def update(self) -> None:
         # The status comes first: once it is an ending, the events that follow are all there are.
         self.state.status = read_status(self.folder)
-        for event in self._reader.new_events():
+        for event in moved_events(self._reader.new_events(), self._moves):
             self.take(event)
             self.state.take(event)
         if self.state.status == "lost":

@@ -13,7 +13,7 @@ from hostler._core.job.text import brief, pairs, strict_json, table
 from hostler._core.options.durations import format_duration
 from hostler._core.store.files import shown_path, shown_size
 from hostler._core.store.folder import Folder, read_tags
-from hostler._core.store.state import RunState, notice_problems, starts_over, waiting_reason
+from hostler._core.store.state import RunState, notice_problems, read_status, starts_over, waiting_reason
 from hostler._core.store.submission import read_submission
 from hostler._core.via.record import prefix_of, read_on_host
 
@@ -47,10 +47,13 @@ def ending_text(state: RunState) -> str:
 
 def background_text(folder: Folder) -> str:
     commands = ", ".join(f"`{folder.command(verb)}`" for verb in ("show -f", "logs -f", "stop"))
-    reason = waiting_reason(folder)
-    return (
-        f"{folder.name} {f'waits in the background for {reason}' if reason else 'runs in the background'}: {commands}"
-    )
+    if reason := waiting_reason(folder):  # Its launcher has not looked yet whether it has to wait.
+        where = f"is in the background, and to start it needs {reason}"
+    elif read_status(folder) == "running":
+        where = "runs in the background"
+    else:
+        where = "is submitted" if folder.submission_file.exists() else "is starting in the background"
+    return f"{folder.name} {where}: {commands}"
 
 
 def details_text(state: RunState) -> str:

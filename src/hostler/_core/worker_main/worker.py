@@ -173,6 +173,10 @@ class WorkerProcess:
             adapters.serve()
         elif target.kind == "call":
             function, params = loading.load_call(self._spec["call_file"])
+            if job.moves:
+                from hostler._core.store.places import moved
+
+                params = moved(params, job.moves)
             running.call(function, job.args, {**self._filled(params), **job.params})
         elif target.function:
             running.call(loading.load_function(target, frozen), job.args, job.params)

@@ -92,8 +92,11 @@ def _sealed(data: bytes, key: str) -> bytes:
 
 
 def artifacts_url(root: str, folder: Folder) -> str:
-    """Return where a folder is kept under `--artifacts`. A hash keeps two runs of the same name apart."""
-    mark = hashlib.sha256(repr(folder.record()["created"]).encode()).hexdigest()[:8] if folder.exists() else "x" * 8
+    """Return where a folder is kept under `--artifacts`. A hash keeps runs of one name, and copies, apart."""
+    if not folder.exists():
+        return f"{root}/{folder.name}-{'x' * 8}"
+    record = folder.record()
+    mark = hashlib.sha256(f"{record['created']!r}{record.get('copy', '')}".encode()).hexdigest()[:8]
     return f"{root}/{folder.name}-{mark}"
 
 

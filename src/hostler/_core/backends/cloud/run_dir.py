@@ -77,7 +77,7 @@ class ContainerRunDir:
             secrets.values += self._secrets
             secrets.store()
         shutil.copytree(self.folder.path / self._manifest.code, self._work, dirs_exist_ok=True)
-        self.folder.update_record({"top": str(self._work)})
+        self.folder.update_record({"top": str(self._work)}, was_sent=True)
         job = relocated(self._job, self._work, self.folder.outermost.path)
         os.makedirs(job.cwd, exist_ok=True)
         self._shipped = self._working_files()

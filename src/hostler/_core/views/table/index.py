@@ -31,7 +31,7 @@ def rows_within(root: Path, parent: Folder | None = None) -> list[Row]:
     """Return the rows of the runs in the root, or of those in a sweep or a model, by name."""
     top, prefix = (str(parent.path), f"{parent.name}/") if parent else (os.path.abspath(root), "")
     file = root / INDEX / (f"{parent.path.name}.json" if parent else ".json")
-    cached, kept, rows = _load(file), {}, []
+    cached, kept, rows = _load(file, top), {}, []
     for name in _names_in(top):
         path = f"{top}/{name}"
         # It is taken first, so that a change during the reading makes the entry stale.
@@ -52,7 +52,7 @@ def rows_within(root: Path, parent: Folder | None = None) -> list[Row]:
     if not is_same and (len(kept) >= _FEWEST_ROWS or cached or any(row.kind == "sweep" for row in rows)):
         with suppress(OSError):  # The root may be read-only, or another user's.
             file.parent.mkdir(exist_ok=True)
-            replace_file(file, json.dumps({"version": _VERSION, "rows": kept}).encode())
+            replace_file(file, json.dumps({"version": _VERSION, "top": top, "rows": kept}).encode())
     return rows
 
 
@@ -78,10 +78,10 @@ def _stamp(path: str) -> list[int] | None:
     return stamp or None
 
 
-def _load(file: Path) -> dict[str, _Entry]:
+def _load(file: Path, top: str) -> dict[str, _Entry]:
     with suppress(*DAMAGE, RecursionError):
         index = json.loads(file.read_bytes())
-        if index["version"] == _VERSION:
+        if index["version"] == _VERSION and index["top"] == top:  # Rows hold paths, which move with the project.
             return dict(index["rows"])
     return {}
 
