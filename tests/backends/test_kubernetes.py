@@ -279,6 +279,8 @@ def test_a_models_actions_share_its_checkpoints(project, cluster):
 
 def test_a_run_whose_model_does_not_fit_in_the_log_has_not_succeeded(project, cluster):
     project.write("large.py", "open('model', 'wb').write(bytes(9 << 20))")
-    error = project.json("run", "--name=large", "--on=kubernetes", "large.py", status=1)["error"]
+    notice = "--on-end=test -e model && cat > told.json"
+    error = project.json("run", "--name=large", "--on=kubernetes", notice, "large.py", status=1)["error"]
+    assert json.loads((project / "runs/large/from-pod-0/told.json").read_text())["status"] == "failed"
     assert "from-pod-0/model" in error["message"] and "--artifacts" in error["message"]
     assert project.json("show", "large")["status"] == "failed"

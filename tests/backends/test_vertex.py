@@ -97,3 +97,13 @@ def test_each_role_runs_in_its_own_pool(project, cluster):
     assert places == {"chief": "replica-0", "worker": "replica-1", "ps": "replica-2"}
     pools = cluster.jobs()[-1]["jobSpec"]["workerPoolSpecs"]
     assert [pool["machineSpec"]["machineType"] for pool in pools] == ["n1-standard-4", "n1-standard-8", "n1-highmem-2"]
+
+
+def test_a_secret_reaches_the_job_and_neither_the_bucket_nor_the_request(project, cluster):
+    project.write("a.py", "def fit(x: int, token: str):\n    print(token)\n    return token.count('hunter2')")
+    project.write("c.yaml", "token: hunter2hunter2")
+    project.json("sweep", "--name=s", "--on=vertex", "--config=c.yaml", "--trials=1", "a.py:fit", "x=1,2")
+    assert [trial["value"] for trial in project.json("resume", "--trials=2", "s")["trials"]] == [2, 2]
+    stored = [path.read_bytes() for path in cluster.folder.glob("gcs/**/*") if path.is_file()]
+    assert stored and not any(b"hunter2hunter2" in data for data in [*stored, str(cluster.jobs()).encode()])
+    assert "hunter2hunter2" in (project / "runs/s/0001/config.yaml").read_text()

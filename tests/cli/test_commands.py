@@ -210,3 +210,14 @@ def test_a_resume_whose_snapshot_cannot_be_written_is_refused(project):
         "code"
     ]
     assert project.json("show", "a")["restarts"] == 0
+
+
+def test_no_command_claims_more_than_it_has_done(project):
+    project.write("a.py", "")
+    said = project.hostler("run", "--name=a", "--queue", "--detach", "a.py").stderr
+    assert "waits" not in said
+    project.hostler("wait", "a")
+    assert "nothing was fetched" in project.hostler("fetch", "a").stderr
+    (project / "runs/b").symlink_to(project / "runs/a")
+    assert "removed the link b; the run is still in" in project.hostler("rm", "b").stderr
+    assert project.json("show", "a")["status"] == "succeeded"

@@ -233,3 +233,15 @@ def test_a_sweep_without_a_result_stays_failed_when_it_is_resumed(project):
     project.hostler("sweep", "--name=s", "train.py:fit", "x=-1,-2", status=1)
     assert "x is negative" in project.hostler("resume", "s", status=1).stderr
     project.hostler("wait", "s", status=1)
+
+
+def test_the_options_of_a_resume_are_not_recorded_with_the_checkpoint_that_it_finds(project):
+    project.write("a.py", "import os, hostler\nhostler.checkpoint(1)\nassert os.path.exists('go')")
+    project.write("b.py", "import hostler\nassert hostler.restore() == 1")
+    project.hostler("run", "--name=a", "a.py", status=1)
+    project.hostler("run", "--name=b", "--after=a", "--init-from=a", "b.py", status=1)
+    project.write("go", "")
+    project.hostler("resume", "a")
+    project.hostler("resume", "--detach", "--restarts=3", "b")
+    project.hostler("wait", "b")
+    assert json.loads((project / "runs/b/run.json").read_text())["job"]["settings"]["restarts"] == 0

@@ -46,9 +46,7 @@ def test_a_pickle_is_complete_and_nothing_runs_after_it(project, target, number)
 
 
 def test_a_save_on_another_thread_of_a_commands_process_is_complete(project):
-    code = (
-        "from threading import Thread\nThread(target=json.dump, args=(state, open('out', 'w'))).start()\n"
-    )
+    code = "from threading import Thread\nThread(target=json.dump, args=(state, open('out', 'w'))).start()\n"
     project.write("t.py", SLOW + code + "time.sleep(60)")
     stop_while_saving(project, "sh", "-c", "python t.py; true")
     assert json.loads((project / "out").read_text())[-1] == "end"
@@ -69,9 +67,7 @@ def test_a_save_outlasts_another_ranks_failure(project):
 
 
 def test_the_wrapped_functions_can_be_pickled(project):
-    project.write(
-        "t.py", "import json, pickle as p\nfor f in json.dump, p.dump: assert p.loads(p.dumps(f)) is f"
-    )
+    project.write("t.py", "import json, pickle as p\nfor f in json.dump, p.dump: assert p.loads(p.dumps(f)) is f")
     project.hostler("run", "t.py")
 
 

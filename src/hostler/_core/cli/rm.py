@@ -41,8 +41,10 @@ def _lock(folder: Folder) -> Lock:
 
 
 def _remove(folder: Folder) -> None:
-    copies = _working_copies(folder)
-    if (on_host := read_on_host(folder)) and folder.is_copy():
+    is_link = folder.path.is_symlink()  # The run stays where the link leads, and so does all that it needs.
+    copies, on_host = ([], None) if is_link else (_working_copies(folder), read_on_host(folder))
+    done = f"the link {folder.name}; the run is still in {folder.path.resolve()}" if is_link else folder.name
+    if on_host and folder.is_copy():
         say(f"note: {folder.name} is a copy, so {on_host.path} stays on {on_host.host} for the original")
     elif on_host:
         _remove_on_host(folder, on_host)
@@ -53,7 +55,10 @@ def _remove(folder: Folder) -> None:
     for copy in copies:
         copy.remove()
     forget_rows_within(folder.path.parent, folder)
-    say(f"removed {folder.name}" + "".join(f", and {shown_path(copy.path)}" for copy in copies))
+    left = [copy.path for copy in copies if copy.path.exists()]
+    say(f"removed {done}" + "".join(f", and {shown_path(copy.path)}" for copy in copies if copy.path not in left))
+    if left:
+        raise UsageError(f"cannot remove all of {shown_path(left[0])}, where it worked; delete that yourself")
 
 
 def _remove_on_host(folder: Folder, on_host: OnHost) -> None:
@@ -75,7 +80,7 @@ def _working_copies(folder: Folder) -> list[WorkingCopy]:
                 # A run that was copied without its project still names the original's.
                 if not is_copy or any(map(cwd.is_relative_to, run.moves()[-1]["paths"].values())):
                     copies.append(WorkingCopy.around(cwd))
-    return [copy for copy in copies if copy]
+    return [copy for copy in copies if copy and copy.path.exists()]
 
 
 def _is_removable(folder: Folder) -> bool:

@@ -17,6 +17,9 @@ def _stop(given: dict[str, Any], arguments: list[str]) -> int:
     for folder in running:
         if folder.record()["kind"] == "standalone":
             raise UsageError(f"Hostler did not start {folder.name}, and so cannot stop it; press Ctrl-C there")
+    for folder in folders:
+        if folder not in running and (top := folder.outermost).is_alive() and read_status(folder) == "running":
+            raise UsageError(f"{folder.name} runs on another machine; `{top.command('stop')}` stops its whole sweep")
     for folder in running:
         folder.request_stop()
     for folder in folders:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 
+from hostler._core.backends.cloud.containers import check_files
 from hostler._core.backends.submissions import record_submitted, scheduler_of
+from hostler._core.cluster.failures import Failure
 from hostler._core.job.job import Job
 from hostler._core.protocol.endings import WALL_TIME
 from hostler._core.protocol.specs import LauncherSpec
-from hostler._core.store.events import read_events
+from hostler._core.store.events import last_event, read_events
 from hostler._core.store.folder import Folder
 from hostler._core.store.state import read_state
 from hostler._core.store.submission import Submission, read_submission
@@ -52,6 +55,15 @@ def requeue_if_due(folder: Folder, outcome: Outcome, progress_before: object, sa
             "saves and resumes by itself, --restarts N allows N more allocations; else raise --wall-time"
         )
     return False
+
+
+def final_outcome(folder: Folder, outcome: Outcome) -> Outcome:
+    """Return the outcome as it will stand. In a cloud, a run whose files cannot be copied back has not succeeded."""
+    if outcome.status == "succeeded":
+        check_files()
+        if (ending := last_event(folder.events)) and ending["event"] == "ended" and (error := ending.get("error")):
+            return dataclasses.replace(outcome, status="failed", failure=Failure.from_json(error, usage=False))
+    return outcome
 
 
 def _wall_times(folder: Folder, submission: Submission) -> int:

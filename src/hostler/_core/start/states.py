@@ -417,6 +417,10 @@ class Ending(State):
         if invocation.wants_notices:
             from hostler._core.notices.sending import send_notices
 
+            if launch.request.origin == "scheduler":
+                from hostler._core.start.requeueing import final_outcome
+
+                outcome = final_outcome(launch.folder, outcome)
             send_notices(invocation, launch.folder, outcome, say)
         return outcome
 

@@ -255,5 +255,6 @@ def _remove(request: requests.RemoveRun) -> None:
     if folder := _own_folder(request):
         if _is_alive(folder):
             raise UsageError(f"{folder.path} is running; `hostler stop` there ends it")
+        with suppress(FileNotFoundError):  # First, so that the command can be repeated if this fails.
+            shutil.rmtree(host_folder.working_folder(folder))
         folder.remove()
-        shutil.rmtree(host_folder.working_folder(folder), ignore_errors=True)

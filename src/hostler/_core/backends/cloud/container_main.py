@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -84,7 +85,16 @@ class _ContainerMain:
         If another container is evicted, the launcher stops. It is then started again, to wait for the replacement.
         """
         folder, status = run_dir.folder, RUN_AGAIN
-        rendezvous = json.dumps({"secret": self._manifest.secret, "stop": str(folder.stop_request)})
+        check = self._home / "check-files"
+        rendezvous = json.dumps(
+            {"secret": self._manifest.secret, "stop": str(folder.stop_request), "check": str(check)}
+        )
+
+        def answer() -> None:
+            if check.exists():
+                run_dir.fail_if_files_are_lost()
+                check.unlink()
+
         while status == RUN_AGAIN and not (self._is_warned or run_dir.is_asked_to_stop):
             with folder.launcher_log(1).open("ab") as output, folder.launcher_log(2).open("ab") as errors:
                 command, variables = (
@@ -94,7 +104,7 @@ class _ContainerMain:
                 launcher = subprocess.Popen(
                     command, env=variables, stdin=subprocess.DEVNULL, stdout=output, stderr=errors
                 )
-            status = self._wait(launcher)
+            status = self._wait(launcher, answer)
         if run_dir.is_asked_to_stop and status != 1:
             return 0
         if status == RUN_AGAIN or (self._is_warned and status == -signal.SIGTERM):
@@ -111,11 +121,12 @@ class _ContainerMain:
         append_event(folder.events, ended_event("failed", error=error))
         return 1
 
-    def _wait(self, process: subprocess.Popen[bytes]) -> int:
+    def _wait(self, process: subprocess.Popen[bytes], meanwhile: Callable[[], None] = lambda: None) -> int:
         """Wait for a child, and pass SIGTERM on repeatedly: one that comes before its workers start is ignored."""
         while True:
             with suppress(subprocess.TimeoutExpired):
                 return process.wait(5 * _POLL_SECONDS)
+            meanwhile()
             if self._is_warned:
                 process.terminate()
 

@@ -20,7 +20,7 @@ from hostler._core.job.hosts import Host, share_out
 from hostler._core.job.plan import plan
 from hostler._core.options.durations import format_duration
 
-# From the container's main process to the launcher: the secret, and the path of the stop request.
+# From the container's main process to the launcher: the secret, and the paths of the stop request and of `check_files`.
 RENDEZVOUS_VARIABLE = "HOSTLER_RENDEZVOUS"
 
 _REMINDER_SECONDS = 60
@@ -117,3 +117,12 @@ class Containers(Backend):
     def release(self) -> None:
         if self._server:
             self._server.close()
+
+
+def check_files() -> None:
+    """In a container's launcher: wait until the main process has failed the run if its files cannot be copied back."""
+    if rendezvous := os.environ.get(RENDEZVOUS_VARIABLE):
+        request = json.loads(rendezvous)["check"]
+        os.close(os.open(request, os.O_WRONLY | os.O_CREAT))
+        while os.path.exists(request):
+            time.sleep(0.05)

@@ -6,7 +6,7 @@ import os
 import shutil
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -53,6 +53,7 @@ class ContainerRunDir:
         self._is_over = threading.Event()
         self._threads: list[threading.Thread] = []
         self._warning = ""
+        self._has_told_of_losses = False
         self.is_asked_to_stop = False
 
     def restore(self) -> int | None:
@@ -97,13 +98,9 @@ class ContainerRunDir:
         self._is_over.set()
         for thread in self._threads:
             thread.join()
+        if self.fail_if_files_are_lost():
+            status = 1
         self._keep_working_files()
-        if self._log_sync and not self._artifacts:
-            files = list_files(self.folder)
-            if lost := sorted(
-                name for name in self._log_sync.too_large(files) - superseded(files) if files[name].is_file
-            ):
-                status = self._report_lost(lost, status)
         self._show_output()
         for tries in range(1, _LAST_TRIES + 1):
             try:
@@ -114,6 +111,27 @@ class ContainerRunDir:
                     raise
                 time.sleep(2**tries)
         return status
+
+    def fail_if_files_are_lost(self) -> bool:
+        """Say which files would end with the container, and return whether that has made a success a failure."""
+        if self._has_told_of_losses or self._artifacts or not self._log_sync:
+            return False
+        # The working files are not moved yet, since the command of `--on-end` may be about to read them.
+        kept = (self.folder.path / f"from-{self._host}").relative_to(self.folder.outermost.path)
+        files = list_files(self.folder) | {f"{kept}/{name}": entry for name, entry in self._new_working_files().items()}
+        names = sorted(name for name in self._log_sync.too_large(files) - superseded(files) if files[name].is_file)
+        if not names:
+            return False
+        self._has_told_of_losses = True
+        more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+        text = f"without --artifacts only {MOST_BYTES >> 20} MiB are copied back, and not {names[0]}{more}"
+        ending = last_event(self.folder.events)
+        if not (ending and ending["event"] == "ended" and ending["status"] == "succeeded"):
+            self._say(f"warning: {text}")
+            return False
+        error: ErrorRecord = {"rank": None, "host": self._host, "type": "FilesLost", "message": text, "log": None}
+        append_event(self.folder.events, ended_event("failed", error=error))
+        return True
 
     def print_last_batch(self) -> None:
         """Send the whole folder through the log, if that is its way back.
@@ -177,29 +195,18 @@ class ContainerRunDir:
         with suppress(OSError), self.folder.launcher_log(2).open("a") as errors:
             print(f"hostler: {text}", file=errors)
 
-    def _report_lost(self, names: Sequence[str], status: int | None) -> int | None:
-        """Say which files end with the container. A run that has succeeded without them has failed."""
-        more = f" and {len(names) - 1} more" if len(names) > 1 else ""
-        text = f"without --artifacts only {MOST_BYTES >> 20} MiB are copied back, and not {names[0]}{more}"
-        ending = last_event(self.folder.events)
-        if not (ending and ending["event"] == "ended" and ending["status"] == "succeeded"):
-            self._say(f"warning: {text}")
-            return status
-        error: ErrorRecord = {"rank": None, "host": self._host, "type": "FilesLost", "message": text, "log": None}
-        append_event(self.folder.events, ended_event("failed", error=error))
-        return 1
-
     def _working_files(self) -> Entries:
         own = f"{self.folder.outermost.path.relative_to(self._work)}/"
         entries = list_working_files(self._work, (SITE, FOLDER, MANIFEST))
         return {name: entry for name, entry in entries.items() if not f"{name}/".startswith(own)}
 
+    def _new_working_files(self) -> Entries:
+        return {name: entry for name, entry in self._working_files().items() if self._shipped.get(name) != entry}
+
     def _keep_working_files(self) -> None:
         """Move what is new in the working folder to the run's, as the launcher does for the other containers."""
         kept = self.folder.path / f"from-{self._host}"
-        for name, entry in self._working_files().items():
-            if self._shipped.get(name) == entry:
-                continue
+        for name, entry in self._new_working_files().items():
             if entry.is_file:
                 (kept / name).parent.mkdir(parents=True, exist_ok=True)
                 Path(*working_file(self._work, name)).replace(kept / name)
