@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from hostler._core.store.places import moved
+from store.samples import SAMPLES
 
 # Each attempt adds to `out`, and fails until there is a file `go`.
 TRAIN = """
@@ -129,3 +130,37 @@ def test_a_copy_leaves_the_originals_job_alone_and_a_moved_project_keeps_it(proj
     project.hostler("rm", "a", cwd=copy)
     assert not (project / "cancelled").exists()
     assert "a: stopped\n" in project.hostler("stop", "a", cwd=new).stderr
+
+
+@pytest.mark.slow
+def test_a_models_later_action_inherits_its_secret_and_the_copys_paths(project, old):
+    project.hostler("init", "--framework=torch", old / "model")
+    source = (
+        (old / "model/train.py")
+        .read_text()
+        .replace("    epochs:", '    out: str = ""\n    hf_token: str = ""\n    epochs:')
+    )
+    noting = '        print(self.hf_token, file=open(self.out, "a"))\n        return nn.Sequential'
+    (old / "train.py").write_text(source.replace("        return nn.Sequential", noting))
+    given = ["train.py:Stripes", f"--out={old}/out.txt", "--hf-token=hunter2hunter2"]
+    project.hostler("do", "--name=m", "--max-steps=2", "train", *given, cwd=old)
+    new = elsewhere(old, "cp -r")
+    before = contents(old)
+    done = project.hostler("do", "--name=m", "evaluate", "train.py:Stripes", cwd=new)
+    assert ((new / "out.txt").read_text().split(), contents(old)) == (["hunter2hunter2"] * 2, before)
+    public = [data for path, data in contents(new / "runs").items() if path.stat().st_mode & 0o077]
+    assert not any(b"hunter2" in data for data in [*public, (done.stdout + done.stderr).encode()])
+
+
+@pytest.mark.slow
+def test_a_trainer_that_a_command_starts_with_a_whole_path_resumes_after_a_move(project, old):
+    source = (SAMPLES / "trainer/project/train.py").read_text()
+    (old / "train.py").write_text(source.replace('Path("paused").touch()', "raise SystemExit(3)"))
+    project.env |= {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
+    command = ["sh", "-c", f"python train.py --data {old}/data"]
+    project.hostler("run", "--name=a", *command, cwd=old, env={"PAUSE_AT": "6"}, status=1)
+    new = elsewhere(old, "cp -r")
+    before = contents(old)
+    done = project.hostler("resume", "a", cwd=new)
+    assert "resumes from step 4, in out/checkpoint-4" in done.stdout + done.stderr
+    assert contents(old) == before

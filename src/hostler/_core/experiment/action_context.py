@@ -15,6 +15,8 @@ from hostler._core.experiment.configuration import Configuration, Record
 from hostler._core.experiment.engine import Engine, StepOptions, derive_seed
 from hostler._core.experiment.experiment import Mode, set_current_engine
 from hostler._core.experiment.model_folder import ModelFolder
+from hostler._core.store.folder import Folder
+from hostler._core.store.places import moved
 from hostler._core.worker.api import context, current
 
 
@@ -41,6 +43,7 @@ class ActionContext:
 
     def _configure(self, trained: Record | None) -> None:
         self._trained = trained
+        trained = moved(trained, Folder(self.folder.path, "").moves())  # Its fields may hold the project's paths.
         self.configuration = self._given.inheriting(trained, defaults=self._inherits_defaults)
         for note in self.configuration.notes(trained):
             self.print_note(note)

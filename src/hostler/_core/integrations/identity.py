@@ -10,31 +10,33 @@ import hashlib
 import linecache
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from types import FrameType
 from typing import Any
 
 from hostler._core.integrations.hooking import calling_frames
 from hostler._core.job.target import is_users_code
+from hostler._core.store.places import Move, unmoved
 
 
-def training_key(description: object, *, by_command_line: bool) -> int:
+def training_key(description: object, moves: Sequence[Move], *, by_command_line: bool) -> int:
     """Return a number for the training that is about to begin, which is the same in each attempt.
 
     It covers the description, the user's lines that led here, and the variables of the `for` loops around those.
     """
     calls = [(_current_line(frame), _loop_variables(frame)) for frame in _users_frames()]
-    return _digest((description, calls, sys.argv[1:] if by_command_line else None))
+    return _digest((description, calls, sys.argv[1:] if by_command_line else None), moves)
 
 
-def variables_digest() -> int:
+def variables_digest(moves: Sequence[Move]) -> int:
     """Return a number for the whole numbers and texts that the user's frames hold, such as `fold = 3`."""
     return _digest(
         [
             sorted((k, v) for k, v in frame.f_locals.items() if type(v) in (int, str) and not k.startswith("_"))
             for frame in _users_frames()
-        ]
+        ],
+        moves,
     )
 
 
@@ -51,8 +53,9 @@ def torch_layers(model: Any) -> object:
     return layers, sorted((name, list(each.shape)) for name, each in model.named_parameters() if not lazy(each))
 
 
-def _digest(value: object) -> int:
-    text = re.sub(r" at 0x[0-9a-f]+", "", repr(value))
+def _digest(value: object, moves: Sequence[Move]) -> int:
+    """Paths count as they were before the project's moves."""
+    text = unmoved(re.sub(r" at 0x[0-9a-f]+", "", repr(value)), moves)
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:6], "big")
 
 

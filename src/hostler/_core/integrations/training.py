@@ -20,6 +20,7 @@ from hostler._core.integrations.hooking import guarded, is_called_from, say
 from hostler._core.protocol.events import INITIAL_STATE_KEY
 from hostler._core.store.checkpoints import sync_shared
 from hostler._core.store.files import shown_path
+from hostler._core.store.folder import Folder
 from hostler._core.store.initial import LibraryCheckpoint, read_library_checkpoint
 from hostler._core.store.integrity import damage, fingerprint_of
 from hostler._core.store.layout import LIBRARY_CHECKPOINTS
@@ -104,8 +105,9 @@ class Training:
         self.group, key = group, 0
         with guarded(f"{self._library}: telling this training from others"):
             description = (describe(), self._runtime.rank_info.rank)
-            key = identity.training_key(description, by_command_line=self._runtime.is_subprocess)
-            self._variables = identity.variables_digest()
+            moves = Folder(self._runtime.run_dir(), "").moves()
+            key = identity.training_key(description, moves, by_command_line=self._runtime.is_subprocess)
+            self._variables = identity.variables_digest(moves)
         key = group.from_chief(key)
         self._key = f"{self._library.lower()}-{key:012x}"
         if not group.all(not self._code_saves() and not self._runtime.saved().latest()):

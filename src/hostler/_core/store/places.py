@@ -11,7 +11,7 @@ import json
 import os
 import re
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import Any, TypedDict
@@ -76,6 +76,12 @@ def moved(value: Any, moves: Iterable[Move], since: float = 0) -> Any:
             pattern = re.compile(rf"""(?<![\w.~-])(?:{folders})(?=$|[/:,;&|)\]}}"'\\]|\s(?![^\s/]*/)|\s[./-])""")
             value = _moved(value, pattern, move["paths"])
     return value
+
+
+def unmoved(value: Any, moves: Sequence[Move]) -> Any:
+    """Undo `moved`."""
+    back: list[Move] = [{**move, "paths": {new: old for old, new in move["paths"].items()}} for move in moves]
+    return moved(value, reversed(back))
 
 
 def moved_record(record: Mapping[str, Any], moves: list[Move]) -> dict[str, Any]:
