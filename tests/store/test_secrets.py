@@ -278,3 +278,21 @@ def test_a_bucket_gets_no_secret_and_a_copy_from_it_is_whole(project):
     shutil.rmtree(project / "runs")
     (project / "bucket").rename(project / "runs")
     assert files_with_the_secret(project) == []
+
+
+def test_git_stages_no_secret_argument_in_a_root_of_the_users(project):
+    project.write("a.py", "")
+    project.write("runs/notes.txt", "mine")
+    project.hostler("init", program="git")
+    project.hostler("run", "--name=a", "a.py", "--token", SECRET)
+    project.hostler("add", "-A", program="git")
+    project.hostler("grep", "--cached", SECRET, program="git", status=1)
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("slurm")
+def test_a_secret_reaches_a_job_of_slurm(project, on):
+    on("slurm")
+    project.write("a.py", NOTING)
+    project.hostler("run", "--name=a", "--on=slurm", "a.py", "--hf_token", SECRET, status=1)
+    assert (times_seen(project), public_files_with_the_secret(project)) == (1, [])

@@ -20,7 +20,7 @@ from hostler._core.experiment.settings import ActionSettings
 from hostler._core.job.job import Job
 from hostler._core.store.files import make_root
 from hostler._core.store.folder import Folder
-from hostler._core.store.layout import TAGS
+from hostler._core.store.layout import SECRETS, TAGS
 from hostler._core.store.lock import Lock, acquire, flock, is_held
 
 # The kernel drops a lock with its holder, so a killed run leaves nothing to clear up.
@@ -134,7 +134,8 @@ def create_action_folder(model: Folder, action: str) -> Folder:
 
 def drop_if_unused(model: Folder) -> None:
     """Remove a model folder that has no runs, so that a mistyped first command leaves none behind."""
-    if all(path.name in ("run.json", TAGS) or path.suffix == ".lock" for path in model.path.iterdir()):
+    first = ("run.json", TAGS, SECRETS, ".gitignore")
+    if all(path.name in first or path.suffix == ".lock" for path in model.path.iterdir()):
         model.remove()
 
 

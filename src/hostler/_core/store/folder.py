@@ -20,7 +20,7 @@ from hostler._core.errors import UsageError, did_you_mean
 from hostler._core.store import lock, places
 from hostler._core.store.checkpoints import Checkpoints
 from hostler._core.store.files import DRAFT_NAME, ignore_in_git, is_ignored_by_us, make_root, replace_file, shown_path
-from hostler._core.store.layout import FIRST_FILES, NEW_FOLDER_MARK, SECRETS, TAGS, owner_of
+from hostler._core.store.layout import FIRST_FILES, NEW_FOLDER_MARK, TAGS, owner_of
 from hostler._core.store.secrets import Secrets, for_view
 
 FORMAT = 1
@@ -233,9 +233,9 @@ class Folder:
         return held
 
     def keep_code_out_of_git(self) -> None:
-        """Have git ignore the snapshots and the secrets, even in a root of the user's own."""
+        """Have git ignore the snapshots even in a root of the user's own, since they hold files that it ignores."""
         if not (is_ignored_by_us(self.outermost.path.parent) or (self.path / ".gitignore").exists()):
-            ignore_in_git(self.path, f"/code/\n/code-*/\n{SECRETS}")
+            ignore_in_git(self.path, "/code/\n/code-*/")
 
     def request_stop(self, kills: bool = False) -> None:
         """Ask the launcher to stop or to kill the run, wherever that launcher is."""

@@ -25,7 +25,7 @@ from hostler._core.job.secrets import (
     with_secrets_replaced,
     with_texts_changed,
 )
-from hostler._core.store.files import replace_file
+from hostler._core.store.files import ignore_in_git, replace_file
 from hostler._core.store.layout import SECRETS, owner_of
 
 Document = TypeVar("Document", bound=Mapping[str, Any])  # A record, an event or a submission.
@@ -79,6 +79,7 @@ class Secrets:
         return _with_parts(document, _ALL, partial(_with_texts, partial(STAND_IN.sub, self._value)))
 
     def store(self) -> None:
+        ignore_in_git(self.path.parent)  # Git would add the private files too, in a root of the user's own.
         replace_file(self.path, json.dumps(self.values).encode(), is_private=True)
 
     def are_in(self, data: bytes) -> bool:
