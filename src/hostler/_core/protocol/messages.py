@@ -362,12 +362,6 @@ class Joined(WorkerMessage):
     pass
 
 
-class TargetCalled(WorkerMessage):
-    params: dict[str, Any]
-    config: dict[str, Any]  # The same, in a form that can be read back exactly.
-    defaults: dict[str, Any]
-
-
 class CheckpointSaved(WorkerMessage):
     step: int | None
 
@@ -438,6 +432,14 @@ class LogMetrics(WorkerRequest[None]):
     values: dict[str, Any]
     captured: bool = False  # A hook took them from another library.
     nested_rank: int | None = None  # The sender's rank under a launcher that the worker is, such as torchrun.
+
+
+class TargetCalled(WorkerRequest[None]):
+    """With an `id`, the launcher writes `config.yaml` and then replies, so that the program's own comes later."""
+
+    params: dict[str, Any]
+    config: dict[str, Any]  # The same, in a form that can be read back exactly.
+    defaults: dict[str, Any]
 
 
 class KeepIntegrationState(WorkerRequest[None]):

@@ -53,7 +53,7 @@ class Checkpoints:
     def names(self) -> list[str]:
         try:
             return os.listdir(self.path)
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):  # The program may have a file of that name.
             return []
 
     def committed(self, kind: Kind | None = None) -> list[Checkpoint]:
@@ -169,10 +169,23 @@ class Checkpoints:
         """Delete all but the `keep` latest of a kind and those to spare. Zero keeps all."""
         for old in self.committed(kind)[:-keep] if keep else ():
             if old.path not in spare:
-                # Renamed first, so that a half-deleted checkpoint never looks committed.
-                with suppress(FileNotFoundError):
-                    shutil.rmtree(old.path.rename(self.draft_path(os.urandom(6).hex())))
-                integrity.forget_sizes(old.path)
+                self._delete(old)
+
+    def delete_all(self) -> None:
+        """Delete every checkpoint, the best included. What the program has put in the folder by itself stays."""
+        for store in (self.best, self):
+            for checkpoint in store.committed():
+                store._delete(checkpoint)
+            store.discard_drafts()
+            for folder in (store.path / integrity.SIZES, store.path):
+                with suppress(OSError):
+                    folder.rmdir()
+
+    def _delete(self, checkpoint: Checkpoint) -> None:
+        # Renamed first, so that a half-deleted checkpoint never looks committed.
+        with suppress(FileNotFoundError):
+            shutil.rmtree(checkpoint.path.rename(self.draft_path(os.urandom(6).hex())))
+        integrity.forget_sizes(checkpoint.path)
 
     def set_aside(self, draft: Path) -> None:
         """Keep a draft that was refused, under a name that is neither read nor deleted."""

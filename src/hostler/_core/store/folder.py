@@ -9,6 +9,7 @@ import re
 import shlex
 import shutil
 import time
+import zlib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -62,6 +63,10 @@ class Folder:
     def call(self) -> Path:
         """The pickled function and arguments of a run started from Python."""
         return self.path / "call.pickle"
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
 
     @property
     def wandb_config(self) -> Path:
@@ -130,13 +135,18 @@ class Folder:
 
     def is_ours(self) -> bool:
         """Tell whether Hostler made this folder, even if it is damaged now. Other tools write a `run.json` too."""
+        if self.has_our_record():
+            return True
+        with suppress(OSError), self.events.open("rb") as file:
+            return bool(re.match(_FIRST_EVENT, file.read(200)))
+        return False
+
+    def has_our_record(self) -> bool:
         with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
             record = json.loads((self.path / "run.json").read_bytes())
             is_known = record["kind"] in _KINDS or record["format"] > FORMAT
             if is_known and record["format"] >= 1 and "created" in record and ("job" in record or "hostler" in record):
                 return True
-        with suppress(OSError), self.events.open("rb") as file:
-            return bool(re.match(_FIRST_EVENT, file.read(200)))
         return False
 
     def is_alive(self) -> bool:
@@ -212,7 +222,18 @@ class Folder:
         self.write_record({**(self._stored_record() if was_sent else self._moved_record()), **changes})
 
     def write_config(self, params: Mapping[str, Any]) -> None:
-        self.secrets.write(self.path / "config.yaml", _as_yaml(params).encode(), params)
+        """Write `config.yaml`, unless the program has put its own there."""
+        text = _as_yaml(params).encode()
+        if not self.has_programs_config():
+            self.secrets.write(self.config, text + _signature(text), params)
+
+    def has_programs_config(self) -> bool:
+        """Tell whether there is a `config.yaml` that is not exactly as Hostler wrote it."""
+        try:
+            data = self.config.read_bytes()
+        except OSError as error:
+            return not isinstance(error, FileNotFoundError)
+        return not data.endswith(_signature(data[: -len(_signature(b""))]))
 
     def write_wandb_config(self, params: Mapping[str, Any]) -> None:
         entries = {"wandb_version": 1} | {name: {"value": value} for name, value in params.items()}
@@ -327,6 +348,10 @@ def _run_paths(parent: Path) -> list[Path]:
         return sorted(path.parent for path in parent.glob("[!.]*/run.json"))
     except PermissionError:
         raise UsageError(f"{parent} may not be read, and is likely another user's: give your own --root") from None
+
+
+def _signature(text: bytes) -> bytes:
+    return b"# Written by Hostler: %08x\n" % zlib.crc32(text)
 
 
 def _as_yaml(params: Mapping[str, Any]) -> str:

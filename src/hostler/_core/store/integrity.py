@@ -25,7 +25,7 @@ STATE_FILE = "state.pickle"
 
 _CHECKSUM_FILE = "state.crc32"
 _CHECKSUMS_FILE = "crc32.json"
-_SIZES = ".sizes"  # Beside the checkpoints, so that a folder holds only what its user put there.
+SIZES = ".sizes"  # Beside the checkpoints, so that a folder holds only what its user put there.
 _BLOCK = 1024 * 1024
 _SAMPLED_BYTES = 64 * 1024
 _PICKLE_END = b"."
@@ -158,7 +158,7 @@ def _checksum_of(path: Path) -> tuple[int, bytes]:
 
 
 def _sizes_file(checkpoint: Path) -> Path:
-    return checkpoint.parent / _SIZES / f"{checkpoint.name}.json"
+    return checkpoint.parent / SIZES / f"{checkpoint.name}.json"
 
 
 def _files_in(top: Path) -> Iterator[Path]:

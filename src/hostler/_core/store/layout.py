@@ -33,6 +33,9 @@ VIA_ID = ".via-id"  # In the root: what tells its runs from other projects' on a
 VIA_MARK = ".via-mark.json"  # In the root: which folder that id is for, since a copy needs another.
 INDEX = ".index"  # In the root: the cache of `ls`.
 
+# A worker's log. A program may have others in that folder, such as `logs/train-0.log`.
+_LOG = r"logs/(?:worker|chief|master|ps|evaluator)-\d+\.log"
+
 # Names written before `run.json`. A folder with nothing else has run nothing.
 FIRST_FILES = (
     NEW_FOLDER_MARK,
@@ -65,7 +68,7 @@ LOCAL_FILES = (
 # A name of something that is being written or is a cache, and is never copied.
 TEMPORARY = re.compile(r"\.(draft|held|fetching|sending)-.*|\.jax-cache|__pycache__|\..+\.(part|\d+)")
 # A file that is only ever appended to, so that copying its new end is enough.
-APPENDED = re.compile(r"(.*/)?(events\.jsonl|launcher\.(out|err)|logs/[a-z]+-\d+\.log|events\.out\.tfevents\.[^/]+)")
+APPENDED = re.compile(rf"(.*/)?(events\.jsonl|launcher\.(out|err)|{_LOG}|events\.out\.tfevents\.[^/]+)")
 # The start of a path within a committed checkpoint. The groups are its parent, its serial number and its kind.
 CHECKPOINT = re.compile(r"((?:.*/)?checkpoints/(?:[^/]+/)?)(\d+)-(state|folder)(?:-step-?\d+)?(?=/)")
 # The start of a path that a job cannot run without.
@@ -76,13 +79,15 @@ NEEDED_TO_RUN = re.compile(
 # The rest is for hosts that do not see the run folder. Within one run's own folder: what is never sent to them.
 HOSTLERS_OWN = re.compile(
     r"run\.json|events\.jsonl|lock|stop|queue\.json|\.queue\.lock|\.(mirrored|summary|secrets)\.json|mlflow\.json"
-    r"|launcher\.(out|err)|(wandb-)?config\.yaml|(call|search|result-\d+)\.pickle|code(-\d+)?|from-[^/]+"
-    r"|logs/[a-z]+-\d+\.log|tensorboard/(rank-\d+/)?events\.out\.tfevents\.[\d.]+\.hostler"
+    r"|launcher\.(out|err)|wandb-config\.yaml|(call|search|result-\d+)\.pickle|code(-\d+)?|from-[^/]+"
+    rf"|{_LOG}|tensorboard/(rank-\d+/)?events\.out\.tfevents\.[\d.]+\.hostler"
     r"|install\.json|notices\.err|\.written|\.on-host\.json|\.via\.lock"
     r"|earlier-trials\.json|checkpoints/\.sizes|\.tags|\.stacks(-request|\.json)"
     # These come and go while the folder is being sent: a cloud's sync, and the drafts of files.
     rf"|\.sending-[^/]+|(.*/)?{DRAFT_NAME}"
 )
+# What a program there must not write, since its copy would replace the run's own file here.
+RECORD_FILES = ("run.json", "events.jsonl", "lock")
 # Checkpoints travel when they are saved or read, so such a host has only copies and drafts of them.
 FETCHED_CHECKPOINT = re.compile(
     r"([^/]+/)?(checkpoints/(best/)?(\d+-(state|folder)(-step-?\d+)?|\.draft-[^/]+)|\.held-[^/]+)"

@@ -25,6 +25,7 @@ from hostler._core.supervisor.folder_checkpoints import FolderCheckpoints, Shard
 from hostler._core.supervisor.gang import Gang, Phase
 from hostler._core.supervisor.metrics import Metrics
 from hostler._core.supervisor.output import Output
+from hostler._core.supervisor.record_guard import RecordGuard
 from hostler._core.supervisor.stacks import read_stacks
 from hostler._core.supervisor.stalls import StallWatch, stall_failure
 from hostler._core.sync import remote_files
@@ -78,6 +79,7 @@ class Attempt:
         self._agents = spec.lease.agents if spec.lease else [node.agent for node in spec.nodes]
         self._node_of = {agent: node for node, agent in enumerate(self._agents)}
         self._result = AttemptResult()
+        self._record_guard = RecordGuard(run.folder)
         self._stalls: StallWatch | None = None
         self._unfinished_saves: Counter[int] = Counter()  # By rank.
         self._uses_checkpoint_folders = self._is_to_grow = False
@@ -162,7 +164,7 @@ class Attempt:
                 record({"event": "integration", "key": message.key, "state": message.state})
                 _reply(agent, message, message.reply(None))
             case messages.TargetCalled():
-                self._on_target_called(message)
+                self._on_target_called(agent, message)
             case messages.ScriptReturned():
                 self._result = dataclasses.replace(self._result, result=message.value, scores=message.scores)
                 record({"event": "result", "rank": 0, "value": message.value})
@@ -253,6 +255,7 @@ class Attempt:
             self._stalls.close()
         if not (failure or self.gang.was_stopped) and (ranks := sorted(+self._unfinished_saves)):
             failure = Failure(ranks[0], "UnfinishedSave", "ended before its background save had", explained=True)
+        failure = self._record_guard.check() or failure
         self._on_end(dataclasses.replace(self._result, failure=failure and self._located(failure)))
 
     def _terminals(self) -> list[list[int] | None]:
@@ -289,13 +292,15 @@ class Attempt:
         if message.id:
             self.gang.once_stop_is_set(partial(_reply, agent, message, message.reply(None)))
 
-    def _on_target_called(self, message: messages.TargetCalled) -> None:
+    def _on_target_called(self, agent: AgentConnection, message: messages.TargetCalled) -> None:
         self._result = dataclasses.replace(self._result, has_begun=True)
         if message.rank == 0:
             params = redacted(message.params, self._spec.stand_ins)
             self._run.record({"event": "params", "params": params, "defaults": message.defaults})
+        if message.id:
             with suppress(OSError):
                 self._folder.write_config(redacted(message.config, self._spec.stand_ins))
+            _reply(agent, message, message.reply(None))
         if (seconds := self._settings.stall_timeout) and not self._stalls:
             self._stalls = StallWatch(self._loop, self._agents, self._number, seconds, partial(self._on_stall, seconds))
             self._stalls.start()

@@ -104,7 +104,7 @@ def open_trial(folder: Folder, spec: LaunchSpec, sweep: SweepSpec, draw: TrialRe
     try:
         folder.checkpoints.discard_drafts()
         folder.write_config(job.params)
-        if "${args_json_file}" in (sweep.command or ()):
+        if "${args_json_file}" in (sweep.command or ()) and not (folder.path / "args.json").exists():
             folder.secrets.write(folder.path / "args.json", json.dumps(job.params).encode(), job.params)
         if sweep.sets_wandb_config:
             folder.write_wandb_config(job.params)
@@ -119,10 +119,12 @@ def open_trial(folder: Folder, spec: LaunchSpec, sweep: SweepSpec, draw: TrialRe
 
 def delete_checkpoints(folder: Folder) -> None:
     """Delete what Hostler has saved for a trial. Files that its code wrote by itself stay."""
-    for path in (folder.checkpoints.path, folder.path / LIBRARY_CHECKPOINTS):
-        with suppress(OSError):
-            path.rename(folder.path / f".draft-{path.name}")  # So that nothing is read from a half-deleted one.
-        shutil.rmtree(folder.path / f".draft-{path.name}", ignore_errors=True)
+    with suppress(OSError):
+        folder.checkpoints.delete_all()
+    draft = folder.path / f".draft-{LIBRARY_CHECKPOINTS}"
+    with suppress(OSError):
+        (folder.path / LIBRARY_CHECKPOINTS).rename(draft)  # So that nothing is read from a half-deleted one.
+    shutil.rmtree(draft, ignore_errors=True)
 
 
 def with_switches_hint(failure: Failure, params: Mapping[str, Any]) -> Failure:

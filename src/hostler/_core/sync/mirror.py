@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Protocol, TypeVar
 
 from hostler._core.protocol import messages
-from hostler._core.store.layout import FETCHED_CHECKPOINT, HOSTLERS_OWN
+from hostler._core.store.folder import Folder
+from hostler._core.store.layout import FETCHED_CHECKPOINT, HOSTLERS_OWN, RECORD_FILES
 from hostler._core.sync import trees
 from hostler._core.sync.trees import Entries, Entry, read_entries, read_piece
 
@@ -56,6 +57,8 @@ class Mirror:
         def is_left_out(name: str) -> bool:
             if not name.startswith(prefix):
                 return name != part
+            if name == f"{prefix}config.yaml":
+                return not Folder(self.destination / part, "").has_programs_config()
             return bool(HOSTLERS_OWN.fullmatch(name.removeprefix(prefix)) or FETCHED_CHECKPOINT.fullmatch(name))
 
         with self.writers.lock:
@@ -114,6 +117,9 @@ class Mirror:
         if entry.is_folder and (self.destination / name).is_dir() and name not in self._ours:
             self._theirs[name] = self._ours[name] = entry  # It may be a link to another disk, which must stay.
             return
+        path = self.destination / name
+        if path.name in RECORD_FILES and name.count("/") < 2 and path.exists() and Folder(path.parent, "").is_ours():
+            raise OSError(f"the program wrote {name}, which is Hostler's record of the run; give it another name")
         first = self.writers.hosts.setdefault(name, self.host) if entry.is_file else self.host
         own_name = name if first == self.host else f"{name}.from-{self.host}"
         try:
@@ -124,7 +130,7 @@ class Mirror:
             trees.discard_draft(self.destination, own_name, entry)
             raise
         self._theirs[name] = entry
-        path, own_path = self.destination / name, self.destination / own_name
+        own_path = self.destination / own_name
         if own_name == name:
             self._ours[name] = trees.entry_of(self.destination, name) or entry
         elif path.is_file() and filecmp.cmp(path, own_path, shallow=False):

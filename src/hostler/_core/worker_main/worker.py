@@ -237,7 +237,13 @@ class WorkerProcess:
 
     def _on_begin(self, params: Mapping[str, Any]) -> None:
         config, defaults = to_json(params, exact=True), execution.active.defaults if execution.active else {}
-        self._connection.send(messages.TargetCalled(params=to_json(params), config=config, defaults=defaults))
+        called = messages.TargetCalled(params=to_json(params), config=config, defaults=defaults)
+        # Only binding tells more than the `config.yaml` that the folder was made with.
+        tells_more = self._job.target.binds_arguments and (self._job.args or not self._runtime.is_trial)
+        if tells_more and self._spec["rank"] == 0:
+            self._connection.ask(called)
+        else:
+            self._connection.send(called)
 
     @contextmanager
     def _joining(self) -> Iterator[None]:
