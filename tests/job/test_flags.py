@@ -1,11 +1,10 @@
 """A script's command line as named parameters."""
 
-import random
 import shlex
 
 import pytest
 
-from hostler._core.job.arguments import flag_params, overridden, values_in
+from hostler._core.job.arguments import flag_params, values_in
 
 
 @pytest.mark.parametrize(
@@ -32,24 +31,3 @@ def test_each_value_has_its_place_and_the_name_that_tells_its_purpose():
         (6, "lr", "+lr=", "1"),
         (8, "work_dir", "work_dir=", "d"),
     ]
-
-
-def test_an_override_takes_the_place_of_its_flag():
-    line = shlex.split("--nproc 2 t.py --layers 1 2 --batch-size=4 lr=1")
-    changes = shlex.split("--batch_size 8 --new --nproc=4 --layers 3 lr=2")
-    assert shlex.join(overridden(line, changes)) == "--nproc=4 t.py --layers 3 --batch_size 8 lr=2 --new"
-    assert overridden(["--switch", "data"], ["--switch"]) == ["--switch", "data"]
-
-
-def test_random_overrides_change_only_what_they_name():
-    draw = random.Random(0)
-
-    def line():
-        values = {name: draw.randrange(-5, 5) for name in draw.sample("abcdef", draw.randrange(5))}
-        forms = [draw.choice([[f"--{k}", str(v)], [f"--{k}={v}"], [f"{k}={v}"]]) for k, v in values.items()]
-        return [argument for form in forms for argument in form], values
-
-    for _ in range(300):
-        (first, old), (second, new) = line(), line()
-        assert overridden(first, []) == first
-        assert flag_params(overridden(first, second)) == old | new

@@ -44,6 +44,8 @@ def test_a_sweep_files_variable_reaches_the_trial_and_its_repeat_but_no_file(pro
     assert SECRET not in err
     assert files_with_the_secret(project) == []
     project.hostler("-c", err.partition("repeat it: ")[2].splitlines()[0], program="sh")
+    assert files_with_the_secret(project) == []
+    assert "export it" in project.refuses("rerun", "s/best", env={"TOKEN": None})
     assert [row["status"] for row in project.json("ls")] == ["succeeded"] * 2
 
 

@@ -3,7 +3,6 @@
 import csv
 import io
 import random
-import shlex
 import statistics
 from pathlib import Path
 
@@ -17,7 +16,6 @@ from hostler._core.store.folder import Folder
 from hostler._core.sweep.journal import SweepState
 from hostler._core.sweep.planner import Planner
 from hostler._core.sweep.points import JournalEntry, Seeds, interval_of_mean
-from hostler._core.views.repeat_command import repeat_command
 
 # "lucky" has the best single trial, and the worse mean.
 NOISY = """
@@ -125,8 +123,7 @@ def test_a_script_gets_its_seed_from_one_template_and_the_printed_command_repeat
     assert [line[0] for line in lines] == ["--s=5", "--s=6"] * 2
     assert len({line[1] for line in lines}) == 1
     assert [trial["value"] for trial in summary["trials"]] == [random.Random(seed).random() for seed in (5, 6)] * 2
-    command = shlex.split(repeat_command(Folder(project / "runs/s/0001", "s/0001")))
-    assert project.hostler(*command[1:]).stdout.split()[2:] == lines[1][2:]
+    assert project.hostler("rerun", "s/0001").stdout.split()[2:] == lines[1][2:]
 
 
 def test_code_that_ignores_the_seed_is_pointed_out_and_one_failing_point_ends_no_sweep(project):

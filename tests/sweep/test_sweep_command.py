@@ -60,7 +60,7 @@ def test_show_ranks_the_trials_and_its_command_repeats_the_best(project, target,
     lines = project.hostler("show", "s").stdout.splitlines()
     assert lines[3].split()[:3] == ["s/0001", "succeeded", "6"]
     command = shlex.split(lines[-1].removeprefix("repeat it: "))
-    assert "--seed=3" in command
+    assert command == ["hostler", "rerun", "s/0001"]
     again = project.hostler(*command[1:])
     assert again.stdout.splitlines()[-1:] == last_line
     _, run = project.json("ls")

@@ -207,7 +207,7 @@ def test_one_trials_model_is_fetched_from_the_sweeps_working_folder(project, via
     """
     project.write("train.py", code)
     said = project.hostler("sweep", "--via=h1", "--name=models", "train.py:fit", "x=2,1", "--out=out/{hostler.name}")
-    assert "repeat it: hostler run --via=h1" in said.stderr
+    assert "repeat it: hostler rerun models/0001" in said.stderr
     assert "runs/models/from-h1/out/models/0001" in project.hostler("fetch", "models/best").stderr
     assert [path.parent.name for path in project.path.glob("runs/models/**/model")] == ["0001"]
 

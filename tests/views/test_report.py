@@ -66,7 +66,9 @@ def test_every_command_that_repeats_an_action_runs_on_the_weights_that_it_had(pr
         ("--delay=0", "periodic-evaluate"),
     ]
     first = [project.json("do", "--name=m", "--seed=1", *action, "toy_numpy.py:Line")["result"] for action in actions]
-    again = [project.json(*shlex.split(run["repeat"])[1:])["result"] for run in reported(project, "m")["runs"]]
+    commands = [run["repeat"] for run in reported(project, "m")["runs"]]
+    assert commands[2] is None  # It went on from the first training.
+    again = [command and project.json(*shlex.split(command)[1:])["result"] for command in commands]
     assert (again[1], again[3]["step"], again[4]) == (first[1], 8, first[4])
 
 

@@ -36,6 +36,7 @@ from hostler._core.worker_main.worker import start_forked
 # many hosts quick. A template that forks several imports all, so that no trial pays for them.
 _ON_DEMAND = (
     "frameworks.patches",
+    "integrations.argparse",
     "job.commands",
     "worker.frozen_subprocess",
     "worker.saving",

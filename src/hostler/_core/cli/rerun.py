@@ -41,6 +41,7 @@ class _Linking:
 
 
 def _rerun(given: dict[str, Any], arguments: list[str]) -> int:
+    from hostler._core.invocation.actions import with_init_from
     from hostler._core.invocation.jobs import complete, settle_hosts
     from hostler._core.project.working_copy import WorkingCopy
     from hostler._core.rerun.notes import rerun_notes
@@ -70,6 +71,7 @@ def _rerun(given: dict[str, Any], arguments: list[str]) -> int:
             raise UsageError(
                 f"cannot copy the code: {error.filename}: {error.strerror}; work in another folder"
             ) from None
+        workload.job, given = with_init_from(workload.job, given, complete(given))
         job = workload.job = _with_model(_with_action_options(workload.job, given, args), original, invocation)
         say(f"running the code of {original.folder.name}, in {shown_path(job.cwd)}")
         for note in (*workload.notes, *rerun_notes(original)):
@@ -121,7 +123,7 @@ def _with_model(job: Job, original: OriginalRun, invocation: Invocation) -> Job:
 
 def _options() -> list[Option]:
     inherited = [*launch_options(), *action_options(with_choice=False)]
-    return [*options_of(_Linking), *(each for each in inherited if each.name not in ("config", "init_from"))]
+    return [*options_of(_Linking), *(each for each in inherited if each.name != "config")]
 
 
 COMMAND = Command("rerun [OPTIONS] NAME [ARGS...]", _ABOUT, _options, _rerun, 1, target_position=1, common=_COMMON)

@@ -166,3 +166,16 @@ def _confirm(model_dir: Path) -> bool:
         print(file=sys.stderr)
         raise UsageError("nobody is there to confirm: add --force-confirm")
     return answer.strip().lower() in ("y", "yes")
+
+
+def trainings_of(model: Folder) -> list[Folder]:
+    """Return a model's trainings, oldest first. Each goes on from the one before."""
+    return [each for each in model.children() if is_training(Job.from_json(each.record()["job"]))]
+
+
+def is_training(job: Job) -> bool:
+    """Tell whether a job's action is one of ours that trains. Of a user's action only a worker could tell."""
+    from hostler._core.experiment.registry import built_in_action
+
+    known = built_in_action((job.action and job.action.name) or "")
+    return bool(known and known.trains)

@@ -28,6 +28,7 @@ _HOOKS = {
     "torch.utils.tensorboard.writer": "capturing:hook_tensorboard",
     "tensorboardX.writer": "capturing:hook_tensorboard",
     "mlflow": "capturing:hook_mlflow",
+    "argparse": "argparse:hook",
     "hydra._internal.hydra": "hydra:hook",
 }
 

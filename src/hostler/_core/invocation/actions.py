@@ -59,6 +59,19 @@ def with_own_model(job: Job, given: Mapping[str, Any], values: Mapping[str, Any]
     return with_action(job, values)
 
 
+def with_init_from(job: Job, given: Mapping[str, Any], values: Mapping[str, Any]) -> tuple[Job, dict[str, Any]]:
+    """Give a rerun's job its `--init-from`. Return the other options too, with that one if it is an Experiment's."""
+    others = {name: value for name, value in given.items() if name != "init_from"}
+    if "init_from" not in given:
+        return job, others
+    if _starts_an_experiment(given, values):
+        # By its path, since the rerun has another working folder.
+        named = Path(pick(Invocation, values).root, values["init_from"])
+        path = named if os.path.exists(str(named).partition(":")[0]) else values["init_from"]
+        return job, others | {"init_from": os.path.abspath(path)}
+    return dataclasses.replace(job, init_from=values["init_from"]), others
+
+
 def _starts_an_experiment(given: Mapping[str, Any], values: Mapping[str, Any]) -> bool:
     """Tell whether an `--init-from` is the option of an Experiment's action, which takes only the weights."""
     others = {name: value for name, value in given.items() if name != "init_from"}

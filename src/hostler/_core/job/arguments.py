@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 from hostler._core.options.redaction import is_secret_name
 
-_FLAG = re.compile(r"--?([^\W\d][^=]*)(?:=(.*))?", re.DOTALL)
+FLAG = re.compile(r"--?([^\W\d][^=]*)(?:=(.*))?", re.DOTALL)
 _ASSIGNMENT = re.compile(r"\+{0,2}([^\W\d][\w./@-]*)=(.*)", re.DOTALL)  # As Hydra takes them.
 _NUMBER = re.compile(r"[-+]?((0|[1-9]\d{0,17})(\.\d*)?|\.\d+)(e[-+]?\d+)?", re.IGNORECASE | re.ASCII)
-_SCRIPT_SUFFIXES = (".py", ".sh")
+SCRIPT_SUFFIXES = (".py", ".sh")
 
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".toml", ".gin", ".cfg", ".json")
 _CONFIG_NAME = re.compile(r"conf|cfg|param|setting|args|recipe|deepspeed|^c$", re.IGNORECASE)
@@ -58,23 +58,6 @@ def flag_params(arguments: Sequence[str]) -> dict[str, Any]:
     return params
 
 
-def overridden(arguments: Sequence[str], changes: Sequence[str]) -> list[str]:
-    """Return the arguments with each flag of `changes` in place of those of its name, and the other changes last."""
-    new, result = _items(changes), []
-    old = _items(arguments)
-    # A switch that is there already stays as it is, since what follows it may be a positional argument.
-    switches = {item.name for item in old if item.arguments[0].startswith("-") and "=" not in item.arguments[0]}
-    new = [item for item in new if item.values or item.name not in switches]
-    names = {item.name for item in new} - {None}
-    for item in old:
-        if item.name not in names:
-            result += item.arguments
-        else:
-            result += [argument for each in new if each.name == item.name for argument in each.arguments]
-            new = [each for each in new if each.name != item.name]
-    return result + [argument for item in new for argument in item.arguments]
-
-
 def typed(text: str) -> Any:
     """Return the number or truth value that a text spells, or else the text. Leading zeros keep it text."""
     if _NUMBER.fullmatch(text) and math.isfinite(float(text)):
@@ -88,11 +71,11 @@ def _items(arguments: Sequence[str]) -> list[_Item]:
     flag: _Item | None = None  # The one that takes the values that follow.
     for position, argument in enumerate(arguments):
         is_awaited = flag is not None and not flag.values
-        if match := _FLAG.fullmatch(argument) or (None if is_awaited else _ASSIGNMENT.fullmatch(argument)):
+        if match := FLAG.fullmatch(argument) or (None if is_awaited else _ASSIGNMENT.fullmatch(argument)):
             values = [] if match[2] is None else [Value(position, match[1], argument[: match.start(2)], match[2])]
             items.append(_Item(match[1].replace("-", "_"), values, [argument]))
             flag = None if values else items[-1]
-        elif flag and argument != "--" and (is_awaited or not argument.endswith(_SCRIPT_SUFFIXES)):
+        elif flag and argument != "--" and (is_awaited or not argument.endswith(SCRIPT_SUFFIXES)):
             flag.values.append(Value(position, flag.arguments[0].lstrip("-"), "", argument))
             flag.arguments.append(argument)
         else:

@@ -42,6 +42,9 @@ class Job:
     init_from: str | None = None  # As it was given. An Experiment's is among its action's settings instead.
     pickled_secrets: tuple[str, ...] = ()  # Those among the arguments of a `call`, which only its pickle has.
     moves: tuple[Any, ...] = ()  # Of the project, since a `call` was pickled with paths among its arguments.
+    # For the rerun of a trial: what `wandb.config` gets, and the variables that `${envvar:NAME}` in `args` stands for.
+    wandb_config: Mapping[str, Any] | None = None
+    macros: tuple[str, ...] = ()
 
     def to_json(self) -> dict[str, Any]:
         """Return the job as plain values. Of its variables, only the names are kept."""
@@ -58,6 +61,8 @@ class Job:
             "metric_regex": self.metric_regex,
             "init_from": self.init_from,
             "moves": list(self.moves),
+            "wandb_config": self.wandb_config,
+            "macros": list(self.macros),
             "pickled_secrets": list(self.pickled_secrets),
         }
 

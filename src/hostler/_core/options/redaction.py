@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 from urllib.parse import unquote
 
@@ -47,6 +47,18 @@ def _variable_names(entries: Any) -> list[str]:
     if isinstance(entries, list | dict):
         return [name for entry in entries for name in _variable_names(entry)]
     return [str(entries).partition("=")[0]]
+
+
+def stand_ins_for(arguments: Sequence[str], unexpanded: Sequence[str]) -> dict[str, str]:
+    """Map each argument that holds a variable's value to its form with the macro, and likewise its part after `=`."""
+    stand_ins = {}
+    for argument, written in zip(arguments, unexpanded, strict=True):
+        if argument != written:
+            stand_ins[argument] = written
+            flag, equals, value = written.partition("=")
+            if equals and argument.startswith(flag + equals):
+                stand_ins[argument.removeprefix(flag + equals)] = value
+    return stand_ins
 
 
 def redacted(value: Any, stand_ins: Mapping[str, str]) -> Any:

@@ -124,6 +124,27 @@ class ParamsEvent(_Timed, _Defaults):
     params: dict[str, Any]
 
 
+class ParserOption(TypedDict):
+    """One option or positional argument of a program's parser."""
+
+    name: str  # Where its value goes: argparse's `dest`.
+    flags: list[str]  # Its spellings. A positional argument has none.
+    takes: int | str  # How many values: a number, or argparse's `?`, `*`, `+`, `...` for the rest, `A...` a subcommand.
+    repeats: bool  # A second use may add to the first.
+
+
+class ParserRecord(TypedDict):
+    program: str  # The name of the script's file, or of the module.
+    options: list[ParserOption]
+    abbreviates: bool
+
+
+class ParserEvent(_Timed, ParserRecord):
+    """A parser in the chief, or in a Python process of its command, has taken its arguments."""
+
+    event: Literal["parser"]
+
+
 class MetricsEvent(_Timed):
     event: Literal["metrics"]
     rank: int
@@ -262,6 +283,7 @@ Event = (
     | WorkerModeEvent
     | WorkerEndedEvent
     | ParamsEvent
+    | ParserEvent
     | MetricsEvent
     | UsageEvent
     | CheckpointEvent

@@ -21,7 +21,7 @@ from hostler._core.protocol.framing import FrameDecoder, frame
 if TYPE_CHECKING:
     from typing_extensions import dataclass_transform
 
-    from hostler._core.protocol.events import ResourceUse
+    from hostler._core.protocol.events import ParserRecord, ResourceUse
     from hostler._core.protocol.specs import (  # noqa: F401
         DeviceUse,
         EnvironmentSpec,
@@ -362,6 +362,10 @@ class Joined(WorkerMessage):
     pass
 
 
+class ParserRan(WorkerMessage):
+    parser: ParserRecord
+
+
 class CheckpointSaved(WorkerMessage):
     step: int | None
 
@@ -617,6 +621,7 @@ WorkerToLauncher = (
     | Joining
     | Joined
     | TargetCalled
+    | ParserRan
     | CheckpointSaved
     | BackgroundSave
     | WaitedForSave

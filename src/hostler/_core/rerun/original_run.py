@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 import os
+from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
 from hostler._core.errors import UsageError
-from hostler._core.experiment.model_folder import model_of
-from hostler._core.experiment.registry import built_in_action
+from hostler._core.experiment.model_folder import is_training, model_of, trainings_of
 from hostler._core.job.job import Job
 from hostler._core.job.settings import SET_BY_A_SWEEP
+from hostler._core.job.values import script_argv
+from hostler._core.job.variables import WANDB_PARAMS_VARIABLE
 from hostler._core.options.redaction import VARIABLE_MACRO
 from hostler._core.project import snapshot
 from hostler._core.project.working_copy import original_of
+from hostler._core.protocol.events import ParserRecord
+from hostler._core.rerun.overriding import overridden, overridden_config
+from hostler._core.store.events import read_events
 from hostler._core.store.folder import Folder
 
 
@@ -44,23 +50,40 @@ class OriginalRun:
 
     @property
     def starts_a_model(self) -> bool:
-        return model_of(self.job) is not None and _trains(self.job)
+        return model_of(self.job) is not None and is_training(self.job)
 
-    def job_alone(self) -> Job:
-        """Return its job, without what only a sweep gives a trial."""
+    @cached_property
+    def parsers(self) -> list[ParserRecord]:
+        """Those that were seen to take its arguments."""
+        found = [event for event in read_events(self.folder.events) if event["event"] == "parser"]
+        return list({repr((each["program"], each["options"])): each for each in found}.values())
+
+    def job_alone(self, changes: Sequence[str] = ()) -> Job:
+        """Return its job, without what only a sweep gives a trial. `wandb.config` gets the `changes` too."""
         job = self.job.with_model_dir(self.folder.path.parent)  # The model's folder may have been moved.
-        if not self.is_trial:
+        if self.is_trial:
+            job = self._without_sweep(job)
+        elif changes and job.target.is_program:  # A command's params would come after its arguments, and win.
+            job = dataclasses.replace(job, args=(*job.args, *script_argv(job.params)), params={})
+        if changes and job.wandb_config is not None:
+            job = dataclasses.replace(job, wandb_config=overridden_config(job.wandb_config, changes, self.parsers))
+        return job
+
+    def overridden(self, arguments: Sequence[str], changes: Sequence[str]) -> list[str]:
+        """Return its arguments with the changes, as its own program reads them."""
+        return overridden(self.job.target, arguments, changes, self.parsers if changes else ())
+
+    def _without_sweep(self, job: Job) -> Job:
+        variables = dict(self.record.get("variables", {}))
+        if variables.pop(WANDB_PARAMS_VARIABLE, None):
+            job = dataclasses.replace(job, wandb_config=job.params)
+        words = self.record.get("words")
+        macros = tuple(dict.fromkeys(name for word in words or () for name in VARIABLE_MACRO.findall(word)))
+        env = (*(f"{name}={value}" for name, value in variables.items()), *macros)
+        job = job.resumed_with({**SET_BY_A_SWEEP, "env": env})
+        if words is None:
             return job
-        variables = tuple(f"{name}={value}" for name, value in self.record.get("variables", {}).items())
-        job = job.resumed_with({**SET_BY_A_SWEEP, "env": variables})
-        if (words := self.record.get("words")) is None:
-            return job
-        if any(map(VARIABLE_MACRO.search, words)):
-            raise UsageError(
-                f"the arguments of {self.folder.name} hold variables' values, which a run would record: "
-                f"use the command that `{self.owner.command('show')}` prints, with the code in {self.snapshot}"
-            )
-        return dataclasses.replace(job, args=tuple(words), params={}, spellings={})
+        return dataclasses.replace(job, args=tuple(words), params={}, spellings={}, macros=macros)
 
 
 def _run_to_repeat(folder: Folder) -> Folder:
@@ -72,7 +95,7 @@ def _run_to_repeat(folder: Folder) -> Folder:
         raise UsageError(f"Hostler did not start {folder.name}, and so has no copy of its code; use `hostler run`")
     if kind != "model" and folder.outermost.record()["kind"] != "model":
         return folder
-    trainings = [each for each in folder.outermost.children() if _trains(Job.from_json(each.record()["job"]))]
+    trainings = trainings_of(folder.outermost)
     if kind == "model":
         folder = trainings[-1] if trainings else folder.current()
     if folder in trainings[1:]:
@@ -81,9 +104,3 @@ def _run_to_repeat(folder: Folder) -> Folder:
             f"rerun {trainings[0].name}, and train its new model further"
         )
     return folder
-
-
-def _trains(job: Job) -> bool:
-    """Of a user's action only a worker could tell."""
-    known = built_in_action((job.action and job.action.name) or "")
-    return bool(known and known.trains)

@@ -13,7 +13,7 @@ from typing import Any
 from hostler._core.errors import UsageError
 from hostler._core.experiment.model_folder import model_of
 from hostler._core.job import placeholders
-from hostler._core.job.arguments import is_output_folder, overridden, values_in
+from hostler._core.job.arguments import is_output_folder, values_in
 from hostler._core.job.job import Job
 from hostler._core.job.target import Target, is_users_code
 from hostler._core.job.values import script_argv
@@ -45,7 +45,7 @@ class RerunWorkload(RunWorkload):
         self._original, self._copy = original, copy
         self.folder: Folder | None = None
         self.notes: list[str] = []
-        job = original.job_alone()
+        job = original.job_alone(args)
         if args and job.target.kind == "command" and "-c" in job.args[:2]:
             raise UsageError(f"ARGS would not reach the command within `{job.target.location} -c`: leave them out")
         named = (original.cwd / value.text for value in values_in(args) if not is_output_folder(value))
@@ -59,7 +59,7 @@ class RerunWorkload(RunWorkload):
 
     def initial_checkpoints(self, root: Path) -> Callable[[Folder], object] | None:
         kept = self._original.owner.checkpoints.initial.path
-        if not (self.job.init_from and kept.is_dir()):
+        if not (self.job.init_from and self.job.init_from == self._original.job.init_from and kept.is_dir()):
             return super().initial_checkpoints(root)
         return lambda folder: shutil.copytree(kept, folder.checkpoints.initial.path, symlinks=True)
 
@@ -103,7 +103,7 @@ class RerunWorkload(RunWorkload):
         """Return the job with the working copy's paths, and the new arguments."""
         cwd = str(self._copy.copy_of(self._original.cwd))
         target = self._moved_target(job.target)
-        arguments = overridden(list(map(self._moved, job.args)), args)
+        arguments = self._original.overridden(list(map(self._moved, job.args)), args)
         for value in values_in(arguments):
             if is_output_folder(value) and arguments[value.position] not in args and self._is_shared(cwd, value.text):
                 own = f"{placeholders.RUN_DIR}/{Path(value.text).name}"

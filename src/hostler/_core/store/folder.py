@@ -21,7 +21,7 @@ from hostler._core.errors import UsageError, did_you_mean
 from hostler._core.store import lock, places
 from hostler._core.store.checkpoints import Checkpoints
 from hostler._core.store.files import DRAFT_NAME, ignore_in_git, is_ignored_by_us, make_root, replace_file, shown_path
-from hostler._core.store.layout import FIRST_FILES, NEW_FOLDER_MARK, TAGS, owner_of
+from hostler._core.store.layout import FIRST_FILES, NEW_FOLDER_MARK, TAGS, WANDB_CONFIG, owner_of
 from hostler._core.store.secrets import Secrets, for_view
 
 FORMAT = 1
@@ -71,7 +71,7 @@ class Folder:
     @property
     def wandb_config(self) -> Path:
         """A trial's parameters, in the form that W&B's own agent gives them to `wandb.init`."""
-        return self.path / "wandb-config.yaml"
+        return self.path / WANDB_CONFIG
 
     @property
     def stop_request(self) -> Path:
@@ -106,10 +106,10 @@ class Folder:
     def result(self, rank: int) -> Path:
         return self.path / f"result-{rank}.pickle"
 
-    def command(self, verb: str) -> str:
+    def command(self, verb: str, *options: str) -> str:
         """Return the command that does something to this run, from the working folder."""
         root = shown_path(self.path.parents[self.name.count("/")])
-        return f"hostler {verb} " + shlex.join([*(() if root == "runs" else ("--root", root)), self.name])
+        return f"hostler {verb} " + shlex.join([*(() if root == "runs" else ("--root", root)), *options, self.name])
 
     def child(self, name: str) -> Folder:
         return Folder(self.path / name, f"{self.name}/{name}")

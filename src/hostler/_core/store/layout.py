@@ -17,6 +17,7 @@ NEW_FOLDER_MARK = ".hostler-new"  # In a folder that Hostler has made, until it 
 EXPERIMENT_PROGRESS = "progress.json"  # In an Experiment's checkpoint: all that resuming needs but the model's state.
 EARLIER_TRIALS = "earlier-trials.json"  # In a sweep: the trials of `--from`, as a list of events.
 LIBRARY_CHECKPOINTS = "library-checkpoints"  # In a run: what our hooks have had Trainer, Lightning or Keras save.
+WANDB_CONFIG = "wandb-config.yaml"
 TAGS = ".tags"  # A folder with an empty file for each tag.
 STACKS_REQUEST, STACKS_REPLY = ".stacks-request", ".stacks.json"  # Of `show --stacks`.
 # In a snapshot: imported and named files from outside the project, by how many folders up they begin.
@@ -34,7 +35,7 @@ VIA_MARK = ".via-mark.json"  # In the root: which folder that id is for, since a
 INDEX = ".index"  # In the root: the cache of `ls`.
 
 # A worker's log. A program may have others in that folder, such as `logs/train-0.log`.
-_LOG = r"logs/(?:worker|chief|master|ps|evaluator)-\d+\.log"
+_LOG = r"logs/(?:worker|tuner|chief|master|ps|evaluator)-\d+\.log"
 
 # Names written before `run.json`. A folder with nothing else has run nothing.
 FIRST_FILES = (

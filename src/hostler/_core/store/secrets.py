@@ -36,7 +36,7 @@ SHORTEST_SOUGHT = 8  # A shorter secret is hidden only under its name, since it 
 _POINT = dict.fromkeys(("params", "texts", "enqueued"), True)
 _GIVEN: dict[str, Any] = {
     "job": {
-        **dict.fromkeys(("args", "params", "spellings", "pickled_secrets"), True),
+        **dict.fromkeys(("args", "params", "spellings", "pickled_secrets", "wandb_config"), True),
         "settings": dict.fromkeys(("resume_args", "docker_option", "sbatch"), True),
     },
     **dict.fromkeys(("words", "variables", "argv", "params", "defaults"), True),

@@ -165,6 +165,9 @@ class Attempt:
                 _reply(agent, message, message.reply(None))
             case messages.TargetCalled():
                 self._on_target_called(agent, message)
+            case messages.ParserRan():
+                if message.rank == 0:
+                    record({"event": "parser", "time": time.time(), **message.parser})
             case messages.ScriptReturned():
                 self._result = dataclasses.replace(self._result, result=message.value, scores=message.scores)
                 record({"event": "result", "rank": 0, "value": message.value})

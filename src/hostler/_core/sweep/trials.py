@@ -7,7 +7,7 @@ import json
 import re
 import shutil
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -17,7 +17,7 @@ from hostler._core.job.arguments import is_config, values_in
 from hostler._core.job.job import Job
 from hostler._core.job.values import to_json
 from hostler._core.job.variables import HASH_SEED, WANDB_PARAMS_VARIABLE, names_hash_seed
-from hostler._core.options.redaction import redacted
+from hostler._core.options.redaction import redacted, stand_ins_for
 from hostler._core.store.folder import Folder
 from hostler._core.store.layout import LIBRARY_CHECKPOINTS
 from hostler._core.store.lock import Lock
@@ -59,7 +59,7 @@ def trial_arguments(
             [*expand_command(sweep.command, values, texts, environ=each, **context), *job.args]
             for each in (environment, None)
         )
-        return argv, _stand_ins(argv, unexpanded)
+        return argv, stand_ins_for(argv, unexpanded)
     if sweep.options.pass_as == "yaml":
         return [*job.args, str(folder.path / "config.yaml")], {}
     if job.target.binds_arguments:
@@ -67,18 +67,6 @@ def trial_arguments(
     style: Any = sweep.options.pass_as or "flags"
     place = _place_for_parameters(job, style)
     return [*job.args[:place], *script_arguments(values, texts, style), *job.args[place:]], {}
-
-
-def _stand_ins(arguments: Sequence[str], unexpanded: Sequence[str]) -> dict[str, str]:
-    """Map each argument that holds a variable's value to its form with the macro, and likewise its part after `=`."""
-    stand_ins = {}
-    for argument, written in zip(arguments, unexpanded, strict=True):
-        if argument != written:
-            stand_ins[argument] = written
-            flag, equals, value = written.partition("=")
-            if equals and argument.startswith(flag + equals):
-                stand_ins[argument.removeprefix(flag + equals)] = value
-    return stand_ins
 
 
 def _place_for_parameters(job: Job, style: str) -> int:

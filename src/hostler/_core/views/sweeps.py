@@ -10,10 +10,10 @@ from hostler._core.job.text import brief, csv_text, pairs, table
 from hostler._core.job.values import flatten
 from hostler._core.options.durations import format_duration
 from hostler._core.store.files import shown_path
-from hostler._core.store.folder import read_tags
+from hostler._core.store.folder import Folder, read_tags
+from hostler._core.store.initial import has_checkpoint
 from hostler._core.sweep.journal import SweepState, Trial, params_of
 from hostler._core.sweep.points import Result, Standing
-from hostler._core.views.repeat_command import continue_command, repeat_command
 from hostler._core.views.runs import background_text, failure_text, whereabouts
 
 _NOTES = {
@@ -148,8 +148,13 @@ def _best_text(state: SweepState) -> str:
     if folder.exists():
         if further := continue_command(folder):
             lines.append(f"train it further, with more epochs or steps: {further}")
-        lines.append(f"repeat it: {repeat_command(folder)}")
+        lines.append(f"repeat it: {folder.command('rerun')}")
     return "\n".join(filter(None, lines))
+
+
+def continue_command(trial: Folder) -> str | None:
+    """Return the command that trains on from a trial's last checkpoint, if it has one."""
+    return trial.command("rerun", f"--init-from={trial.name}") if has_checkpoint(trial) else None
 
 
 def _line(trial: Trial) -> str:

@@ -24,6 +24,11 @@ def install(runtime: Runtime) -> None:
     _runtime = runtime
 
 
+def installed() -> Runtime | None:
+    """Return the runtime if this process has one already."""
+    return _runtime
+
+
 def current() -> Runtime:
     if not _is_loaded:
         _load()

@@ -178,6 +178,10 @@ class ManagedRuntime:
         """Record numbers that the code gave to another library."""
         self._send_metrics(step, values, captured=True)
 
+    def send(self, message: messages.WorkerToLauncher) -> None:
+        if self._connection:
+            self._connection.send(message)
+
     def report_output_path(self, path: str | os.PathLike[str]) -> None:
         """Say where a library saves its models, so that a sweep can tell if two trials share the place."""
         if self._connection and self.is_trial:

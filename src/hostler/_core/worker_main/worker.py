@@ -24,6 +24,7 @@ from hostler._core.job.job import Job
 from hostler._core.job.values import is_too_large_for_json, scores_in, script_argv, script_params, to_json
 from hostler._core.job.variables import PROXY_VARIABLES, WANDB_PARAMS_VARIABLE
 from hostler._core.protocol import messages
+from hostler._core.store.layout import WANDB_CONFIG
 from hostler._core.sync.scratch import FETCHED_TIME
 from hostler._core.warm.guard import Preloaded, StalenessGuard
 from hostler._core.worker import api, background, loading
@@ -81,6 +82,8 @@ class WorkerProcess:
 
     def enter_environment(self) -> None:
         self._variables = self._spec["variables"] | {WORKER_VARIABLE: self._runtime.export()}
+        if (wandb_config := self._job.wandb_config) is not None:
+            self._variables[WANDB_PARAMS_VARIABLE] = str(self._runtime.run_dir() / WANDB_CONFIG)
         self._variables |= host_variables({**os.environ, **self._variables}, self._spec["proxy_exceptions"])
         if (target := self._job.target).kind != "call" and target.sys_path:  # For the Pythons that it starts.
             folders = [*target.sys_path, os.environ.get("PYTHONPATH", "")]
@@ -93,10 +96,12 @@ class WorkerProcess:
                 os.makedirs(folder, exist_ok=True)
             for path in fetched:
                 remote_files.fetch(path)
-        if WANDB_PARAMS_VARIABLE in self._variables and (params := self._filled(self._job.params)) != self._job.params:
-            from hostler._core.store.folder import Folder
+        if WANDB_PARAMS_VARIABLE in self._variables:
+            params = self._filled(self._job.params if wandb_config is None else wandb_config)
+            if wandb_config is not None or params != self._job.params:
+                from hostler._core.store.folder import Folder
 
-            Folder(self._runtime.run_dir(), "").write_wandb_config(params)
+                Folder(self._runtime.run_dir(), "").write_wandb_config(params)
         for path in fetched if remote_files else ():
             os.utime(path, ns=(FETCHED_TIME, FETCHED_TIME))
         os.chdir(self._job.cwd)
@@ -199,17 +204,33 @@ class WorkerProcess:
     def _filled_job(self) -> Job:
         """Return the job with the arguments of this very attempt."""
         job = self._job
-        args, params, spellings = self._filled(((*job.args, *self._spec["resume_args"]), job.params, job.spellings))
+        args, params, spellings = self._filled(((*self._args(), *self._spec["resume_args"]), job.params, job.spellings))
         return dataclasses.replace(job, args=args, params=params, spellings=spellings)
+
+    def _args(self) -> tuple[str, ...]:
+        """Return the job's arguments, with the value of each variable that a macro in them stands for."""
+        args = self._job.args
+        for macro, value in self._macros().items():
+            args = tuple(argument.replace(macro, value) for argument in args)
+        return args
+
+    def _macros(self) -> dict[str, str]:
+        return {f"${{envvar:{name}}}": os.environ.get(name, "") for name in self._job.macros}
+
+    def _with_macros(self, params: dict[str, Any]) -> dict[str, Any]:
+        """Undo `_args` for the record, which must not hold the variables' values."""
+        from hostler._core.options.redaction import redacted, stand_ins_for
+
+        return dict(redacted(params, stand_ins_for(self._args(), self._job.args)))
 
     def _argv(self) -> list[str]:
         job, argv = self._job, self._spec["argv"]
         if argv is None and job.target.binds_arguments:
-            argv = job.args
+            argv = self._args()
         elif argv is None:
             # A program's first arguments may be a subcommand, or a launcher's own.
-            given = script_argv(job.params)
-            argv = (*job.args, *given) if job.target.is_program else (*given, *job.args)
+            given, args = script_argv(job.params), self._args()
+            argv = (*args, *given) if job.target.is_program else (*given, *args)
         return self._filled([*argv, *self._spec["resume_args"]])
 
     def _variables_for_subprocesses(self, environment: Mapping[str, str]) -> dict[str, str]:
@@ -236,6 +257,8 @@ class WorkerProcess:
         self._on_begin(script_params(job.params, job.args) if self._spec["argv"] is None else job.params)
 
     def _on_begin(self, params: Mapping[str, Any]) -> None:
+        if self._job.macros and self._job.target.binds_arguments:
+            params = self._with_macros(to_json(params, exact=True))
         config, defaults = to_json(params, exact=True), execution.active.defaults if execution.active else {}
         called = messages.TargetCalled(params=to_json(params), config=config, defaults=defaults)
         # Only binding tells more than the `config.yaml` that the folder was made with.

@@ -15,7 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from hostler._core.errors import UsageError
-from hostler._core.experiment.model_folder import ModelFolder
+from hostler._core.experiment.checkpoints import CheckpointIndex
+from hostler._core.experiment.model_folder import ModelFolder, trainings_of
+from hostler._core.experiment.registry import built_in_action
+from hostler._core.job.job import ActionRequest
 from hostler._core.job.text import brief
 from hostler._core.job.values import as_text, to_json
 from hostler._core.options.durations import format_duration
@@ -24,7 +27,6 @@ from hostler._core.views.curves import Curve
 from hostler._core.views.differences import differences
 from hostler._core.views.history import History
 from hostler._core.views.logs import last_lines, log_of
-from hostler._core.views.repeat_command import repeat_command
 from hostler._core.views.report.subject import Subject
 from hostler._core.views.runs import commit_text, failure_text, time_text
 from hostler._core.views.table.rows import DAMAGE, Keys, Row, read_row
@@ -144,9 +146,36 @@ def _run(history: History, row: Row, share: float) -> dict[str, Any]:
         "marks": [{**vars(marker), "time": marker.time - began} for marker in history.markers],
         "checkpoints": curve_data(history.checkpoints, began),
         "logs": _logs(history, max(round(_LOG_LINES * share), _LEAST_LOG_LINES)),
-        "repeat": repeat_command(history.folder),
+        "repeat": _rerun_command(history),
         "resume": history.job and state.status in ("stopped", "failed", "lost") and history.folder.command("resume"),
     }
+
+
+def _rerun_command(history: History) -> str | None:
+    """Return the command that repeats a run, unless `hostler rerun` would refuse it."""
+    folder, action = history.folder, history.job and history.job.action
+    if not history.job or (action and action.model_dir and folder in trainings_of(folder.outermost)[1:]):
+        return None
+    loaded = action and _loaded_checkpoint(folder, action, folder.record()["created"])
+    return folder.command("rerun", *([f"--checkpoint={loaded}"] if loaded else []))
+
+
+def _loaded_checkpoint(folder: Folder, action: ActionRequest, began: float) -> str | None:
+    """Return the path of the checkpoint that an action loaded from its model, which may have newer ones by now.
+
+    If that one has been rotated away, return the oldest that is left.
+    """
+    known = built_in_action(action.name or "")
+    if not action.model_dir or action.name == "periodic-evaluate" or (known and (known.trains or not known.loads)):
+        return None
+    index, which = CheckpointIndex(ModelFolder(folder.path.parent)), action.settings.get("checkpoint")
+    with suppress(UsageError, OSError):
+        if which not in (None, "latest"):
+            return str(index.find(which, checks=False))
+        saved = index.recent.committed("folder")
+        earlier = [each for each in saved if each.path.stat().st_mtime <= began]
+        return str((earlier[-1] if earlier else saved[0]).path) if saved else None
+    return None
 
 
 def _logs(history: History, count: int) -> list[dict[str, Any]]:

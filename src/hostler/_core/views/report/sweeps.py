@@ -20,10 +20,9 @@ from hostler._core.sweep.study import importances
 from hostler._core.views.curves import Curve
 from hostler._core.views.history import History, SweepHistory
 from hostler._core.views.logs import last_lines
-from hostler._core.views.repeat_command import continue_command, repeat_command
 from hostler._core.views.report.runs import curve_data, exact, facts, metric_pairs, param_pairs, rounded
 from hostler._core.views.runs import failure_text
-from hostler._core.views.sweeps import counts_text, point_note, verdict
+from hostler._core.views.sweeps import continue_command, counts_text, point_note, verdict
 from hostler._core.views.table.rows import read_row
 
 # Limits for all trials together, so that the file stays small and quick to write however many there are.
@@ -62,7 +61,7 @@ def sweep_data(history: SweepHistory) -> dict[str, Any]:
             ]
             for span in history.trial_spans
         ],
-        "repeat": repeat_command(first) if first and first.exists() else None,
+        "repeat": first.command("rerun") if first and first.exists() else None,
         "further": continue_command(first) if first and first.exists() else None,
         "resume": sweep.status in ("stopped", "failed", "lost") and folder.command("resume"),
         "reportCommand": folder.command("report").removesuffix(f" {folder.name}"),

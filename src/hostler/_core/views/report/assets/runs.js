@@ -155,8 +155,9 @@ function ownCurves(key, curves) {
 const valuesCard = (title, values, show) => values.size > 0 && card(title, null, definitions([...values].map(([name, value]) => [name, show(value)])));
 
 function repeatCards(run) {
+  const setup = definitions([...(run.resume ? [["to go on", run.resume]] : []), ...run.setup]);
   return grid(
-    commandCard("Command", run.repeat, definitions([...(run.resume ? [["to go on", run.resume]] : []), ...run.setup])),
+    run.repeat ? commandCard("Command", run.repeat, setup) : card("Setup", null, setup),
     valuesCard("Arguments", run.row.params, spelled),
     valuesCard("Last values", new Map(run.metrics), String),
     run.result !== null && run.score === null && card("Result", null, el("pre", {}, run.result)),
