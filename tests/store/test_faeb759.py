@@ -65,10 +65,13 @@ def check_opens(project, record):
         if command.startswith("logs") or "--csv" in command:
             assert now == was, command
         elif isinstance(was, list) and isinstance(was[0], str):
+            was = [line for line in was if not line.startswith("repeat it: ")]  # That is a rerun now.
             assert figures("\n".join(was)) - figures("\n".join(now)) == set(), command
         else:
             if command.startswith("report"):
                 del was["written"]
+                for subject in (*was.get("runs", ()), *was.get("sweeps", ())):
+                    subject.pop("repeat", None)
             assert differences(was, now) == [], command
 
 

@@ -221,11 +221,11 @@ class Folder:
         """Change some keys. If it `was_sent` from another machine, its project has not moved, and its paths stay."""
         self.write_record({**(self._stored_record() if was_sent else self._moved_record()), **changes})
 
-    def write_config(self, params: Mapping[str, Any]) -> None:
-        """Write `config.yaml`, unless the program has put its own there."""
+    def write_config(self, params: Mapping[str, Any], is_for_program: bool = False) -> None:
+        """Write `config.yaml`, unless the program has put its own there. One that it is to read counts as its own."""
         text = _as_yaml(params).encode()
         if not self.has_programs_config():
-            self.secrets.write(self.config, text + _signature(text), params)
+            self.secrets.write(self.config, text if is_for_program else text + _signature(text), params)
 
     def has_programs_config(self) -> bool:
         """Tell whether there is a `config.yaml` that is not exactly as Hostler wrote it."""

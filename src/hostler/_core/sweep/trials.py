@@ -91,7 +91,7 @@ def open_trial(folder: Folder, spec: LaunchSpec, sweep: SweepSpec, draw: TrialRe
     lock = folder.take_lock()
     try:
         folder.checkpoints.discard_drafts()
-        folder.write_config(job.params)
+        folder.write_config(job.params, is_for_program=sweep.options.pass_as == "yaml")
         if "${args_json_file}" in (sweep.command or ()) and not (folder.path / "args.json").exists():
             folder.secrets.write(folder.path / "args.json", json.dumps(job.params).encode(), job.params)
         if sweep.sets_wandb_config:
