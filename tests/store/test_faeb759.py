@@ -70,7 +70,7 @@ def check_opens(project, record):
         else:
             if command.startswith("report"):
                 del was["written"]
-                for subject in (*was.get("runs", ()), *was.get("sweeps", ())):
+                for subject in (was, *was.get("runs", ())):
                     subject.pop("repeat", None)
             assert differences(was, now) == [], command
 

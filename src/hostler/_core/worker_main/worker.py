@@ -257,7 +257,7 @@ class WorkerProcess:
         self._on_begin(script_params(job.params, job.args) if self._spec["argv"] is None else job.params)
 
     def _on_begin(self, params: Mapping[str, Any]) -> None:
-        if self._job.macros and self._job.target.binds_arguments:
+        if self._job.macros:
             params = self._with_macros(to_json(params, exact=True))
         config, defaults = to_json(params, exact=True), execution.active.defaults if execution.active else {}
         called = messages.TargetCalled(params=to_json(params), config=config, defaults=defaults)
