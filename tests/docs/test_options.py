@@ -51,7 +51,7 @@ VALUES = {
 OTHERS_FLAGS = """
     --lr --aug --ema --expr --flag --no-flag --layers --note --optim.lr --table --table.a --output_dir --out_dir
     --default_root_dir --trainer.default_root_dir --master-port --nnodes --multirun --userns --version -v
-    --hostler-NAME --hostler-niceness -r -c -e -E -I
+    --hostler-NAME --hostler-niceness -r -c -e -E -I --amp --no-amp --set --nproc-per-node
     """.split()  # noqa: SIM905
 # The command that a page's tables of options are about, where it is not `run`.
 COMMAND_OF_PAGE = {"sweeps.md": "sweep", "experiments.md": "do", "finding.md": "ls", "report.md": "report"}

@@ -34,7 +34,7 @@ TRAIN = """
             time.sleep(0.05)
 """
 # The tests of the integrations and of scripts' edits check these, since they need a library or an edit during the run.
-EVENTS_TESTED_ELSEWHERE = ("integration", "files-changed")
+EVENTS_TESTED_ELSEWHERE = ("parser", "integration", "files-changed")
 
 
 def keys(value, prefix=""):

@@ -47,7 +47,7 @@ def test_a_failed_run_shows_its_curves_restart_use_failure_and_log_all_as_text(t
     assert sorted(row for trace in traces(page, "Timeline") if "base" in trace for row in trace["y"]) == [0, 0, 1, 1]
     assert "restart: attempt 2" in page.locator("#workers").inner_text()
     assert len(traces(page, "CPU")) == len(traces(page, "Memory")) == 2
-    assert shlex.split(page.locator("pre.command").inner_text())[-4:] == list(words)
+    assert page.locator("pre.command").inner_text() == "hostler rerun a"
 
 
 def test_runs_are_overlaid_below_the_values_that_differ_and_a_zoom_outlasts_every_switch(targets, report):
@@ -73,7 +73,7 @@ def test_runs_are_overlaid_below_the_values_that_differ_and_a_zoom_outlasts_ever
     chart(page, "loss").dblclick()
     wait_for(lambda: ranges(page, "loss") == pytest.approx(whole))
     page.locator("#runs tbody tr").last.click()
-    assert "--lr=0.5" in page.get_by_role("dialog").locator("pre.command").inner_text()
+    assert page.get_by_role("dialog").locator("pre.command").inner_text() == "hostler rerun b"
     assert targets.json(*shlex.split(page.locator("pre.command").last.text_content())[1:])["result"] == 0.5
 
 
