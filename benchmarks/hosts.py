@@ -48,7 +48,7 @@ def host_list(count):
 
 
 def start(repeats):
-    yield Row(f"an empty job on {HOSTS} hosts", *beside_bare_ssh(None, repeats), at_most=1.5)
+    yield Row(f"an empty job on {HOSTS} hosts", *beside_bare_ssh(None, repeats), at_most=1.4)
     yield Row("the same with ssh's quickest key exchange", *beside_bare_ssh(SshCluster.key_exchange, repeats))
 
 

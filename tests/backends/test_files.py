@@ -53,7 +53,18 @@ CHANGING = """
         if context.restarts < 2:
             os._exit(3)
 """
-OURS = ("run.json", "events.jsonl", "lock", "code", "code-1", "worker-0.log", ".sizes")
+OURS = (
+    "run.json",
+    "events.jsonl",
+    "lock",
+    "code",
+    "code-1",
+    ".code.json",
+    ".code-1.json",
+    ".files",
+    "worker-0.log",
+    ".sizes",
+)
 
 
 def content(top):

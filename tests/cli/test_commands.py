@@ -206,9 +206,9 @@ def test_a_resume_whose_snapshot_cannot_be_written_is_refused(project):
     project.write("train.py", "#" * 200_000)
     project.prefix = ["prlimit", "--fsize=100000"]
     assert "cannot copy the code" in project.refuses("resume", "a")
-    assert [path.name for path in project.path.glob("runs/a/*") if "code" in path.name or "draft" in path.name] == [
-        "code"
-    ]
+    assert [
+        path.name for path in sorted(project.path.glob("runs/a/*")) if "code" in path.name or "draft" in path.name
+    ] == [".code.json", "code"]
     assert project.json("show", "a")["restarts"] == 0
 
 

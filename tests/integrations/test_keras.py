@@ -73,10 +73,10 @@ def test_two_workers_share_the_folder_of_backup_and_restore(project):
 
 
 @pytest.mark.slow
-def test_trials_that_save_to_one_folder_in_the_code_are_warned_of_once(project):
-    words = ("--name=s", "-j1", "--metric=val_loss", "with_keras.py", f"lr={RATES}", "--backup")
-    [warning] = [line for line in project.hostler("sweep", *words).stderr.splitlines() if "warning" in line]
-    assert "s/0000 and s/0001 both save to backup," in warning
+def test_trials_that_back_up_to_one_folder_in_the_code_train_as_they_would_without(project):
+    words = ("-j2", "--seed=0", "--metric=val_loss", "with_keras.py", f"lr={RATES}")
+    values = [[each["value"] for each in project.json("sweep", *words, *more)["trials"]] for more in ([], ["--backup"])]
+    assert values[0] == values[1]
 
 
 @pytest.mark.slow

@@ -139,4 +139,8 @@ def test_the_summary_is_strict_json_and_the_only_output(project):
         "resumes": 0,
         "metrics": {"loss": None, "by": 0, "val/acc": 0.5},
         "error": None,
+        "outputs": [],
+        "replaced_outputs": [],
+        "best_checkpoint": None,
+        "changed_files": [],
     }

@@ -63,7 +63,7 @@ def test_a_seeded_run_is_the_same_after_edits_and_deletions(project, sources):
     project.hostler("rerun", "--dry-run", "b")
     assert "in use" in project.refuses("rerun", "--name=b", "b")
     project.hostler("rm", "b", "c", "d")
-    assert [path.name for path in (project / ".hostler-reruns").iterdir()] == [".gitignore"]
+    assert not list(project.path.rglob("model.txt"))
     assert (project / "data/n.txt").read_text() == "100"
 
 
@@ -187,11 +187,10 @@ def test_nor_are_those_in_a_folder_that_only_the_code_names(project, output):
     project.hostler("run", "--name=a", "t.py", "--x", "y", "--lr", "1")
     assert project.json("rerun", "a", "--lr", "2")["metrics"]["state.json"] == 2
     assert (project / output / "state.json").read_text() == "1.0"
-    assert [path.name for path in project.path.glob(".hostler-reruns/*/*")] == [project.path.parts[1]]
 
 
 @pytest.mark.slow
-def test_code_that_the_snapshot_lacks_is_used_only_while_it_is_unchanged(project):
+def test_code_beside_the_working_folder_is_the_first_runs_unless_it_is_linked(project):
     subprocess.run(["git", "init", "-q"], cwd=project.path, check=True)
     project.write("common/shared.py", "N = 1\n")
     project.write(
@@ -205,7 +204,7 @@ def test_code_that_the_snapshot_lacks_is_used_only_while_it_is_unchanged(project
     assert [project.json("rerun", name, **inside)["metrics"] for name in "ab"] == [{"n": 1}] * 2
     assert "would not reach" in project.refuses("rerun", "b", "--lr=2", **inside)
     project.write("common/shared.py", "N = 22\n")
-    assert "does not see" in project.hostler("rerun", "a", status=1, **inside).stderr
+    assert project.json("rerun", "a", **inside)["metrics"] == {"n": 1}
     assert project.json("rerun", "--link=../common/shared.py", "a", **inside)["metrics"] == {"n": 22}
 
 

@@ -4,7 +4,6 @@ import shutil
 import pytest
 
 from hostler._core.errors import UsageError
-from hostler._core.project import snapshot
 from hostler._core.store.checkpoints import Checkpoints
 from hostler._core.store.events import EventWriter, last_event, read_events
 from hostler._core.store.folder import create_folder, find_folder
@@ -52,29 +51,6 @@ def test_the_latest_checkpoint_is_the_last_saved_whatever_its_step(tmp_path):
     assert len(list(tmp_path.iterdir())) == 3
 
 
-def test_a_snapshot_holds_source_and_nothing_else(project):
-    kept = ["train.py", "conf/a.yaml", "pkg/keep_gen.py", "requirements-dev.txt", "build/imported.py"]
-    left = [
-        ".env",
-        "data/x.csv",
-        "env/pyvenv.cfg",
-        "env/lib/a.py",
-        "build/b.py",
-        "pkg/a_gen.py",
-        "old/run.json",
-        "old/a.py",
-    ]
-    for name in kept + left:
-        project.write(f"top/{name}", "x")
-    project.write("top/large.py", "#" * (snapshot.MAX_FILE_BYTES + 1))
-    (project / "top/.gitignore").write_bytes(b"\xef\xbb\xbfbuild/\r\n\r\n!\r\n*_gen.py\r\n")
-    project.write("top/pkg/.gitignore", "!keep_gen.py")
-    (project / "top/loop").symlink_to(project / "top")
-    assert snapshot.take_snapshot(project / "top", [str(project / "top/build/imported.py")], project / "copy")
-    copied = [str(path.relative_to(project / "copy")) for path in (project / "copy").rglob("*") if path.is_file()]
-    assert sorted(copied) == sorted(kept)
-
-
 @pytest.mark.parametrize("name", ["run", "sweep"])
 def test_folders_of_format_1_open_whole(project, request, name):
     samples = request.path.parent / "format-1"
@@ -84,6 +60,8 @@ def test_folders_of_format_1_open_whole(project, request, name):
     for trial in [*shown["trials"], shown["best"]] if name == "sweep" else ():
         assert trial.pop("metrics") == project.json("show", trial["label"])["metrics"]  # Later releases added it.
     assert name == "sweep" or shown.pop("resumes") <= shown["restarts"]  # This too.
+    for key in ("outputs", "replaced_outputs", "best_checkpoint", "changed_files") if name == "run" else ():
+        assert not shown.pop(key)
     assert shown == {**expected, "path": str(project / "runs" / name)}
     assert name in project.hostler("show", name).stdout
 
@@ -97,16 +75,3 @@ def test_a_name_whose_launcher_was_killed_before_it_began_is_free(tmp_path):
         (half_made.path / name).touch()
     with pytest.raises(UsageError, match="is in use"):
         create_folder(tmp_path, "a", "")
-
-
-@pytest.mark.parametrize(("folders", "files"), [(1, 300), (15, 15), (3, 100)])
-def test_a_snapshot_finds_source_before_data(project, monkeypatch, folders, files):
-    monkeypatch.setattr(snapshot, "MAX_ENTRIES", 100)
-    monkeypatch.setattr(snapshot, "_LARGE_FOLDER", 20)
-    for number in range(folders * files):
-        project.write(f"top/data/{number % folders}/{number}.jpg", "")
-    kept = ["pkg/conf/model/large/a.yaml", "pkg/conf/model.yaml", "zoo/a.py"]
-    for name in kept:
-        project.write(f"top/{name}", "")
-    assert not snapshot.take_snapshot(project / "top", [], project / "copy")
-    assert [name for name in kept if not (project / "copy" / name).exists()] == []

@@ -100,7 +100,9 @@ def test_a_private_file_stays_private_in_the_snapshot(project):
     project.write("a.py", "")
     project.write("secrets.yaml", f"key: {SECRET}").chmod(0o600)
     project.hostler("run", "--name=a", "a.py")
-    assert [path.stat().st_mode & 0o777 for path in files_with_the_secret(project)] == [0o600]
+    assert files_with_the_secret(project) == []
+    project.hostler("run", "--name=b", "--include=secrets.yaml", "a.py")
+    assert {path.stat().st_mode & 0o777 for path in files_with_the_secret(project)} == {0o600}
 
 
 def test_git_stages_no_copy_of_an_ignored_module_in_a_root_of_the_users(project):
@@ -111,7 +113,7 @@ def test_git_stages_no_copy_of_an_ignored_module_in_a_root_of_the_users(project)
     project.hostler("init", program="git")
     project.hostler("run", "--name=a", "a.py", status=1)
     project.hostler("resume", "a", status=1)
-    assert len(files_with_the_secret(project)) == 2
+    assert [path.name for path in files_with_the_secret(project)].count("keys.py") == 2
     project.hostler("add", "-A", program="git")
     staged = project.hostler("ls-files", program="git").stdout.split()
     assert "runs/notes.txt" in staged and [name for name in staged if "keys" in name] == []
@@ -213,6 +215,7 @@ def test_what_is_hidden_comes_back_exactly(tmp_path):
 def test_a_runs_secret_reaches_each_attempt_and_no_view(project, command):
     project.write("a.py", NOTING)
     project.write("c.yaml", f"hf_token: {SECRET}")
+    project.write(".gitignore", "seen.txt")  # The program's own copy of the secret.
     project.hostler("run", "--name=a", "--on-end=cat > runs/notice.json", *command, status=1)
     check_views(project, "show a", "ls --csv", "report a")
     project.write("go", "")

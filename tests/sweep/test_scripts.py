@@ -45,23 +45,13 @@ def test_spaces_may_come_last_in_a_command_and_the_best_is_repeated(project):
     project.write("t.py", "import sys; assert sys.argv[1:3] == ['--tag', 'a=b']; print('loss:', sys.argv[3][4:])")
     done = project.hostler("sweep", "--name=s", "--metric=loss", "python", "-u", "t.py", "--tag", "a=b", "x=3,2")
     assert project.json("show", "s")["best"]["params"] == {"x": 2}
-    command = next(line[line.index("hostler run") :] for line in done.stderr.splitlines() if "hostler run" in line)
+    command = next(line[line.index("hostler rerun") :] for line in done.stderr.splitlines() if "hostler rerun" in line)
     assert "loss: 2" in project.hostler(*shlex.split(command)[1:]).stdout
 
 
 def test_a_sweep_whose_trials_all_tie_says_so(project):
     project.write("t.py", "print('loss: 1')")
     assert "all 2 trials have the same score" in project.hostler("sweep", "--metric=loss", "t.py", "x=1,2").stderr
-
-
-def test_an_output_folder_that_all_trials_share_is_warned_of(project):
-    project.write("t.py", "import sys; print('loss:', len(sys.argv[1]))")
-    sweep = ("sweep", "--metric=loss", "t.py", "x=1,22", "--data_dir", "in", "--out_dir")
-    said = project.hostler(*sweep, "out").stderr
-    assert "all trials have out as their out_dir" in said
-    assert "{hostler.run_dir}" in said
-    assert "data_dir;" not in said
-    assert "warning" not in project.hostler(*sweep, "{hostler.run_dir}").stderr
 
 
 def sweep_across_an_edit(project, *command):
@@ -85,12 +75,8 @@ def test_a_config_that_an_argument_names_is_frozen(project, launcher):
 @pytest.mark.parametrize(
     "command", [("t.py", "x=1,2"), ("--no-integrations", "env", "python", "t.py", "--config", "base.yaml", "x=1,2")]
 )
-def test_a_change_to_a_file_that_cannot_be_frozen_is_reported_and_recorded(project, command):
-    found, said = sweep_across_an_edit(project, *command)
-    assert found == [1, 22]
-    assert "base.yaml changed" in said
-    assert not project.events("s/0000", "files-changed")
-    assert project.events("s/0001", "files-changed")[0]["files"] == ["base.yaml"]
+def test_so_is_one_that_only_the_code_names_also_without_integrations(project, command):
+    assert sweep_across_an_edit(project, *command)[0] == [1, 1]
 
 
 def test_a_sweep_from_python_imports_a_package_on_the_python_path(project):

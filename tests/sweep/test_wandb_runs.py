@@ -38,7 +38,7 @@ def test_the_parameters_reach_the_config_and_the_log_is_the_metric(project, more
     summary = project.json("show", "s")
     assert sorted(trial["value"] for trial in summary["trials"]) == [0, (0.9 - 0.01) ** 2]
     assert summary["best"]["params"] == {"lr": 0.01, "width": 64}
-    command = next(line[line.index("hostler run") :] for line in said.splitlines() if "hostler run" in line)
+    command = next(line[line.index("hostler rerun") :] for line in said.splitlines() if "hostler rerun" in line)
     assert "used lr=0.01 width=64 offline=True" in project.hostler(*shlex.split(command)[1:]).stdout
 
 

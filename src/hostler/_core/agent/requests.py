@@ -52,7 +52,7 @@ class HostRequests:
             case messages.SeesRunFolder():
                 return request.reply(sees_run_folder(request))
             case messages.InstallCode():
-                self._scratch = Scratch.unpack(request.data)
+                self._scratch = Scratch.unpack(trees.read_entries(request.entries), request.data, request.commit)
                 return request.reply(str(self._scratch.path))
             case messages.ListScratchEntries():
                 return request.reply(self._installed.written(request.folder))
@@ -71,6 +71,8 @@ class HostRequests:
             case messages.SettleScratchFolder():
                 self._installed.settle(request.folder, trees.read_entries(request.arrived), request.is_needed)
                 return request.reply(None)
+            case messages.PrepareFiles() | messages.SettleFiles() | messages.DiscardOutputs():
+                return _work_on_files(request)
             case _:
                 return messages.unhandled(request)
 
@@ -78,6 +80,21 @@ class HostRequests:
     def _installed(self) -> Scratch:
         assert self._scratch
         return self._scratch
+
+
+def _work_on_files(request: messages.PrepareFiles | messages.SettleFiles | messages.DiscardOutputs) -> messages.Reply:
+    from hostler._core.files import attempts
+
+    os.makedirs(request.spec["run_dir"], exist_ok=True)
+    if isinstance(request, messages.PrepareFiles):
+        return request.reply(
+            attempts.before_attempt(request.spec, request.expected, request.goes_on, request.command)[1]
+        )
+    if isinstance(request, messages.SettleFiles):
+        attempts.after_attempt(request.spec, request.expected, request.arguments, request.running, request.is_alone)
+    else:
+        attempts.discard_outputs(request.spec)
+    return request.reply(None)
 
 
 def _describe_host(request: messages.DescribeHost) -> HostReport:

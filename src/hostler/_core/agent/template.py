@@ -20,6 +20,7 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager, suppress
 from typing import NoReturn
 
+from hostler._core.files import hooks
 from hostler._core.frameworks import adapters
 from hostler._core.job.hardware import NVIDIA_VARIABLE
 from hostler._core.job.variables import temporarily
@@ -38,7 +39,8 @@ _ON_DEMAND = (
     "frameworks.patches",
     "integrations.argparse",
     "job.commands",
-    "worker.frozen_subprocess",
+    "files.working_copy",
+    "project.snapshot",
     "worker.saving",
     "worker_main.debugger",
     "worker_main.experiments",
@@ -51,6 +53,7 @@ _STRAYS_SECONDS = 0.5  # Time for helpers such as `multiprocessing`'s tracker to
 
 def main(channel: str | int) -> NoReturn:
     gc.disable()
+    hooks.prepare()
     Template(socket.socket(fileno=int(channel))).serve()
 
 

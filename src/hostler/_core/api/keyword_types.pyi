@@ -49,6 +49,8 @@ class RunKeywords(TypedDict, total=False):
     integrations: bool | None
     resume_args: str | None
     stdin_rank: int | None
+    include: Strings | None
+    link: Strings | None
     cold: bool | None
     preload: Strings | None
     interface: str | None

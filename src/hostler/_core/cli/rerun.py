@@ -5,8 +5,6 @@ from __future__ import annotations
 import dataclasses
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hostler._core.backends.registry import job_options
@@ -16,7 +14,7 @@ from hostler._core.errors import UsageError
 from hostler._core.experiment.settings import ActionSettings
 from hostler._core.invocation.options import action_options, launch_options
 from hostler._core.job.invocation import Invocation
-from hostler._core.options.fields import Option, as_flag, option, options_of, pick, text
+from hostler._core.options.fields import Option, as_flag, options_of, pick
 
 if TYPE_CHECKING:
     from hostler._core.job.job import Job
@@ -29,27 +27,14 @@ _COMMON = ("name", "tag", "seed", "link", "workers", "on", "hosts", "env", "root
 _LIMITS = ("epochs", "max_steps")  # Of an Experiment. A new one replaces both.
 
 
-def _existing_path(value: Any) -> list[str]:
-    if not os.path.exists(path := os.path.expanduser(text(value))):
-        raise UsageError(f"there is no {path}; check the path")
-    return [os.path.abspath(path)]
-
-
-@dataclass(frozen=True)
-class _Linking:
-    link: tuple[str, ...] = option((), _existing_path, "PATH", "let it see today's file or folder, though it is newer")
-
-
 def _rerun(given: dict[str, Any], arguments: list[str]) -> int:
     from hostler._core.invocation.actions import with_init_from
     from hostler._core.invocation.jobs import complete, settle_hosts
-    from hostler._core.project.working_copy import WorkingCopy
     from hostler._core.rerun.notes import rerun_notes
     from hostler._core.rerun.original_run import OriginalRun
     from hostler._core.rerun.workload import RerunWorkload
     from hostler._core.start import states
     from hostler._core.start.request import LaunchRequest
-    from hostler._core.store.files import shown_path
     from hostler._core.views.names import BEST
 
     invocation, (sweep, _, inner) = pick(Invocation, complete(given)), arguments[0].rstrip("/").rpartition("/")
@@ -62,26 +47,17 @@ def _rerun(given: dict[str, Any], arguments: list[str]) -> int:
     args = arguments[2:] if arguments[1:2] == ["--"] else arguments[1:]
     given = settle_hosts(given)
     changes = {each.name: given[each.name] for each in job_options() if each.name in given}
-    copy = workload = None
-    try:
-        try:
-            copy = WorkingCopy.create(Path.cwd())
-            workload = RerunWorkload(original, copy, changes, args, list(map(Path, given.get("link", ()))))
-        except OSError as error:
-            raise UsageError(
-                f"cannot copy the code: {error.filename}: {error.strerror}; work in another folder"
-            ) from None
-        workload.job, given = with_init_from(workload.job, given, complete(given))
-        job = workload.job = _with_model(_with_action_options(workload.job, given, args), original, invocation)
-        say(f"running the code of {original.folder.name}, in {shown_path(job.cwd)}")
-        for note in (*workload.notes, *rerun_notes(original)):
-            say(note)
-        if invocation.dry_run:
-            return run.launch(job, invocation)
-        return run.report(*states.perform(LaunchRequest(workload, invocation)), invocation)
-    finally:
-        if copy and not (workload and workload.folder and workload.folder.exists()):
-            copy.remove()
+    if missing := next((path for path in given.get("link", ()) if not os.path.exists(path)), None):
+        raise UsageError(f"--link: there is no {missing}; check the path")
+    workload = RerunWorkload(original, changes, args)
+    workload.job, given = with_init_from(workload.job, given, complete(given))
+    job = workload.job = _with_model(_with_action_options(workload.job, given, args), original, invocation)
+    say(f"running the code of {original.folder.name}")
+    for note in rerun_notes(original):
+        say(note)
+    if invocation.dry_run:
+        return run.launch(job, invocation)
+    return run.report(*states.perform(LaunchRequest(workload, invocation)), invocation)
 
 
 def _with_action_options(job: Job, given: Mapping[str, Any], args: Sequence[str]) -> Job:
@@ -123,7 +99,7 @@ def _with_model(job: Job, original: OriginalRun, invocation: Invocation) -> Job:
 
 def _options() -> list[Option]:
     inherited = [*launch_options(), *action_options(with_choice=False)]
-    return [*options_of(_Linking), *(each for each in inherited if each.name != "config")]
+    return [each for each in inherited if each.name != "config"]
 
 
 COMMAND = Command("rerun [OPTIONS] NAME [ARGS...]", _ABOUT, _options, _rerun, 1, target_position=1, common=_COMMON)

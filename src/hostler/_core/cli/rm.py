@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,14 @@ from typing import Any
 from hostler._core.cli.command import Command, refreshed, root_of, say
 from hostler._core.errors import UnavailableError, UsageError
 from hostler._core.experiment.model_folder import ModelFolder
+from hostler._core.files.outputs import outputs_elsewhere
 from hostler._core.job.invocation import RootOptions
-from hostler._core.project.working_copy import WorkingCopy
+from hostler._core.project.snapshot import FileStore
 from hostler._core.store.files import shown_path
 from hostler._core.store.folder import Folder
+from hostler._core.store.layout import WORKING_COPY
 from hostler._core.store.lock import Lock
+from hostler._core.store.old_reruns import copy_around
 from hostler._core.via.record import OnHost, read_on_host
 from hostler._core.views.names import find_named
 from hostler._core.views.table.index import forget_rows_within
@@ -31,6 +35,8 @@ def _rm(given: dict[str, Any], arguments: list[str]) -> int:
     for folder in folders:
         with _lock(folder):
             _remove(folder)
+    for root in {folder.path.parent for folder in folders}:
+        FileStore(root).remove_unused()
     return 0
 
 
@@ -49,16 +55,31 @@ def _remove(folder: Folder) -> None:
     elif on_host:
         _remove_on_host(folder, on_host)
     try:
+        if not (is_link or folder.is_copy()):
+            _pass_on_working_files(folder)
         folder.remove()
     except OSError as error:
         raise UsageError(f"cannot remove {error.filename}: {error.strerror}") from None
     for copy in copies:
-        copy.remove()
+        shutil.rmtree(copy, ignore_errors=True)
     forget_rows_within(folder.path.parent, folder)
-    left = [copy.path for copy in copies if copy.path.exists()]
-    say(f"removed {done}" + "".join(f", and {shown_path(copy.path)}" for copy in copies if copy.path not in left))
+    left = [copy for copy in copies if copy.exists()]
+    say(f"removed {done}" + "".join(f", and {shown_path(copy)}" for copy in copies if copy not in left))
     if left:
         raise UsageError(f"cannot remove all of {shown_path(left[0])}, where it worked; delete that yourself")
+
+
+def _pass_on_working_files(folder: Folder) -> None:
+    """A plain run whose launcher was killed may have outputs that are the project's, and only in its working copy."""
+    if any(folder.path.glob(f"{WORKING_COPY}-*")):
+        from hostler._core.files.attempts import finish_working_copies
+        from hostler._core.files.isolated import view_of
+        from hostler._core.job.job import Job
+        from hostler._core.supervisor.files import SharedFiles
+
+        with suppress(*DAMAGE):
+            shared, job = SharedFiles(folder, folder.record()["top"]), Job.from_json(folder.record()["job"])
+            finish_working_copies(view_of(shared.spec_for(folder, job, False, None, 0)))
 
 
 def _remove_on_host(folder: Folder, on_host: OnHost) -> None:
@@ -70,17 +91,21 @@ def _remove_on_host(folder: Folder, on_host: OnHost) -> None:
         say(f"warning: {on_host.path} stays on its host: {error}")
 
 
-def _working_copies(folder: Folder) -> list[WorkingCopy]:
-    """Return the folders that a rerun, or the reruns among a model's actions, worked in."""
-    copies = []
+def _working_copies(folder: Folder) -> list[Path]:
+    """Return the run's own folders elsewhere: its outputs on other file systems, and an old rerun's copy."""
+    copies: list[Path | None] = []
+    for run in (folder, *folder.children()):
+        with suppress(*DAMAGE):
+            if not folder.is_copy():
+                copies += outputs_elsewhere(run)
     for run in (folder, *(folder.children() if ModelFolder(folder.path).exists() else ())):
         with suppress(*DAMAGE):
             if "rerun" in (record := run.record()):
                 cwd, is_copy = Path(record["job"]["cwd"]), run.is_copy() or "copy" in record
                 # A run that was copied without its project still names the original's.
                 if not is_copy or any(map(cwd.is_relative_to, run.moves()[-1]["paths"].values())):
-                    copies.append(WorkingCopy.around(cwd))
-    return [copy for copy in copies if copy and copy.path.exists()]
+                    copies.append(copy_around(cwd))
+    return [copy for copy in dict.fromkeys(copies) if copy and copy.exists()]
 
 
 def _is_removable(folder: Folder) -> bool:

@@ -88,11 +88,11 @@ def report(folder: Folder, outcome: Outcome, invocation: Invocation) -> int:
     """Say how a run or a sweep ended, and return the exit status."""
     from hostler._core.job.text import strict_json
     from hostler._core.views.runs import left_on_host_text
-    from hostler._core.views.summary import ending_text, read_summary
+    from hostler._core.views.summary import ending_text, read_summary, summary_json
 
     state = read_summary(folder, None if invocation.detach else outcome)
     if invocation.json:
-        print(strict_json(state.summary()), flush=True)
+        print(strict_json(summary_json(state)), flush=True)
     elif invocation.detach:
         print(folder.name, flush=True)
     if outcome.failure and outcome.failure.usage:

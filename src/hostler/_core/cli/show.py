@@ -16,7 +16,7 @@ from hostler._core.store.folder import Folder
 from hostler._core.store.state import read_status
 from hostler._core.sweep.journal import SweepState
 from hostler._core.views import runs, sweeps
-from hostler._core.views.summary import read_summary
+from hostler._core.views.summary import read_summary, summary_json
 from hostler._core.views.table.printing import rows_text
 from hostler._core.views.table.rows import Keys, read_row
 
@@ -43,7 +43,7 @@ def _show(given: dict[str, Any], arguments: list[str]) -> int:
             follow(folder.current(), sys.stderr if given.get("csv") or given.get("json") else sys.stdout)
     state = read_summary(folder.current())
     if given.get("json"):
-        print(strict_json(state.summary()))
+        print(strict_json(summary_json(state)))
     elif isinstance(state, SweepState) and given.get("csv"):
         print(sweeps.as_csv(state), end="")
     else:

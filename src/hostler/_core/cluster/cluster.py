@@ -25,14 +25,13 @@ from hostler._core.machine.networks import Address, candidates
 from hostler._core.options.durations import format_duration
 from hostler._core.protocol import messages
 from hostler._core.store.folder import Folder
-from hostler._core.sync.trees import file_sizes
+from hostler._core.sync.trees import list_entries
 
 if TYPE_CHECKING:
     from hostler._core.protocol.specs import HostReport
 
 R = TypeVar("R")
 
-MAX_CODE_BYTES = 64 * 1024 * 1024
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 15.0  # Between tries to reach a host that is away.
 
@@ -354,8 +353,8 @@ class Cluster:
         record, created, cwd = str(folder.path / "run.json"), folder.record()["created"], self.prepared.job.cwd
         sees = self._ask_each({node: messages.SeesRunFolder(record=record, created=created, cwd=cwd) for node in nodes})
         if apart := [node for node in nodes if not sees[node]]:
-            archive = _pack_code(code)
-            for node, scratch in self._ask_each({node: messages.InstallCode(data=archive) for node in apart}).items():
+            request = _code_request(code, (folder.record().get("git") or {}).get("commit"))
+            for node, scratch in self._ask_each({node: request() for node in apart}).items():
                 node.scratch = Path(scratch)
 
     def _can_reach(self, nodes: Sequence[Node], addresses: Sequence[Address]) -> bool:
@@ -388,13 +387,10 @@ def _lacking(name: str, purpose: str) -> str:
     return f"{purpose} needs {name}, which is not installed: pip install {package}"
 
 
-def _pack_code(code: Path) -> bytes:
-    from hostler._core.backends.bundle import pack
+def _code_request(code: Path, commit: str | None) -> Callable[[], messages.InstallCode]:
+    """Return what makes the request, for each host, that gives it a snapshot."""
+    import zlib
 
-    files = {name: size for name, size in file_sizes(code).items() if "__pycache__" not in name}
-    if sum(files.values()) > MAX_CODE_BYTES:
-        largest = max(files, key=files.__getitem__)
-        raise UsageError(
-            f"the code is over the limit of {MAX_CODE_BYTES >> 20} MiB: put such files as {largest} in .gitignore"
-        )
-    return pack({name: code / name for name in files})
+    entries = list_entries(code, lambda name: name.endswith("__pycache__"))
+    data = zlib.compress(b"".join((code / name).read_bytes() for name, each in entries.items() if each.is_file), 1)
+    return partial(messages.InstallCode, entries=entries, commit=commit, data=data)

@@ -19,10 +19,9 @@ from hostler._core.job.strategies import STRATEGIES
 from hostler._core.job.variables import HASH_SEED, HOLDS_DEVICES, PER_WORKER, PROXY_VARIABLES
 from hostler._core.project.relocate import relative_to_snapshot, relocated
 from hostler._core.protocol import messages
-from hostler._core.protocol.specs import DeviceUse, FrozenCodeSpec, TemplateSpec, WorkerSpec
+from hostler._core.protocol.specs import DeviceUse, FilesSpec, TemplateSpec, WorkerSpec
 from hostler._core.store.checkpoints import Checkpoint
 from hostler._core.store.folder import Folder
-from hostler._core.store.layout import OWN_WRITES
 from hostler._core.sync.scratch import RUNS, WORK
 from hostler._core.warm.packages import Step
 from hostler._core.warm.preload import Preload, without_rank_readers
@@ -61,7 +60,6 @@ class LaunchSpec:
     top: Path  # The folder that the snapshot is a copy of.
     pickles: bool = False  # A Python caller wants the results and the exception as objects.
     keeps_agent: bool = False  # The agent, with its templates, is cached for later runs.
-    is_frozen: bool = False  # Workers read the code and the configs from the snapshot.
     is_trial: bool = False
     shares_host: bool = False  # With other trials, or with the other jobs of a queue.
     awaits_devices: bool = False  # It only shows what a run under `--queue` is likely to get.
@@ -125,11 +123,16 @@ class LaunchSpec:
         ]
 
     def worker_specs(
-        self, folder: Folder, ports: Ports, restarts: int, integration_states: dict[str, Any]
+        self,
+        folder: Folder,
+        ports: Ports,
+        restarts: int,
+        integration_states: dict[str, Any],
+        files: Sequence[FilesSpec],
     ) -> list[WorkerSpec]:
         """Return one for each rank."""
         state = folder.checkpoints.latest("state")
-        common = [self._common_spec(node, folder, state) for node in range(len(self.allocations))]
+        common = [self._common_spec(node, folder, state, own) for node, own in enumerate(files)]
         size, seed = len(self.plan.workers), self.plan.job.settings.seed
         resume_args = shlex.split(self.plan.job.settings.resume_args or "") if restarts else []
         specs: list[WorkerSpec] = []
@@ -195,7 +198,7 @@ class LaunchSpec:
             plan = dataclasses.replace(plan, job=plan.job.with_settings(seed=int(self.variables[HASH_SEED])))
         return worker_environments(plan, resources, self.preload.frameworks, name, restarts, self.preload.uses_ddp)
 
-    def _common_spec(self, index: int, folder: Folder, state: Checkpoint | None) -> WorkerSpec:
+    def _common_spec(self, index: int, folder: Folder, state: Checkpoint | None, files: FilesSpec) -> WorkerSpec:
         """Return the spec of a node's workers, with the fields that differ between them left empty."""
         job, node, outermost = self.plan.job, self.allocations[index].node, folder.outermost
         call = outermost.call if self.is_trial else folder.call
@@ -213,15 +216,6 @@ class LaunchSpec:
         def text_on_node(text: str) -> str:
             return text.replace(str(outermost.path), str(top))
 
-        frozen: FrozenCodeSpec | None = None
-        if self.is_frozen and not node.scratch:  # A scratch folder has only the snapshot anyway.
-            snapshot = outermost.code if self.is_trial else folder.snapshots()[-1]
-            frozen = {
-                "top": str(self.top),
-                "snapshot": str(snapshot),
-                "written": str(folder.path / OWN_WRITES),
-                "uses_hydra": self.preload.uses_hydra,
-            }
         has_proxy = any(name in node.report["inherited"] for name in PROXY_VARIABLES)
         gpus, unleased = self.allocations[index].hardware.gpus, self._unleased_gpus(index)
         holds = {HOLDS_DEVICES: "1"} if self.lease or (gpus and len(unleased) == len(gpus)) else {}
@@ -246,7 +240,7 @@ class LaunchSpec:
             "files_to_fetch": [on_node(path) for path in to_fetch if path.exists()],
             "pickles": self.pickles,
             "reports_late_imports": (self.is_trial or self.keeps_agent) and self.preload.may_learn,
-            "frozen_code": frozen,
+            "files": files,
             "runtime": {
                 "rank_info": {},
                 "run_dir": on_node(folder.path),

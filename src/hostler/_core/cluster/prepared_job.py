@@ -5,22 +5,23 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-from hostler._core.job.arguments import config_files
+from hostler._core.errors import UsageError
 from hostler._core.job.job import Job
 from hostler._core.job.variables import resolve_variables
-from hostler._core.options.defaults import is_copy_without_secrets
-from hostler._core.project import snapshot
 from hostler._core.project.relocate import relative_to_snapshot, relocated
-from hostler._core.project.snapshot import ChangeWatch
+from hostler._core.project.selection import project_of, repository_of
+from hostler._core.project.snapshot import Manifest
 from hostler._core.project.sources import Sources
 from hostler._core.protocol.specs import EnvironmentSpec
 from hostler._core.store.files import replace_file
 from hostler._core.store.folder import Folder
-from hostler._core.store.layout import ENVIRONMENT_SPEC, OUTSIDE_CODE
+from hostler._core.store.layout import ENVIRONMENT_SPEC
+from hostler._core.store.old_reruns import copy_around, original_of
 from hostler._core.warm.preload import Preload, choose_preload
 
 
@@ -57,47 +58,35 @@ class PreparedJob:
         return Sources(job.target, job.cwd)
 
     @cached_property
-    def top(self) -> Path:
-        """The folder that the snapshot is a copy of."""
+    def base(self) -> Path:
+        """The working folder, or the target's if that lies elsewhere."""
+        job = self.job
         if self._submitted:
-            return Path(self._submitted.record()["top"])
-        find = snapshot.package_top if self.job.target.kind == "console" else snapshot.project_top
-        return find(self.job.cwd, self.sources.files)
+            return Path(job.cwd) if Path(job.cwd).resolve().is_relative_to(self.top) else self.top
+        return Path(project_of(job.cwd, self.sources.files, job.target.kind == "console"))
+
+    @cached_property
+    def top(self) -> Path:
+        """The folder that the snapshot is a copy of: the base's repository, or else the base."""
+        if self._submitted:
+            top = Path(self._submitted.record()["top"])
+            return top if copy_around(self.job.cwd) else original_of(top)
+        return Path(repository_of(str(self.base)) or self.base)
 
     @cached_property
     def preload(self) -> Preload:
         return choose_preload(self.job, self.sources, self.environment)
 
-    @cached_property
-    def named_files(self) -> list[str]:
-        """The config files among the arguments, and a command's own script. The snapshot takes them in any case."""
-        target, cwd = self.job.target, self.job.cwd
-        files = config_files(self.job.args, cwd)
-        if target.kind == "command" and not os.path.isabs(target.location):
-            files.append(os.path.abspath(os.path.join(cwd, target.location)))
-        return [path for path in files if os.path.isfile(path)]
-
     def store_environment_spec(self, folder: Folder) -> None:
         if self.environment_spec:
             replace_file(folder.path / ENVIRONMENT_SPEC, json.dumps(self.environment_spec).encode())
 
-    def take_snapshot(self, destination: Path, say: Callable[[str], None]) -> None:
-        named = [path for path in self.named_files if os.path.getsize(path) <= snapshot.MAX_FILE_BYTES]
-        if not snapshot.take_snapshot(self.top, [*self.sources.files, *named], destination):
-            say(f"note: {self.top} is too large to copy completely; the snapshot has at least the imported files")
+    def take_snapshot(
+        self, folder: Folder, destination: Path, values: Iterable[Any], travels: bool, say: Callable[[str], None]
+    ) -> Manifest:
+        from hostler._core.files.freezing import take_snapshot
 
-
-def watch_for_changes(prepared: PreparedJob, top: Path, copy: Path) -> ChangeWatch:
-    """Return a watch on those of a snapshot's files that workers cannot be made to read from the snapshot."""
-    # The hooks carry the freezing into a command's own Python processes.
-    has_no_hooks = prepared.job.target.kind == "command" and not prepared.job.settings.integrations
-    uses_hydra, command = prepared.preload.uses_hydra, Path(prepared.job.cwd, prepared.job.target.location).resolve()
-    frozen_configs = {Path(path).resolve() for path in prepared.named_files} - {command}
-
-    def is_watched(name: Path) -> bool:
-        if is_copy_without_secrets(copy / name) or name.parts[0] == OUTSIDE_CODE:  # These never match.
-            return False
-        is_frozen = name.suffix in (".py", ".ipynb") or top / name in frozen_configs
-        return has_no_hooks or not (is_frozen or (uses_hydra and name.suffix == ".yaml"))
-
-    return ChangeWatch(top, copy, is_watched)
+        if missing := next((path for path in self.job.settings.include if not os.path.lexists(path)), None):
+            raise UsageError(f"--include: there is no {missing}; check the path")
+        root, top = folder.outermost.path.parent, str(self.top)
+        return take_snapshot(self.job, top, self.sources.files, values, root, destination, travels=travels, say=say)

@@ -11,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from hostler._core.files.installing import note_best_checkpoint
 from hostler._core.frameworks.patches import keras as patches
 from hostler._core.integrations.capturing import capture_from_trainer
 from hostler._core.integrations.hooking import guarded, hooked_runtime
@@ -207,8 +208,8 @@ def _add_callback(keras: ModuleType, arguments: dict[str, Any]) -> _Metrics | No
     if not (runtime := hooked_runtime()) or (ours and any(isinstance(each, ours.Callback) for each in others)):
         return None
     for each in others:
-        if path := getattr(each, "backup_dir", None) or getattr(each, "filepath", None):
-            runtime.report_output_path(path)
+        if getattr(each, "save_best_only", False) and "{" not in (path := str(getattr(each, "filepath", "{"))):
+            note_best_checkpoint(path)
     group = _group_of(keras, model)
     where = obstacle() or ("with a CallbackList" if is_complete_list else None)
     if isinstance(group, Group) and not where:

@@ -13,6 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from hostler._core.files.installing import note_best_checkpoint
 from hostler._core.frameworks.patches import lightning as patches
 from hostler._core.integrations import variables_for_subprocesses
 from hostler._core.integrations.capturing import capture_from_trainer
@@ -49,10 +50,6 @@ def hook(module: ModuleType) -> None:
         runtime = callback = None
         with guarded(f"{_LIBRARY}: preparing to save and resume"):
             runtime = hooked_runtime()
-            for each in self.checkpoint_callbacks:
-                # Without one, each training gets a `version_N` of its own.
-                if runtime and getattr(each, "dirpath", None):
-                    runtime.report_output_path(each.dirpath)
             if runtime and can_resume and not _has_our_callback(self):
                 if where := obstacle() or _obstacle_in(self):
                     capture_only(_LIBRARY, where, self.is_global_zero)
@@ -62,13 +59,24 @@ def hook(module: ModuleType) -> None:
                     callback = _callback_class(package)(training, names_checkpoint)
         if runtime is None:
             return original(self, *args, **kwargs)
-        with _sigterm_is_no_success(), _hooks_in_new_ranks(self):
+        with _sigterm_is_no_success(), _hooks_in_new_ranks(self), _noting_best(self):
             if callback is None:
                 return original(self, *args, **kwargs)
             with callback.attached_to(self):
                 return original(self, *args, **kwargs)
 
     module.Trainer.fit = fit
+
+
+@contextmanager
+def _noting_best(trainer: Any) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        for each in trainer.checkpoint_callbacks:
+            if getattr(each, "monitor", None) and (best := getattr(each, "best_model_path", None)):
+                note_best_checkpoint(best)
+                break
 
 
 class _Fit:

@@ -8,6 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from hostler._core.files.installing import note_best_checkpoint
 from hostler._core.frameworks.patches import transformers as patches
 from hostler._core.integrations.capturing import capture_from_trainer
 from hostler._core.integrations.hooking import guarded, hooked_runtime, say
@@ -50,6 +51,8 @@ def hook(module: ModuleType) -> None:
                     return original(self, str(found) if found else resume_from_checkpoint, *args, **kwargs)
             finally:
                 self.pop_callback(callback)
+                if best := getattr(self.state, "best_model_checkpoint", None):
+                    note_best_checkpoint(best)
 
     module.Trainer.train = train
 
@@ -137,7 +140,6 @@ def _use_own_learning_rate(trainer: Any) -> None:
 def _new_training(trainer: Any) -> Training | None:
     if not (runtime := hooked_runtime()):
         return None
-    runtime.report_output_path(trainer.args.output_dir)
     kind = trainer.accelerator.distributed_type.name
     is_sharded = getattr(trainer.accelerator, "parallelism_config", None) or getattr(trainer.model, "tp_size", None)
     where = obstacle()

@@ -77,7 +77,7 @@ class Job:
         values = self.settings.flat()
         if changes.get("on", self.settings.on) != self.settings.on:
             values["hosts"] = ()  # Another back end does not get the hosts of the old one.
-        values |= {**changes, "env": self.settings.env + changes.get("env", ())}
+        values |= {**changes, **{name: values[name] + changes.get(name, ()) for name in ("env", "include", "link")}}
         return dataclasses.replace(self, settings=Settings.from_flat(values))
 
     def with_model_dir(self, path: os.PathLike[str] | str) -> Job:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -55,6 +56,10 @@ def _arguments(value: Any) -> str:
     except ValueError as error:
         raise UsageError(f"{str(error).lower()}: write the arguments as for a shell") from None
     return line
+
+
+def _paths(value: Any) -> list[str]:
+    return [os.path.expanduser(text(os.fspath(value) if isinstance(value, os.PathLike) else value))]
 
 
 def _priority(value: Any) -> int:
@@ -143,6 +148,14 @@ class _ScriptSettings:
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
+class _FileSettings:
+    help_group = "files"
+
+    include: tuple[str, ...] = option((), _paths, "PATH", "also put this in the snapshot", is_path=True)
+    link: tuple[str, ...] = option((), _paths, "PATH", "live and shared: never frozen or compared", is_path=True)
+
+
+@dataclass(frozen=True, init=False, eq=False, repr=False)
 class _WarmStartSettings:
     help_group = "warm-start options"
 
@@ -174,6 +187,7 @@ class Settings(
     _DeviceSettings,
     _SupervisionSettings,
     _ScriptSettings,
+    _FileSettings,
     _WarmStartSettings,
     _ClusterSettings,
     _SharingSettings,
@@ -187,6 +201,10 @@ class Settings(
 
     on: str | None = None  # The back end's name, if one was chosen.
     backend_options: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for name in ("include", "link"):  # A resume may be given in another folder.
+            object.__setattr__(self, name, tuple(dict.fromkeys(map(os.path.abspath, getattr(self, name)))))
 
     @property
     def least_workers(self) -> int:

@@ -66,3 +66,8 @@ def strict_json(value: Any) -> str:
 def printable(text: str) -> str:
     """Escape control characters, so that a user's text cannot move the cursor."""
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def some_of(names: Sequence[str], most: int = 8) -> str:
+    """Return the first few names, and how many more there are."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")

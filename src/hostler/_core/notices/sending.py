@@ -20,7 +20,7 @@ from hostler._core.store.folder import Folder
 from hostler._core.store.layout import NOTICE_PROBLEMS
 from hostler._core.store.state import RunState, notice_problems
 from hostler._core.views import runs
-from hostler._core.views.summary import ending_text, read_summary
+from hostler._core.views.summary import ending_text, read_summary, summary_json
 from hostler._core.workload.controller import Outcome
 
 _SENDING_SECONDS = 60
@@ -85,8 +85,8 @@ def _describe(folder: Folder, outcome: Outcome) -> tuple[dict[str, Any], str]:
         step = "" if state.step is None else f" (step {state.step})"
         lines.append(pairs(dict([*state.metrics.items()][:_MOST_METRICS])) + step)
     if isinstance(state, RunState) and state.changed_files:
-        lines.append(f"warning: {runs.changes_text(state)}")
-    return state.summary(), "\n".join([*lines, f"{os.uname().nodename}:{folder.path}"])
+        lines.append(f"note: {runs.changes_text(state)}")
+    return summary_json(state), "\n".join([*lines, f"{os.uname().nodename}:{folder.path}"])
 
 
 def _run_notifier(request: Mapping[str, Any]) -> list[str]:

@@ -66,10 +66,6 @@ def copy_without_secrets(path: Path) -> str | None:
     return None if kept == document else _REDACTED + as_toml(kept)
 
 
-def is_copy_without_secrets(path: Path) -> bool:
-    return path.name in DEFAULTS_FILES and path.read_bytes().startswith(_REDACTED.encode())
-
-
 def _from_file(options: Sequence[Option], preset: str | None, strict: bool) -> list[dict[str, Any]]:
     names = {option.name for option in options}
 
@@ -89,7 +85,9 @@ def _from_file(options: Sequence[Option], preset: str | None, strict: bool) -> l
         layers.append(read(presets[preset], f"{path}, [preset.{preset}]"))
     for layer in layers:
         for option in [option for option in options if option.name in layer]:
-            if option.is_path:
+            if option.is_path and option.repeats:
+                layer[option.name] = tuple(str(path.parent / each) for each in layer[option.name])
+            elif option.is_path:
                 layer[option.name] = str(path.parent / os.path.expanduser(layer[option.name]))
             if (variable := option.fallback_variable) and os.environ.get(variable):
                 layer[option.name] = option.read(os.environ[variable], variable)

@@ -27,3 +27,11 @@ def relocated(job: Job, work: Path, model_dir: Path) -> Job:
     """Return a portable job as it stands where the snapshot is in `work`."""
     target = replace(job.target, sys_path=tuple(str(work / path) for path in job.target.sys_path))
     return replace(job, target=target, cwd=str(work / job.cwd)).with_model_dir(model_dir)
+
+
+def stand_in_for_git(work: Path, commit: str | None) -> None:
+    """Make just enough of a repository for `git rev-parse HEAD`. History and config stay on the user's machine."""
+    if commit:
+        for name in ("objects", "refs"):
+            (work / ".git" / name).mkdir(parents=True, exist_ok=True)
+        (work / ".git/HEAD").write_text(f"{commit}\n")

@@ -1,231 +1,219 @@
-"""Copy a project's source files, and notice later edits. It never copies data, environments or hidden files."""
+"""A snapshot: the copy of a project in a run's folder. Its files are hard links into a store that the root shares."""
 
 from __future__ import annotations
 
-import filecmp
-import heapq
-import itertools
+import errno
+import json
 import os
-import re
 import shutil
 import stat
-import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
+import time
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from hostler._core.job.arguments import is_json_config
-from hostler._core.options.defaults import DEFAULTS_FILES, copy_without_secrets
-from hostler._core.store.layout import OUTSIDE_CODE
+from hostler._core.project.paths import is_same, name_in_copy, name_of, path_of_copy, suffix_of
+from hostler._core.store.files import ignore_in_git, replace_file, replacing
+from hostler._core.store.layout import FILE_STORE, OUTSIDE_CODE
 
-MAX_FILES = 2000
-MAX_FILE_BYTES = 1024 * 1024
-MAX_ENTRIES = 50_000  # Names looked at, so that a folder of data does not delay the start.
-
-_LARGE_FOLDER = 1000  # Names. Such a folder is read after all the smaller ones.
-_SUFFIXES = (".py", ".pyi", ".ipynb", ".toml", ".yaml", ".yml", ".cfg", ".gin", ".sh", ".bash", ".sbatch", ".slurm")
-_LOCK_FILE = re.compile(r"requirements.*\.(txt|lock)|(uv|poetry|pdm|pixi|pipfile)\.lock|pipfile")
-_MAX_LOCK_FILE_BYTES = 4 * MAX_FILE_BYTES
-_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack")
-_NOT_SOURCE = ("__pycache__", "node_modules", "site-packages", "dist-packages")
+_INDEX = "index.json"
+_MOST_INDEXED = 100_000
+# A file may be written twice within one tick of the file system's clock, so a stamp that young proves nothing.
+_YOUNG_NANOSECONDS = 2_000_000_000
 
 
-def project_top(cwd: str, imported: Sequence[str]) -> Path:
-    """Return the folder to copy from: the working folder, unless the target lies outside it."""
-    here = Path(cwd).resolve()
-    if not imported or here in Path(imported[0]).resolve().parents:
-        return here
-    return Path(imported[0]).resolve().parent
+@dataclass(frozen=True)
+class Manifest:
+    """What is known of a snapshot besides its files. Names count from the project's folder, or are absolute."""
+
+    taken: float = 0.0  # 0 for a snapshot of format 1 that has no manifest.
+    top: str = ""  # The project's folder at that time.
+    writes_before: int = 0  # The size of the root's list of written files at that time.
+    private: list[str] = field(default_factory=list)  # Files that no view may show.
+    # Files that lay beside others of their suffix, and were not taken. A name that ends in `/` stands for a folder's.
+    left_out: list[str] = field(default_factory=list)
+    over_limit: dict[str, list[int]] = field(default_factory=dict)  # Each with its size and time.
+    named: list[str] = field(default_factory=list)  # The paths outside the project that arguments name.
+    # Paths that arguments name, and of which another host lacks some or all: for their size, or as runs' outputs.
+    too_large: list[str] = field(default_factory=list)
+    earlier_outputs: list[str] = field(default_factory=list)
+
+    @staticmethod
+    def path_for(snapshot: Path) -> Path:
+        return snapshot.with_name(f".{snapshot.name}.json")
+
+    @classmethod
+    def read(cls, snapshot: Path) -> Manifest:
+        try:
+            values = json.loads(cls.path_for(snapshot).read_bytes())
+            return cls(**{name: values[name] for name in vars(cls()) if name in values})
+        except (OSError, ValueError, TypeError):
+            return cls()
+
+    def write(self, snapshot: Path) -> None:
+        replace_file(self.path_for(snapshot), json.dumps(vars(self)).encode())
 
 
-def package_top(cwd: str, imported: Sequence[str]) -> Path:
-    """Return the folder to copy from for a console script, whose code is a package that may lie anywhere."""
-    top = project_top(cwd, imported)
-    while top != Path(cwd).resolve() and (top / "__init__.py").exists():
-        top = top.parent
-    return top
+class FileStore:
+    """The root's store of snapshot files, each named by its content and mode, and an index that saves reading them.
 
+    A file is in use for as long as a snapshot has a hard link to it. Without hard links, snapshots get copies.
+    """
 
-def take_snapshot(top: Path, imported: Sequence[str], destination: Path) -> bool:
-    """Copy the imported files, whatever ignores them, and the other sources. False if a limit cut it short."""
-    paths = dict.fromkeys(Path(file).resolve() for file in imported)
-    is_complete = True
-    for source in source_files(top):
-        if source is None or len(paths) >= MAX_FILES:
-            is_complete = False
-            break
-        paths[source] = None
-    destination.mkdir(exist_ok=True)
-    for path in paths:
-        add_file(path, top, destination)
-    return is_complete
+    def __init__(self, root: Path) -> None:
+        self._path = root / FILE_STORE
+        # By a source's path: its stamp, the stored file's name, and that file's time.
+        self._index: dict[str, list[Any]] = {}
+        self._has_changed, self._now = False, time.time_ns()
+        self._folders: set[str] = set()
 
-
-def add_file(path: Path, top: Path, snapshot: Path) -> None:
-    """Copy a file, with its mode. One outside `top` goes by its path from there."""
-    parts = Path(os.path.relpath(path, top)).parts
-    ups = parts.count("..")
-    copy = snapshot.joinpath(OUTSIDE_CODE, str(ups), *parts[ups:]) if ups else snapshot.joinpath(*parts)
-    copy.parent.mkdir(parents=True, exist_ok=True)
-    copy.unlink(missing_ok=True)  # It may be a hard link into another snapshot.
-    with suppress(FileNotFoundError, PermissionError):
-        # Private from its first byte on, since its source may be.
-        with path.open("rb") as source, open(os.open(copy, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
-            if path.name in DEFAULTS_FILES and (text := copy_without_secrets(path)) is not None:
-                file.write(text.encode())
+    def fill(self, snapshot: Path, files: Mapping[str, os.stat_result], private: set[str], top: str) -> None:
+        """Make a snapshot of these files."""
+        if not self._path.is_dir():
+            self._path.mkdir(mode=0o700, exist_ok=True)
+            ignore_in_git(self._path)
+        with suppress(OSError, ValueError):
+            self._index = json.loads((self._path / _INDEX).read_bytes())
+        snapshot.mkdir(exist_ok=True)
+        for path, status in files.items():
+            copy = f"{snapshot}/{name_in_copy(path, top)}"
+            if (folder := copy.rpartition("/")[0]) not in self._folders:
+                self._make_folder(folder, path.rpartition("/")[0])
+            if stat.S_ISLNK(status.st_mode):
+                with suppress(FileNotFoundError):
+                    os.symlink(os.readlink(path), copy)
             else:
-                shutil.copyfileobj(source, file)
-        copy.chmod(path.stat().st_mode & 0o777 | stat.S_IRUSR)
+                self._add(path, status, status.st_mode & (0o700 if path in private else 0o777) | stat.S_IRUSR, copy)
+        if self._has_changed:
+            index = self._index if len(self._index) < _MOST_INDEXED else {}
+            with suppress(PermissionError):
+                replace_file(self._path / _INDEX, json.dumps(index).encode())
+
+    def remove_unused(self) -> None:
+        with suppress(OSError), os.scandir(self._path) as entries:
+            for entry in entries:
+                with suppress(OSError):
+                    if "-" in entry.name and entry.stat().st_nlink == 1:
+                        os.unlink(entry)
+
+    def _make_folder(self, folder: str, source: str) -> None:
+        """Make a folder that no more users may enter than may enter its source."""
+        if not os.path.isdir(parent := folder.rpartition("/")[0]):
+            self._make_folder(parent, source.rpartition("/")[0] or "/")
+        with suppress(FileExistsError):
+            os.mkdir(folder, (os.stat(source).st_mode if os.path.isdir(source) else 0) & 0o777 | 0o700)
+        self._folders.add(folder)
+
+    def _add(self, path: str, status: os.stat_result, mode: int, copy: str) -> None:
+        stamp = [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino, mode]
+        if (known := self._index.get(path)) and known[0] == stamp:
+            stored = f"{self._path}/{known[1]}"
+            try:
+                if os.stat(stored).st_mtime_ns == known[2]:  # Else somebody has edited it in a snapshot.
+                    return os.link(stored, copy)
+            except OSError:
+                pass
+        import hashlib
+
+        try:
+            data = content_to_keep(path)
+        except (FileNotFoundError, PermissionError):
+            return None
+        name = f"{hashlib.sha256(data).hexdigest()[:32]}-{mode:o}"
+        stored = f"{self._path}/{name}"
+        with suppress(OSError), open(stored, "rb") as file:
+            if file.read() == data:
+                os.link(stored, copy)
+        if not os.path.exists(copy):
+            _write(copy, data, mode, status.st_mtime_ns)
+            try:
+                with suppress(FileNotFoundError):
+                    os.unlink(stored)
+                os.link(copy, stored)
+            except OSError as error:
+                if error.errno == errno.ENOSPC:
+                    raise
+        if self._now - status.st_ctime_ns > _YOUNG_NANOSECONDS:
+            self._index[path], self._has_changed = [stamp, name, os.stat(copy).st_mtime_ns], True
+        return None
+
+
+def content_to_keep(path: str) -> bytes:
+    """Return a file's content as a snapshot has it: a defaults file lacks its secrets."""
+    if path.endswith(".toml"):
+        from hostler._core.options.defaults import DEFAULTS_FILES, copy_without_secrets
+
+        if os.path.basename(path) in DEFAULTS_FILES and (text := copy_without_secrets(Path(path))) is not None:
+            return text.encode()
+    with open(path, "rb") as file:
+        return file.read()
+
+
+def add_file(path: str, top: str, snapshot: Path, is_private: bool) -> None:
+    """Put one more file in a snapshot, in place of the one that it may have."""
+    status = os.stat(path)
+    with replacing(snapshot / name_in_copy(path, top)) as draft:
+        mode = status.st_mode & (0o700 if is_private else 0o777) | stat.S_IRUSR
+        _write(str(draft), content_to_keep(path), mode, status.st_mtime_ns)
+
+
+def _write(path: str, data: bytes, mode: int, time: int) -> None:
+    # Private from its first byte on, since its source may be.
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        file.write(data)
+    os.chmod(path, mode)
+    os.utime(path, ns=(time, time))
+
+
+def left_out_beside(files: Mapping[str, object], top: str, most: int) -> list[str]:
+    """Return the `left_out` of a manifest. It lets a run tell a file that was added later from one that was there."""
+    suffixes: dict[str, set[str]] = {}
+    for path in files:
+        folder, _, name = path.rpartition("/")
+        suffixes.setdefault(folder, set()).add(suffix_of(name))
+    names = []
+    for folder, own in suffixes.items():
+        beside: list[str] = []
+        with suppress(OSError), os.scandir(folder or "/") as entries:
+            for entry in entries:
+                if entry.path not in files and suffix_of(entry.name) in own:
+                    beside.append(entry.path)
+                    if len(beside) > most:
+                        break
+        names += [f"{name_of(folder, top)}/"] if len(beside) > most else [name_of(path, top) for path in beside]
+    return names
 
 
 def files_of(snapshot: Path, top: Path) -> dict[Path, Path]:
-    """Return a snapshot's files, each by the path that it was copied from."""
+    """Return a snapshot's files and links, each by the path that it was copied from."""
     files: dict[Path, Path] = {}
     for folder, inner, names in os.walk(snapshot):
+        links = [name for name in inner if os.path.islink(f"{folder}/{name}")]
         inner[:] = [name for name in inner if name != "__pycache__"]
-        parts = Path(folder).relative_to(snapshot).parts
-        if parts[:1] == (OUTSIDE_CODE,) and parts[1:]:
-            parts = ("..",) * int(parts[1]) + parts[2:]
-        files |= {Path(os.path.normpath(top.joinpath(*parts, name))): Path(folder, name) for name in names}
+        for copy in (Path(folder, name) for name in (*names, *links)):
+            files[Path(path_of_copy(str(copy.relative_to(snapshot)), str(top)))] = copy
     return files
 
 
-def is_environment(names: Collection[str]) -> bool:
-    """Tell by a folder's names whether it is a virtual or a conda environment."""
-    return "pyvenv.cfg" in names or "conda-meta" in names
+def changed_between(earlier: Path, later: Path, top: Path) -> list[Path]:
+    """Return the files that differ between two snapshots."""
+    first, second = files_of(earlier, top), files_of(later, top)
+    return sorted(path for path in first.keys() | second.keys() if not is_same(first.get(path), second.get(path)))
 
 
-def is_source_name(name: str, any_json: bool = False) -> bool:
-    name = name.lower()
-    is_json = name.endswith(".json") and (any_json or is_json_config(name, ""))
-    return is_json or name.endswith(_SUFFIXES) or bool(_LOCK_FILE.fullmatch(name))
+def link_snapshot(source: Path, copy: Path) -> None:
+    """Give another run the same snapshot."""
 
-
-class _Unread(NamedTuple):
-    """A folder that is still to be read. The least is the most likely to hold source."""
-
-    is_large: bool
-    # The product of the numbers of folders beside it and beside each parent. Data sets have many.
-    peers: int
-    depth: int
-    path: Path
-    rules: list[tuple[Path, Any]]
-
-
-def source_files(top: Path) -> Iterator[Path | None]:
-    """Yield files, from the folders that look least like data first. End with None if a limit left any unread."""
-    pending = [_Unread(False, 1, 0, top, [])]
-    # Large folders have a budget of their own, so that neither kind can keep the other from being read.
-    budgets = {False: MAX_ENTRIES, True: MAX_ENTRIES}
-    is_complete = True
-    while pending:
-        unread = heapq.heappop(pending)
-        if budgets[unread.is_large] <= 0:
-            is_complete = False
-            continue
-        folder, rules = unread.path, unread.rules
+    def link(file: str, new: str) -> None:
         try:
-            with os.scandir(folder) as listing:
-                most = budgets[True] if unread.is_large else _LARGE_FOLDER
-                entries = {entry.name: entry for entry in itertools.islice(listing, most)}
+            os.link(file, new)
         except OSError:
-            continue
-        if folder != top and (is_environment(entries) or "run.json" in entries):
-            continue
-        budgets[unread.is_large] -= len(entries)
-        if len(entries) == _LARGE_FOLDER and not unread.is_large:
-            heapq.heappush(pending, unread._replace(is_large=True))
-            continue
-        # A listing that was cut short may lack it.
-        if ".gitignore" in entries or (unread.is_large and os.path.isfile(folder / ".gitignore")):
-            rules = [*rules, (folder, _ignore_rules(folder / ".gitignore"))]
-        inner, holds_weights = [], folder != top and any(name.endswith(_WEIGHTS) for name in entries)
-        for name, entry in sorted(entries.items()):
-            if name.startswith(".") or name in _NOT_SOURCE:
-                continue
-            if entry.is_dir(follow_symlinks=False):
-                if not _is_ignored(folder / name, "/", rules):
-                    inner.append(folder / name)
-            elif _is_source(entry, folder, holds_weights) and not _is_ignored(folder / name, "", rules):
-                yield folder / name
-        peers = unread.peers if "__init__.py" in entries else unread.peers * len(inner)
-        for path in inner:
-            heapq.heappush(pending, _Unread(False, peers, unread.depth + 1, path, rules))
-    if not is_complete or budgets[True] <= 0:
-        yield None
+            shutil.copy2(file, new)
+
+    shutil.copytree(source, copy, True, shutil.ignore_patterns("__pycache__"), link, dirs_exist_ok=True)
 
 
-def _is_source(entry: os.DirEntry[str], folder: Path, holds_weights: bool) -> bool:
-    name = entry.name.lower()
-    if name.endswith(".json"):
-        # A saved model has a `config.json` too.
-        named_so = is_json_config(name, folder.name) and not holds_weights
-    else:
-        named_so = is_source_name(name) or ("." not in name and _is_script(entry))
-    if not (named_so and entry.is_file()):
-        return False
-    return entry.stat().st_size <= (_MAX_LOCK_FILE_BYTES if _LOCK_FILE.fullmatch(name) else MAX_FILE_BYTES)
-
-
-def _is_script(entry: os.DirEntry[str]) -> bool:
-    with suppress(OSError):
-        if entry.is_file() and entry.stat().st_mode & 0o100:
-            with open(entry, "rb") as file:
-                return file.read(2) == b"#!"
-    return False
-
-
-def _ignore_rules(path: Path) -> Any:
-    from pathspec import GitIgnoreSpec
-
-    rules = GitIgnoreSpec([])
-    with suppress(OSError):
-        for line in path.read_text(encoding="utf-8-sig", errors="replace").splitlines():
-            with suppress(ValueError):  # Git passes over a malformed line too.
-                rules += GitIgnoreSpec.from_lines([line])
-    return rules
-
-
-def _is_ignored(path: Path, ending: str, rules: list[tuple[Path, Any]]) -> bool:
-    for base, spec in reversed(rules):
-        is_ignored = spec.check_file(f"{path.relative_to(base)}{ending}").include
-        if is_ignored is not None:
-            return bool(is_ignored)
-    return False
-
-
-class ChangeWatch:
-    """Compares files with their copies. Several threads may call it; each call costs a `stat` for each file."""
-
-    def __init__(self, top: Path, snapshot: Path, is_watched: Callable[[Path], bool]) -> None:
-        self._top, self._snapshot, self._is_watched = top, snapshot, is_watched
-        self._lock = threading.Lock()
-        self._known: dict[Path, tuple[object, bool]] | None = None  # Each file's stamp, and whether it differed then.
-
-    def changed(self) -> list[str]:
-        """Return the names of the watched files that have been edited or deleted."""
-        with self._lock:
-            if self._known is None:
-                names = (Path(folder, name) for folder, _, names in os.walk(self._snapshot) for name in names)
-                names = (name.relative_to(self._snapshot) for name in names if "__pycache__" not in name.parts)
-                self._known = {name: ((), False) for name in names if self._is_watched(name)}
-            for name, (stamp, _) in self._known.items():
-                if (new_stamp := _stamp(self._top / name)) != stamp:
-                    self._known[name] = new_stamp, not _is_same(self._top / name, self._snapshot / name)
-            return sorted(str(name) for name, (_, differs) in self._known.items() if differs)
-
-
-def _stamp(path: Path) -> object:
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    return status.st_mtime_ns, status.st_size, status.st_ino
-
-
-def _is_same(first: Path, second: Path) -> bool:
-    try:
-        return filecmp.cmp(first, second, shallow=False)
-    except OSError:
-        return False
+def has_outside_files(snapshot: Path | str) -> bool:
+    return os.path.isdir(f"{snapshot}/{OUTSIDE_CODE}")

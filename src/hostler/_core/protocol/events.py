@@ -185,10 +185,16 @@ class IntegrationEvent(_Timed):
 
 
 class FilesChangedEvent(_Timed):
-    """These files of the project differed from the snapshot when an attempt began, and may have been read so."""
+    """These files were added or changed after the command, and have been read as they then were."""
 
     event: Literal["files-changed"]
     files: list[str]
+
+
+class DiscardedEvent(_Timed):
+    """A trial has met another's files. Nothing before this counts, and it runs again from the start."""
+
+    event: Literal["discarded"]
 
 
 class ResultEvent(_Timed):
@@ -290,6 +296,7 @@ Event = (
     | SavingEvent
     | IntegrationEvent
     | FilesChangedEvent
+    | DiscardedEvent
     | ResultEvent
     | StoppingEvent
     | FailureEvent

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
         DeviceUse,
         EnvironmentSpec,
         ExceptionReport,
+        ExpectedData,
+        FilesSpec,
         HostReport,
         QueueReport,
         TemplateSpec,
@@ -253,7 +255,35 @@ class SeesRunFolder(Request[bool]):
 
 
 class InstallCode(Request[str]):
-    """Unpack the zip file in `data` into a new scratch folder, and reply with that folder's path."""
+    """Make a scratch folder with these entries, and reply with its path. `data` has the files' content, compressed."""
+
+    entries: Mapping[str, TreeEntry]
+    commit: str | None
+
+
+class PrepareFiles(Request["str | None"]):
+    """Do `before_attempt` of `files/attempts.py` in the scratch folder, and reply with its refusal."""
+
+    spec: FilesSpec
+    expected: ExpectedData
+    goes_on: bool
+    command: str
+
+
+class SettleFiles(Request[None]):
+    """Likewise `after_attempt`."""
+
+    spec: FilesSpec
+    expected: ExpectedData
+    arguments: Sequence[str]
+    running: Sequence[str]
+    is_alone: bool
+
+
+class DiscardOutputs(Request[None]):
+    """Likewise `discard_outputs`."""
+
+    spec: FilesSpec
 
 
 class ScratchRequest(Request[R]):
@@ -396,12 +426,6 @@ class ScriptReturned(WorkerMessage):
 
     value: Any
     scores: list[float | None]
-
-
-class SavesTo(WorkerMessage):
-    """A library is about to train, and was told to save its models under this absolute path."""
-
-    path: str
 
 
 class TargetRaised(WorkerMessage):
@@ -590,6 +614,9 @@ HostRequest = (
     | PutScratchEntry
     | RemoveScratchEntries
     | SettleScratchFolder
+    | PrepareFiles
+    | SettleFiles
+    | DiscardOutputs
 )
 LauncherToAgent = (
     Ping
@@ -628,7 +655,6 @@ WorkerToLauncher = (
     | TargetReturned
     | ThreadsRemain
     | ScriptReturned
-    | SavesTo
     | TargetRaised
     | InterruptHidError
     | AbandonCheckpointFolder

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 
 class TemplateSpec(TypedDict):
@@ -34,13 +34,41 @@ class RuntimeSpec(TypedDict):
     agent_address: str | None  # Where a subprocess connects to the agent. The agent fills it in.
 
 
-class FrozenCodeSpec(TypedDict):
-    """Where a trial, or a run that has waited, reads the project's modules and config files from."""
+class FilesSpec(TypedDict):
+    """What one attempt's view of the files is made from, on one node. Its paths are real, as that node has them."""
 
+    mode: Literal["run", "trial", "rerun"]
     top: str  # The project's folder.
-    snapshot: str  # The copy of it that is read instead.
-    written: str  # The file that lists what the run has written of the project.
-    uses_hydra: bool
+    origin: str  # Where that was when the snapshot was taken.
+    cwd: str
+    snapshot: str  # In a scratch folder it is `top` itself.
+    taken: float  # 0 if that is not known.
+    first_taken: float  # The same, before any resume.
+    writes_before: int  # See `Manifest`.
+    has_limits: bool  # The project was too large for the snapshot.
+    is_at_home: bool  # This is the user's own project, and not one that was sent to a host.
+    # Of the manifest, on such a host.
+    named: Sequence[str]
+    too_large: Sequence[str]
+    earlier_outputs: Sequence[str]
+    links: Sequence[str]  # Those of `--link`.
+    root: str
+    own_folder: str  # That of the run, or of its sweep or model.
+    run_dir: str
+    id: str  # Tells the run from any other, as a relative path.
+    claims: str  # The folder of a sweep's.
+    is_in_run_folder: bool  # `run_dir` is the launcher's own, and not a scratch folder's.
+    is_first: bool  # The run has had no attempt before.
+    node: int
+    began: float  # It also tells the attempts apart.
+    copy: str | None  # The working copy, if it works in one.
+
+
+class ExpectedData(TypedDict):
+    """Fingerprints by name: those of `files/fingerprints.py`."""
+
+    files: dict[str, Sequence[Any]]
+    folders: dict[str, Sequence[Any]]
 
 
 class WorkerSpec(TypedDict):
@@ -66,7 +94,7 @@ class WorkerSpec(TypedDict):
     files_to_fetch: Sequence[str]
     pickles: bool  # A Python caller wants the result and the exception as objects.
     reports_late_imports: bool
-    frozen_code: FrozenCodeSpec | None
+    files: FilesSpec
     runtime: RuntimeSpec
 
 

@@ -16,15 +16,15 @@ from hostler._core.job.values import script_argv
 from hostler._core.job.variables import WANDB_PARAMS_VARIABLE
 from hostler._core.options.redaction import VARIABLE_MACRO
 from hostler._core.project import snapshot
-from hostler._core.project.working_copy import original_of
 from hostler._core.protocol.events import ParserRecord
 from hostler._core.rerun.overriding import overridden, overridden_config
 from hostler._core.store.events import read_events
 from hostler._core.store.folder import Folder
+from hostler._core.store.old_reruns import original_of
 
 
 class OriginalRun:
-    """A run's job and code. If it is a rerun itself, the paths are those that its working copy stood for."""
+    """A run's job and code. The paths of an old rerun are those that its copy stood for."""
 
     def __init__(self, folder: Folder) -> None:
         self.folder = folder = _run_to_repeat(folder)
@@ -42,6 +42,10 @@ class OriginalRun:
             raise UsageError(f"{self.snapshot} is missing, so there is no code to run again; restore it")
         self.top = original_of(self.about["top"])
         self.cwd = original_of(os.path.realpath(self.job.cwd))
+        if not self.top.is_dir():
+            raise UsageError(
+                f"{folder.name} ran in {self.top}, which is gone; put it back, or make it as an empty folder"
+            )
         self.files = snapshot.files_of(self.snapshot, self.top)
         earlier = self.about.get("rerun", {})
         self.began: float = earlier.get("began", self.about["created"])  # Of the first run of a series of reruns.

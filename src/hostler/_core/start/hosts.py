@@ -47,7 +47,7 @@ def set_up(request: LaunchRequest, context: LaunchContext) -> Iterator[tuple[Lau
         raise UsageError("a job under mpirun or srun ends with them: leave out --detach and --after")
     expected_hosts = backend.expected_hosts()
     _allow_open_files(job.settings, len(expected_hosts))
-    built = backend.prepare(lambda: prepared.top, context.console.say)
+    built = backend.prepare(lambda: prepared.base, context.console.say)
     prepared.job = dataclasses.replace(built, target=prepared.job.target)
     # A mistake is refused now, rather than in the background or after hours in a queue.
     if (scheduler or job.settings.queue or starts_later) and not context.is_deferred:

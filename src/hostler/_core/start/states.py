@@ -76,8 +76,8 @@ class Launch:
         self.request, self.workload, self.is_new = request, request.workload, request.folder is None
         self.console = Console(request.invocation.json, request.invocation.verbose)
         self.locks = list(request.locks)
-        # It starts later than its command, or in another process. So the workers run the snapshot, since the files may
-        # have been edited, and an error is recorded as the run's, since nobody may be watching.
+        # It starts later than its command, or in another process. So an error is recorded as the run's, since nobody
+        # may be watching.
         self.is_deferred = False
         self.progress_before: object = None  # Under a scheduler: how far the run had come when its job started.
         self.until_the_end = ExitStack()  # Holds the locks.
@@ -99,7 +99,9 @@ class Launch:
         request = self.request
         # Only a command that starts something new, or resumes a run, reads the files as they are now.
         is_stored = self.is_deferred or request.origin != "command" or self.workload.keeps_first_code
-        prepared = PreparedJob(self.workload.job, request.folder if is_stored else None)
+        prepared = PreparedJob(
+            self.workload.job, (request.folder or self.workload.source_folder) if is_stored else None
+        )
         context = LaunchContext(prepared, self.console, request.place, self.is_deferred)
         self.context, self.submitter = self.while_on_hosts.enter_context(hosts.set_up(request, context))
 

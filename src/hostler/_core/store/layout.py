@@ -22,10 +22,18 @@ TAGS = ".tags"  # A folder with an empty file for each tag.
 STACKS_REQUEST, STACKS_REPLY = ".stacks-request", ".stacks.json"  # Of `show --stacks`.
 # In a snapshot: imported and named files from outside the project, by how many folders up they begin.
 OUTSIDE_CODE = ".outside"
-WORKING_COPIES = ".hostler-reruns"  # Where `hostler rerun` was given: the folders that its runs work in.
+FILE_RECORDS = ".files"  # What a run has read and written: `files/record.py`.
+RERUN_INPUTS = "rerun.json"  # In there: what a rerun does not see, and the data that it expects.
+OWN_OUTPUTS = "project-outputs"  # What a trial or a rerun could not write in place, laid out as the project is.
+OUTPUTS_ELSEWHERE = ".hostler-outputs"  # The same, beside a path on another file system.
+WORKING_COPY = ".hostler-work"  # How the name of one begins.
+CLAIMS = ".claims"  # In a sweep: which trial has written which path.
+FILE_STORE = ".snapshots"  # In the root: the files that snapshots share.
+WRITTEN_FILES = ".written"  # In the root: the paths that its runs have written in place.
+SENT_MARK = ".hostler-snapshot"  # In a project's folder on another host: the snapshot that it was last given.
+OLD_RERUNS = ".hostler-reruns"  # See `old_reruns.py`.
 ENVIRONMENT_SPEC = "install.json"  # What `--install` builds the environment from.
 NOTICE_PROBLEMS = "notices.err"  # Why a message was not sent, or how the command of `--on-end` failed.
-OWN_WRITES = ".written"  # The files of its snapshot that the run has written since, and so reads as they are.
 SECRETS = ".secrets.json"  # The values of the stand-ins in a run's other files. Only its owner may read it.
 MLFLOW_RUN = "mlflow.json"  # Which run in MLflow is its copy.
 ON_HOST = ".on-host.json"  # Where `--via` keeps the folder, and which of its files are only there.
@@ -46,6 +54,8 @@ FIRST_FILES = (
     TAGS,
     "lock",
     "code",
+    ".code.json",
+    FILE_RECORDS,
     ".gitignore",
     "checkpoints",
     "config.yaml",
@@ -61,20 +71,23 @@ LOCAL_FILES = (
     SYNC_STATE_FILE,
     ON_HOST,
     VIA_LOCK,
-    OWN_WRITES,
+    CLAIMS,
     TAGS,
     STACKS_REQUEST,
     STACKS_REPLY,
 )
 # A name of something that is being written or is a cache, and is never copied.
-TEMPORARY = re.compile(r"\.(draft|held|fetching|sending)-.*|\.jax-cache|__pycache__|\..+\.(part|\d+)")
+TEMPORARY = re.compile(r"\.(draft|held|fetching|sending|hostler-work)-.*|\.jax-cache|__pycache__|\..+\.(part|\d+)")
 # A file that is only ever appended to, so that copying its new end is enough.
-APPENDED = re.compile(rf"(.*/)?(events\.jsonl|launcher\.(out|err)|{_LOG}|events\.out\.tfevents\.[^/]+)")
+APPENDED = re.compile(
+    rf"(.*/)?(events\.jsonl|launcher\.(out|err)|{_LOG}|\.files/\d+\.jsonl|events\.out\.tfevents\.[^/]+)"
+)
 # The start of a path within a committed checkpoint. The groups are its parent, its serial number and its kind.
 CHECKPOINT = re.compile(r"((?:.*/)?checkpoints/(?:[^/]+/)?)(\d+)-(state|folder)(?:-step-?\d+)?(?=/)")
 # The start of a path that a job cannot run without.
 NEEDED_TO_RUN = re.compile(
-    r"checkpoints/|earlier-trials\.json$|([^/]+/)?(code(-\d+)?/|(call|search)\.pickle$|install\.json$)"
+    r"checkpoints/|earlier-trials\.json$"
+    r"|([^/]+/)?(code(-\d+)?/|\.code(-\d+)?\.json$|\.files/rerun\.json$|(call|search)\.pickle$|install\.json$)"
 )
 
 # The rest is for hosts that do not see the run folder. Within one run's own folder: what is never sent to them.
@@ -82,7 +95,7 @@ HOSTLERS_OWN = re.compile(
     r"run\.json|events\.jsonl|lock|stop|queue\.json|\.queue\.lock|\.(mirrored|summary|secrets)\.json|mlflow\.json"
     r"|launcher\.(out|err)|wandb-config\.yaml|(call|search|result-\d+)\.pickle|code(-\d+)?|from-[^/]+"
     rf"|{_LOG}|tensorboard/(rank-\d+/)?events\.out\.tfevents\.[\d.]+\.hostler"
-    r"|install\.json|notices\.err|\.written|\.on-host\.json|\.via\.lock"
+    r"|install\.json|notices\.err|\.code(-\d+)?\.json|\.claims|\.hostler-work-[^/]*|\.on-host\.json|\.via\.lock"
     r"|earlier-trials\.json|checkpoints/\.sizes|\.tags|\.stacks(-request|\.json)"
     # These come and go while the folder is being sent: a cloud's sync, and the drafts of files.
     rf"|\.sending-[^/]+|(.*/)?{DRAFT_NAME}"

@@ -17,7 +17,7 @@ from pathlib import Path, PurePath
 from typing import Any, TypedDict
 
 from hostler._core.job.secrets import with_line_changed
-from hostler._core.store.layout import WORKING_COPIES
+from hostler._core.store.layout import OLD_RERUNS
 
 # Keys of a record that are no paths of this machine, or are paths as they were.
 _UNMOVED = ("place", "moves", "python", "artifacts")
@@ -127,13 +127,13 @@ def _new_paths(record: Mapping[str, Any], old: Path, new: Path) -> dict[str, str
 def _project_folders(record: Mapping[str, Any]) -> list[Path]:
     """Return the working folder and the top of the code; for a rerun, the folder that has its working copy."""
     given = filter(None, [record.get("job", {}).get("cwd"), record.get("top")])
-    return list(dict.fromkeys(Path(each.partition(f"/{WORKING_COPIES}/")[0]) for each in given))
+    return list(dict.fromkeys(Path(each.partition(f"/{OLD_RERUNS}/")[0]) for each in given))
 
 
 def _holds_project(record: Mapping[str, Any], run: Path, old: Path, new: Path) -> bool:
     """Tell whether `new` has the files that `old` had. It does not if only the root has been moved."""
     cwd = Path(record["job"]["cwd"])
-    if WORKING_COPIES in cwd.parts:
+    if OLD_RERUNS in cwd.parts:
         return cwd.is_relative_to(old) and (new / cwd.relative_to(old)).is_dir()
     if (script := _script(record)) and script.is_relative_to(old) and (new / script.relative_to(old)).is_file():
         return True

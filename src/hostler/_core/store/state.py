@@ -76,7 +76,7 @@ class RunState:
     attempts: int = 0
     resumes: int = 0  # The attempts, other than the first, that a launcher began with. The rest are restarts.
     integration_states: dict[str, Any] = field(default_factory=dict)
-    changed_files: list[str] = field(default_factory=list)  # After the snapshot, and so perhaps read as edited.
+    changed_files: list[str] = field(default_factory=list)  # After the command, and read as they then were.
     error: ErrorRecord | None = None
     reason: str | None = None  # Why it was stopped.
     seconds: float = 0.0
@@ -113,6 +113,9 @@ class RunState:
             self.results = [None] * len(self.workers)
         elif event["event"] == "integration":
             self.integration_states[event["key"]] = event["state"]
+        elif event["event"] == "discarded":
+            self.attempts, self.step, self.metrics, self.integration_states = 0, None, {}, {}
+            self._from_chief = set()
         elif event["event"] == "files-changed":
             self.changed_files = sorted({*self.changed_files, *event["files"]})
         elif event["event"] == "params":

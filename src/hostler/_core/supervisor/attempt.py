@@ -21,6 +21,7 @@ from hostler._core.options.redaction import redacted
 from hostler._core.protocol import messages
 from hostler._core.protocol.events import Event
 from hostler._core.store.folder import Folder
+from hostler._core.supervisor.files import RunFiles
 from hostler._core.supervisor.folder_checkpoints import FolderCheckpoints, ShardedSaves
 from hostler._core.supervisor.gang import Gang, Phase
 from hostler._core.supervisor.metrics import Metrics
@@ -49,7 +50,7 @@ class RunContext:
     on_worker_started: Callable[[], None]
     on_metrics: Callable[[Metrics], None]
     on_chief_lines: Callable[[bytes], None] | None  # Complete lines of output, on the reader thread.
-    on_output_path: Callable[[str], None]
+    files: RunFiles
     on_write_error: Callable[[OSError], None]
     integration_states: dict[str, Any]  # Attempts add to it.
 
@@ -171,8 +172,6 @@ class Attempt:
             case messages.ScriptReturned():
                 self._result = dataclasses.replace(self._result, result=message.value, scores=message.scores)
                 record({"event": "result", "rank": 0, "value": message.value})
-            case messages.SavesTo():
-                self._run.on_output_path(message.path)
             case messages.TargetReturned():
                 self._on_target_returned(message)
                 self.gang.handle(self._node_of[agent], message)
@@ -224,7 +223,9 @@ class Attempt:
         self._agents[node].send(message)
 
     def start_workers(self, ports: Sequence[Sequence[int]]) -> None:
-        specs = self._spec.worker_specs(self._folder, ports, self._restarts, self._run.integration_states)
+        specs = self._spec.worker_specs(
+            self._folder, ports, self._restarts, self._run.integration_states, self._run.files.specs
+        )
         terminals, stdin_rank = self._terminals(), None
         if self._run.console:
             stdin_rank = 0 if len(specs) == 1 else self._settings.stdin_rank

@@ -51,10 +51,10 @@ class Cleanup:
     def was_given_up(self) -> bool:
         return self._cancelled.is_set()
 
-    def start(self, first: Callable[[], None] | None = None) -> None:
-        """`first` is other work for the same thread, before the copies."""
+    def start(self, first: Callable[[], None] | None = None, last: Callable[[], None] | None = None) -> None:
+        """`first` and `last` are other work for the same thread, before and after the copies."""
         if first or self._copies or not self._disk.is_idle:
-            self._disk.submit(partial(self._copy, first), lambda _: self._end())
+            self._disk.submit(partial(self._copy, first, last), lambda _: self._end())
         else:
             self._loop.post(self._end)  # Behind whatever the last task has posted.
 
@@ -77,7 +77,7 @@ class Cleanup:
             return replace(outcome, status="stopped", stop=self._stop or Stop.by_signal(signal.SIGINT))
         return outcome
 
-    def _copy(self, first: Callable[[], None] | None) -> None:
+    def _copy(self, first: Callable[[], None] | None, last: Callable[[], None] | None) -> None:
         if first and not self.was_given_up:
             first()
         while self._copies and not self.was_given_up:
@@ -91,6 +91,8 @@ class Cleanup:
                     self.failure = self.failure or failure
                     self._loop.post(partial(self._say, f"note: {copy.left_behind(error)}"))
             self._copies.popleft()
+        if last and not self.was_given_up:
+            last()
 
     def _explain_wait(self) -> None:
         if not self.has_ended:

@@ -16,8 +16,8 @@ from hostler._core.cluster.failures import GROWING, NO_HOSTS_LEFT, Failure
 from hostler._core.cluster.launch_spec import LaunchSpec
 from hostler._core.job.hardware import devices_text
 from hostler._core.job.hosts import LOCAL_HOST
+from hostler._core.job.text import some_of
 from hostler._core.options.durations import format_duration
-from hostler._core.project.snapshot import ChangeWatch
 from hostler._core.protocol.endings import Stop, error_line
 from hostler._core.protocol.events import INITIAL_STATE_KEY, Event, PlannedWorker
 from hostler._core.store.files import shown_path
@@ -26,6 +26,7 @@ from hostler._core.store.layout import STACKS_REQUEST
 from hostler._core.store.state import RunState, starts_over, write_summary
 from hostler._core.supervisor.attempt import Attempt, AttemptResult, RunContext
 from hostler._core.supervisor.cleanup import Cleanup
+from hostler._core.supervisor.files import MET_ANOTHER_TRIAL, RunFiles, SharedFiles
 from hostler._core.supervisor.metrics import (
     PRINTED_FORMS,
     STEP,
@@ -59,7 +60,6 @@ class Observer:
     on_metrics: Callable[[Metrics], None] | None = None
     on_chief_lines: Callable[[bytes], None] | None = None  # Complete lines of output, on the reader thread.
     on_files_changed: Callable[[list[str]], None] = lambda files: None
-    on_output_path: Callable[[str], None] = lambda path: None
     on_warning: Callable[[str], None] | None = None
     conclude: Callable[[Outcome], Outcome] = lambda outcome: outcome  # Returns the outcome that is recorded.
     on_end: Callable[[], None] = lambda: None
@@ -80,13 +80,13 @@ class Supervisor(Controller):
         console: Console | None,
         replan: Replan,
         earlier: RunState,
-        changes: ChangeWatch | None = None,
+        files: SharedFiles,
         observer: Observer | None = None,
     ) -> None:
         super().__init__(agents.loop, folder)
         self._spec, self._console, self._replan = spec, console, replan
         self._watches_its_place = not spec.is_trial
-        self._changes, self._observer = changes, observer or Observer()
+        self.files, self._observer = RunFiles(folder, files), observer or Observer()
         self._scrapers = scrapers_by_name(spec.plan.job.printed_metrics, spec.plan.job.metric_regex)
         self._settings = spec.plan.job.settings
         self._restarts, self._last_restart = earlier.attempts, earlier.attempts + self._settings.restarts
@@ -102,7 +102,7 @@ class Supervisor(Controller):
             partial(self._start_time_limit, self._settings.time_limit),
             self._on_metrics,
             self._scrape if self._scrapers else self._observer.on_chief_lines,
-            self._observer.on_output_path,
+            self.files,
             self._on_write_error,
             dict(earlier.integration_states),
         )
@@ -114,6 +114,8 @@ class Supervisor(Controller):
         self._last_result = AttemptResult()
         self._has_begun, self._is_recorded = False, True
         self._late_stop: Stop | None = None  # One that came when the attempt's code had ended already.
+        self._is_preparing = self._has_attempted = False
+        self._void: Failure | None = None  # Why the last attempt does not count, for its files.
         self._said: set[str] = set()
         self._began = time.monotonic()
 
@@ -127,7 +129,8 @@ class Supervisor(Controller):
             return
         elif self._attempt is None:
             self._note_stop(request)
-            self._end(None)
+            if not self._is_preparing:
+                self._end(None)
         elif self._attempt.gang.has_finished:
             if self._late_stop is None:
                 self._set_timer("exit", self._settings.grace, self._attempt.gang.kill)
@@ -147,6 +150,9 @@ class Supervisor(Controller):
     def send_signal(self, name: str) -> None:
         if self._attempt:
             self._attempt.send_signal(name)
+
+    def note_discarded(self) -> None:
+        self._record({"event": "discarded"})
 
     def grow(self) -> None:
         """Have the attempt that runs give way, after its next checkpoint, to one that `replan` puts on more hosts."""
@@ -200,14 +206,28 @@ class Supervisor(Controller):
         return devices_text(self._spec.devices())
 
     def _prepare_attempt(self) -> None:
-        self._mirrors.begin_attempt(self._spec.nodes, self._start_attempt)
+        self._mirrors.begin_attempt(self._spec.nodes, self._prepare_files)
 
-    def _start_attempt(self, problem: str | None) -> None:
+    def _prepare_files(self, problem: str | None) -> None:
         if self.has_ended:  # It was stopped while files were being copied.
             return
         if problem:
             self._end(Failure(None, "OSError", problem))
+        elif self.files.plan(self._spec, is_first=not self._restarts):
+            self._is_preparing = True
+            self._run.disk.submit(partial(self.files.before, self._has_attempted), self._start_attempt)
+        else:
+            self._start_attempt(None)
+
+    def _start_attempt(self, refusal: Failure | None) -> None:
+        self._is_preparing = False
+        if self.is_stopping:  # Its working copy must not stay.
+            self._run.disk.submit(self.files.after, lambda _: self._end(None))
             return
+        if refusal:
+            self._end(refusal)
+            return
+        self._has_attempted = True
         self._attempt_began = time.monotonic()
         hosts = [allocation.hardware.host for allocation in self._spec.allocations]
         workers: list[PlannedWorker] = [
@@ -219,18 +239,21 @@ class Supervisor(Controller):
         )
         self._attempt = Attempt(self._run, self._spec, self._restarts, self._on_attempt_ended)
         self._attempt.start()
-        if self._changes and not all(node.scratch for node in self._spec.nodes):
-            self._run.disk.submit(self._changes.changed, self._on_files_changed)
+        self.files.keep_updated(partial(self.loop.post, partial(self._end_void_attempt, self._attempt)))
         if self._restarts and starts_over(self._spec.plan.job, self.folder, self._run.integration_states):
             self._say(
                 "note: the script starts over, unless it resumes by itself, since Hostler knows of nothing that it "
                 "saved; --resume-args gives it arguments for resuming"
             )
 
-    def _on_files_changed(self, files: list[str]) -> None:
-        if files:
+    def _end_void_attempt(self, attempt: Attempt) -> None:
+        if attempt is self._attempt:  # The record has the reason.
+            attempt.gang.cut_short(Failure(None, MET_ANOTHER_TRIAL, "its files have become wrong", explained=True))
+
+    def _note_changed_files(self) -> None:
+        if files := [name for name in self.files.changed if name not in self._state.changed_files]:
             self._record({"event": "files-changed", "files": files})
-            self._say(f"warning: {', '.join(files)} changed after the submission, and may be read as it is now")
+            self._say(f"note: it has read {some_of(files)}, which changed after the command")
             self._observer.on_files_changed(files)
 
     def _scrape(self, lines: bytes) -> None:
@@ -250,15 +273,27 @@ class Supervisor(Controller):
             self._record({"event": "failure", "time": time.time(), **result.failure.to_json()})
         goes_on, copies = self._is_restart_due(result.failure), self._mirrors.current
         self._cleanup = Cleanup(self.loop, self._run.disk, copies, self._say, self._on_cleaned_up, goes_on)
-        checkpoints = self.folder.checkpoints
-        self._cleanup.start(checkpoints.discard_drafts if checkpoints.path.exists() else None)
+        self._cleanup.start(self._settle_files, partial(self._judge_files, result.failure))
         if request := self.stop_request or self._late_stop:
             self._cleanup.stop(request)
+
+    def _settle_files(self) -> None:
+        """On the disk's thread."""
+        if self.folder.checkpoints.path.exists():
+            self.folder.checkpoints.discard_drafts()
+        self.files.after()
+
+    def _judge_files(self, failure: Failure | None) -> None:
+        """On the disk's thread. A failure that a restart may mend does not yet count against the files."""
+        self._void = self.files.judge(
+            has_failed=bool(failure) and not self._is_restart_due(failure) and not self.is_stopping
+        )
 
     def _on_cleaned_up(self) -> None:
         assert self._cleanup
         was_given_up, left_behind, self._cleanup = self._cleanup.was_given_up, self._cleanup.failure, None
-        failure = self._last_result.failure
+        failure, self._void = self._void or self._last_result.failure, None
+        self._note_changed_files()
         if not (failure or self.stop_request):
             failure = left_behind  # Its results may be among those files.
         is_restart_due = self._is_restart_due(failure)

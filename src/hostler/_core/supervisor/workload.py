@@ -13,17 +13,21 @@ from typing import TYPE_CHECKING, Any
 from hostler._core.backends.base import ResourceRequest
 from hostler._core.cluster.cluster import Cluster, Node
 from hostler._core.cluster.launch_spec import Allocation, LaunchSpec
-from hostler._core.cluster.prepared_job import watch_for_changes
 from hostler._core.errors import UsageError
 from hostler._core.experiment.model_folder import create_action_folder, model_of
+from hostler._core.files.record import FileRecord
 from hostler._core.gpu_queue.client.placements import Placement
 from hostler._core.gpu_queue.client.queued_run import QueuedRun, likely_parts, placements_of_run, plan_on
 from hostler._core.job.job import Job
 from hostler._core.job.plan import plan
 from hostler._core.job.strategies import STRATEGIES
+from hostler._core.job.text import some_of
 from hostler._core.job.values import script_params, to_json
+from hostler._core.project.snapshot import Manifest, changed_between
 from hostler._core.protocol.endings import SAVED_FILE
+from hostler._core.store.files import shown_path
 from hostler._core.store.folder import Folder, create_folder
+from hostler._core.store.layout import FILE_RECORDS, RERUN_INPUTS
 from hostler._core.store.state import read_state
 from hostler._core.supervisor.file_watcher import FileWatcher
 from hostler._core.sync.trees import file_sizes
@@ -50,7 +54,9 @@ class RunWorkload(Workload):
 
     @classmethod
     def stored(cls, folder: Folder, job: Job) -> RunWorkload:
-        return cls(job, pickles=folder.record()["pickles"])
+        workload = cls(job, pickles=folder.record()["pickles"])
+        workload.keeps_first_code = (folder.path / FILE_RECORDS / RERUN_INPUTS).exists()
+        return workload
 
     def resources(self, root: Path, stdin: bool) -> ResourceRequest:
         return ResourceRequest.of_run(self.job, root, stdin)
@@ -95,16 +101,36 @@ class RunWorkload(Workload):
 
     def on_resume(self, context: LaunchContext, folder: Folder) -> None:
         """Take another snapshot: a run continues with the code as it is now, since that may have been fixed."""
+        prepared, earlier = context.prepared, folder.snapshots()[-1]
+        if not context.travels:
+            self.check_data(folder, folder.record()["top"])
+        if self.keeps_first_code:
+            return
         draft = folder.path / f".draft-{os.urandom(6).hex()}"  # A part of a snapshot must not pass for all of it.
+        new = folder.path / f"code-{len(folder.snapshots())}"
         try:
             folder.keep_code_out_of_git()
-            context.prepared.take_snapshot(draft, context.console.say)
-            context.prepared.store_environment_spec(folder)
-            draft.rename(folder.path / f"code-{len(folder.snapshots())}")
+            prepared.take_snapshot(folder, draft, (), context.travels, context.console.say).write(new)
+            prepared.store_environment_spec(folder)
+            draft.rename(new)
         except OSError as error:
             raise UsageError(f"cannot copy the code into {folder.path}: {error.strerror}; make room there") from None
         finally:
             shutil.rmtree(draft, ignore_errors=True)
+        if str(prepared.top) != folder.record()["top"]:  # It has become a part of a repository.
+            folder.update_record({"top": str(prepared.top)})
+        elif Manifest.read(earlier).taken:
+            own = FileRecord(str(folder.path), str(prepared.top))
+            changed = [path for path in changed_between(earlier, new, prepared.top) if not own.has_written(str(path))]
+            if changed:
+                context.console.say(f"note: it goes on with today's {some_of(list(map(shown_path, changed)))}")
+
+    def check_data(self, folder: Folder, top: str) -> None:
+        """Refuse at once what its first attempt would, since the command may not wait for that."""
+        from hostler._core.supervisor.files import check_data
+
+        if problem := check_data(folder, self.job, top):
+            raise UsageError(problem)
 
     def limits(self) -> None:
         return None
@@ -112,20 +138,19 @@ class RunWorkload(Workload):
     @contextmanager
     def controller(self, context: LaunchContext, cluster: Cluster, folder: Folder) -> Iterator[Supervisor]:
         # Imported only now, while the templates start.
+        from hostler._core.supervisor.files import SharedFiles
         from hostler._core.supervisor.supervisor import Observer, Supervisor
 
         assert self._spec
         folder.checkpoints.discard_drafts()
-        changes = None
-        if context.is_frozen:
-            changes = watch_for_changes(context.prepared, context.prepared.top, folder.snapshots()[-1])
+        files = SharedFiles(folder, str(context.prepared.top))
         make = partial(Supervisor, cluster.agents, folder, self._spec, context.console)
         if cluster.queues:
             queued = QueuedRun(self.device_queue(context, cluster, folder))
-            supervisor = make(queued.replan, read_state(folder), changes, Observer(on_end=queued.release))
+            supervisor = make(queued.replan, read_state(folder), files, Observer(on_end=queued.release))
             queued.on_waiting = supervisor.note_waiting
         else:
-            supervisor = make(partial(self._replan, context, cluster), read_state(folder), changes)
+            supervisor = make(partial(self._replan, context, cluster), read_state(folder), files)
             cluster.on_node_added = partial(self._on_node_added, context, supervisor)
         if self._watcher:
             # A module that is imported by a computed name is among these.
@@ -165,7 +190,6 @@ class RunWorkload(Workload):
             prepared.top,
             self._pickles,
             context.keeps_agent,
-            context.is_frozen,
             shares_host=cluster.queues,
             awaits_devices=cluster.queues,
             reports_gpu_use=cluster.reports_gpu_use,

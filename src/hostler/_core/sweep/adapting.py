@@ -18,12 +18,12 @@ from typing import Any
 
 from hostler._core.cluster.prepared_job import PreparedJob
 from hostler._core.errors import UsageError
-from hostler._core.job.arguments import Value, is_output_folder, values_in
+from hostler._core.job.arguments import Value, values_in
 from hostler._core.job.job import Job
 from hostler._core.job.placeholders import NAME, PLACEHOLDER, RUN_DIR
 from hostler._core.job.target import Target, scripts_folder
 from hostler._core.options.documents import read_document
-from hostler._core.project import snapshot
+from hostler._core.project.selection import Selection
 from hostler._core.project.sources import Import, Sources
 from hostler._core.sweep.settings import SweepLimits
 from hostler._core.sweep.spaces import Space, Spaces, parse_space, script_arguments, swept_names
@@ -104,7 +104,7 @@ def _with_hydras_own_sweep(
 def _with_own_folders(
     job: Job, spec: SweepSpec, uses: Collection[str], say: Callable[[str], None]
 ) -> tuple[Job, SweepSpec]:
-    """Give each trial its own folder where we know the argument for it, and warn of any other that they would share."""
+    """Give each trial a folder of its own where a library's argument for that is known."""
     is_script, is_hydra = not job.target.binds_arguments, "hydra.main" in uses and not job.target.binds_arguments
     movable = {_HYDRA_FOLDER} if is_hydra else set()
     if is_script and ("transformers" in uses or "trl" in uses):
@@ -116,13 +116,10 @@ def _with_own_folders(
     def own(value: Value) -> str:
         name = value.name.replace("-", "_")
         given.add(name)
-        if PLACEHOLDER.search(value.text) or not is_output_folder(value):
+        if name not in movable or not value.text or PLACEHOLDER.search(value.text):
             return value.text
-        if name in movable:
-            say(f"note: each trial's {value.name} is a folder of its own in {value.text}")
-            return str(PurePath(value.text, NAME))
-        say(f"warning: all trials have {value.text} as their {value.name}; if they write there, use {RUN_DIR} instead")
-        return value.text
+        say(f"note: each trial's {value.name} is a folder of its own in {value.text}")
+        return str(PurePath(value.text, NAME))
 
     def rewritten(arguments: tuple[str, ...]) -> tuple[str, ...]:
         changed = {value.position: value.prefix + own(value) for value in values_in(arguments)}
@@ -166,7 +163,9 @@ class HydraSweeper:
 
 def may_declare_a_sweep(top: Path) -> bool:
     """Tell whether any YAML file of the project mentions one. If none does, the application need not be started."""
-    files = (path for path in snapshot.source_files(top) if path and path.suffix in (".yaml", ".yml"))
+    chosen = Selection(root="")
+    chosen.add_project(str(top), str(top), ())
+    files = (Path(path) for path in chosen.files if path.endswith((".yaml", ".yml")) and os.path.isfile(path))
     return any(re.search(rb"sweeper|MULTIRUN", path.read_bytes()) for path in files if os.access(path, os.R_OK))
 
 

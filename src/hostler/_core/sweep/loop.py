@@ -9,7 +9,6 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from hostler._core.cluster.cluster import Cluster, Node
@@ -17,15 +16,15 @@ from hostler._core.cluster.event_loop import TaskQueue
 from hostler._core.cluster.failures import NO_HOSTS_LEFT, Failure
 from hostler._core.cluster.launch_spec import LaunchSpec
 from hostler._core.errors import UsageError
-from hostler._core.job.placeholders import RUN_DIR
+from hostler._core.job.text import some_of
 from hostler._core.job.values import to_json
-from hostler._core.project.snapshot import ChangeWatch
 from hostler._core.protocol.endings import TIME_LIMIT, Stop
 from hostler._core.protocol.events import TrialEndedEvent
 from hostler._core.store.files import shown_path
 from hostler._core.store.lock import Lock
 from hostler._core.store.state import RunState, read_state
 from hostler._core.supervisor.cleanup import Cleanup
+from hostler._core.supervisor.files import MET_ANOTHER_TRIAL, WRONG_FILE, SharedFiles
 from hostler._core.supervisor.restarts import should_rerun_trial
 from hostler._core.supervisor.supervisor import Observer, Supervisor
 from hostler._core.sweep.journal import SweepState, as_trial, has_any_trial_begun, history_of, params_of
@@ -43,6 +42,8 @@ from hostler._core.workload.controller import Controller, Outcome, end_status
 PRUNED = Stop("the pruner", status="pruned")
 
 _BY_ITS_SWEEP = "its sweep"  # The reason of a trial that is interrupted, and runs again on a resume.
+_TO_RUN_AGAIN = Stop("its sweep, to run again without the files of other trials")
+_MOST_FRESH_STARTS = 3
 _GIVE_UP_AFTER = 5  # Points with a failure, if no trial has done better yet.
 _SAMPLER_PATIENCE = 0.5  # How long a sweep that was told to end waits for the sampler's thread.
 
@@ -53,6 +54,7 @@ class _WaitingTrial:
 
     entry: JournalEntry
     reruns: int = 0
+    fresh_starts: int = 0  # After it had met another trial's files.
 
     @property
     def number(self) -> int:
@@ -88,13 +90,12 @@ class SweepLoop(Controller):
         search: Search,
         slots: SlotPool,
         display: Display,
-        changes: ChangeWatch,
+        files: SharedFiles,
     ) -> None:
         super().__init__(cluster.loop, state.folder)
         self._cluster, self._spec, self._search, self._display = cluster, spec, search, display
-        self._limits, self._changes = state.budget, changes
+        self._limits, self._files = state.budget, files
         self._changed_files: set[str] = set()  # Those that the user has been told of.
-        self._output_paths: dict[str, str | None] = {}  # The first trial to save to each, or None once warned of.
         self._sampler, self._writes = TaskQueue(self.loop, "sampler"), TaskQueue(self.loop, "writes")
         search.defer_slow_work(self._sampler.submit, self._writes.submit)
         self._last_writes: Cleanup | None = None
@@ -111,6 +112,7 @@ class SweepLoop(Controller):
         self._is_asking = self._is_exhausted = self._is_ending = False
         self._failure: Failure | None = None  # Of the sweep as a whole.
         self._early_failures: dict[int, Failure] = {}  # This launch's by point, until any trial has done better.
+        self._fresh_starts: set[int] = set()  # Trials that have ended, and are to run again from nothing.
         self._notes_said: set[str] = set()
         self._pruning_metric = state.pruning_metric
         # Trials that have reported already have fixed the metric, since the pruner compares with those reports.
@@ -310,14 +312,16 @@ class SweepLoop(Controller):
                 on_metrics=objective.on_metrics,
                 on_chief_lines=partial(self._scrape, objective) if objective.scrapers else None,
                 on_files_changed=partial(self._on_files_changed, folder.name),
-                on_output_path=partial(self._on_output_path, folder.name),
                 on_warning=lambda text: self._say_once(text, f"warning: {text}"),
                 conclude=partial(self._conclude_trial, number),
                 on_end=partial(self._on_trial_end, number),
             )
             supervisor = Supervisor(
-                self._cluster.agents, folder, spec, None, self._replan_trial, earlier, self._changes, observer
+                self._cluster.agents, folder, spec, None, self._replan_trial, earlier, self._files, observer
             )
+            if self._files.running:
+                self._files.has_neighbours |= {*self._files.running, folder.path.name}
+            self._files.running.add(folder.path.name)
             supervisor.start()
         except UsageError as error:
             self._abort(Failure(None, "UsageError", str(error), usage=True))
@@ -361,18 +365,7 @@ class SweepLoop(Controller):
     def _on_files_changed(self, label: str, files: list[str]) -> None:
         if new := [name for name in files if name not in self._changed_files]:
             self._changed_files.update(new)
-            self._display.say(
-                f"warning: {', '.join(new)} changed: from {label} on, a trial that reads it is not comparable"
-            )
-
-    def _on_output_path(self, label: str, path: str) -> None:
-        first = self._output_paths.setdefault(path, label)
-        if first not in (label, None):
-            self._output_paths[path] = None
-            self._display.say(
-                f"warning: {first} and {label} both save to {shown_path(Path(path))}, where one overwrites the other; "
-                f"make that an argument, and give it {RUN_DIR}"
-            )
+            self._display.say(f"note: from {label} on, trials read {some_of(new)}, which changed after the command")
 
     def _on_value(self, number: int, step: int, value: float) -> None:
         trial = self._running.get(number)
@@ -429,6 +422,13 @@ class SweepLoop(Controller):
         if should_rerun_trial(failure, trial.drawn.reruns):
             self._waiting.appendleft(dataclasses.replace(trial.drawn, reruns=trial.drawn.reruns + 1))
             return dataclasses.replace(outcome, status="stopped")
+        if failure and failure.type == WRONG_FILE:  # No other trial would fare better.
+            self._abort(failure)
+            return outcome
+        if self._must_start_afresh(trial, outcome):
+            self._fresh_starts.add(number)
+            trial.supervisor.note_discarded()
+            return dataclasses.replace(outcome, status="stopped", failure=None, stop=_TO_RUN_AGAIN)
         # Refused arguments mean that the sweep is wrong, unless another trial's were accepted or still may be.
         if failure and _is_refusal(outcome) and len(self._running) == 1 and not self._has_any_begun():
             self._abort(failure)
@@ -447,6 +447,16 @@ class SweepLoop(Controller):
             self._look_for_pruning_metric(self._metric_finder, finished)
         self._tell(trial, outcome, values)
         return outcome
+
+    def _must_start_afresh(self, trial: _RunningTrial, outcome: Outcome) -> bool:
+        """Tell whether a trial may have gone by another's files, as one that finds its work done and gives no score."""
+        if trial.drawn.fresh_starts >= _MOST_FRESH_STARTS:
+            return False
+        if outcome.failure:
+            return outcome.failure.type == MET_ANOTHER_TRIAL
+        if outcome.stop or not trial.supervisor.files.has_seen_another_trial or not self._progress.best:
+            return False
+        return trial.objective.final(outcome.result, outcome.scores)[0] is None
 
     def _score(self, trial: _RunningTrial, outcome: Outcome) -> tuple[list[float] | None, Failure | None]:
         """Return a trial's objective values, or the failure of having none."""
@@ -495,12 +505,27 @@ class SweepLoop(Controller):
                 self._abort(next(iter(self._early_failures.values())))
 
     def _on_trial_end(self, number: int) -> None:
+        if number in self._fresh_starts:
+            self._fresh_starts.remove(number)
+            trial = self._running[number]
+            name = trial.supervisor.folder.name
+            self._say_once("afresh", f"note: {name} has met another trial's files, and runs again without them")
+            self._writes.submit(partial(_discard, trial.supervisor), lambda _: self._start_afresh(number))
+            return
         trial = self._running.pop(number)
         trial.lock.release()
+        self._files.running.discard(name := trial.supervisor.folder.path.name)
+        self._files.has_neighbours.discard(name)
         del self._progress.active[number]
         self._delete_beaten_checkpoints()
         self._slots.give_back(trial.slot)
         self.loop.post(self._fill)
+
+    def _start_afresh(self, number: int) -> None:
+        drawn = self._running[number].drawn
+        drawn.entry.reports.clear()
+        self._waiting.appendleft(dataclasses.replace(drawn, fresh_starts=drawn.fresh_starts + 1))
+        self._on_trial_end(number)
 
     def _delete_beaten_checkpoints(self) -> None:
         for entry in self._planner.take_beaten():
@@ -539,6 +564,12 @@ class SweepLoop(Controller):
         if self._failure and not failure:  # The last event could not be written.
             self.outcome = Outcome("failed", stop, self._failure)
         self._display.close()
+
+
+def _discard(supervisor: Supervisor) -> None:
+    """Delete all that a trial has made, so that it resumes from none of it."""
+    supervisor.files.discard()
+    delete_checkpoints(supervisor.folder)
 
 
 def _is_refusal(outcome: Outcome) -> bool:

@@ -15,7 +15,7 @@ from typing import Any
 from hostler._core.backends.base import ResourceRequest
 from hostler._core.cluster.cluster import Cluster, Node
 from hostler._core.cluster.launch_spec import Allocation, LaunchSpec
-from hostler._core.cluster.prepared_job import PreparedJob, watch_for_changes
+from hostler._core.cluster.prepared_job import PreparedJob
 from hostler._core.errors import UsageError
 from hostler._core.gpu_queue.client.leases import Lease
 from hostler._core.gpu_queue.client.placements import Placement
@@ -29,6 +29,7 @@ from hostler._core.protocol.events import Event
 from hostler._core.store.files import replace_file
 from hostler._core.store.folder import Folder, create_folder
 from hostler._core.store.layout import EARLIER_TRIALS
+from hostler._core.supervisor.files import SharedFiles, check_data
 from hostler._core.sweep.earlier import with_earlier_sweep
 from hostler._core.sweep.journal import SweepState, has_any_trial_begun, read_sweep
 from hostler._core.sweep.loop import SweepLoop
@@ -128,6 +129,10 @@ class SweepWorkload(Workload):
     def record(self) -> dict[str, Any]:
         return {"kind": "sweep", "search": self._spec.to_json(self.job), "budget": _without_password(self._limits)}
 
+    def values_that_name_paths(self) -> list[Any]:
+        search = self._spec.to_json(self.job)
+        return [search.get("spaces"), self._spec.command]
+
     def on_folder_created(self, folder: Folder, starts_here: bool) -> None:
         if not starts_here:
             # A bad sampler or `--storage` is refused now, while somebody is watching.
@@ -136,6 +141,8 @@ class SweepWorkload(Workload):
 
     def on_resume(self, context: LaunchContext, folder: Folder) -> None:
         """Take no snapshot: all trials of a sweep run its first, so that they can be compared."""
+        if not context.travels and (problem := check_data(folder, self.job, folder.record()["top"])):
+            raise UsageError(problem)
         context.prepared.store_environment_spec(folder)
 
     def limits(self) -> dict[str, Any]:
@@ -160,9 +167,8 @@ class SweepWorkload(Workload):
             cluster.loop.post(partial(self._display.say, text))
 
         search = open_search(self.job, self._spec, self._limits, state, say_later)
-        changes = watch_for_changes(context.prepared, top, folder.code)
         with closing(search), closing(self._display):
-            sweep = SweepLoop(cluster, state, self._spec, search, slots, self._display, changes)
+            sweep = SweepLoop(cluster, state, self._spec, search, slots, self._display, SharedFiles(folder, str(top)))
             del state  # A long sweep's history is large, and the loop has taken what it needs.
             if not cluster.queues:
                 cluster.on_node_added = partial(self._use_new_node, cluster, sweep)
@@ -201,7 +207,6 @@ class SweepWorkload(Workload):
             prepared.preload if slot.hosts else _with_compilation_cache(prepared, folder, nodes[min(slot.parts)]),
             top,
             is_trial=True,
-            is_frozen=True,
             shares_host=slot.shares_host,
             reports_gpu_use=cluster.reports_gpu_use,
             awaits_pruner=self._spec.options.pruner not in (None, "none"),

@@ -12,9 +12,18 @@ import shutil
 from collections.abc import Collection
 from pathlib import Path
 
+from hostler._core.project.relocate import stand_in_for_git
 from hostler._core.protocol import messages
-from hostler._core.store.layout import FETCHED_CHECKPOINT, FETCHED_INPUT, OUTSIDE_CODE
-from hostler._core.sync.trees import Entries, Entry, entry_of, list_entries, read_piece, within
+from hostler._core.store.layout import (
+    CLAIMS,
+    FETCHED_CHECKPOINT,
+    FETCHED_INPUT,
+    OUTSIDE_CODE,
+    SENT_MARK,
+    WORKING_COPY,
+    WRITTEN_FILES,
+)
+from hostler._core.sync.trees import Entries, Entry, entry_of, list_entries, read_piece, within, write
 
 WORK, RUNS = "work", "runs"
 JAX_CACHE = ".jax-cache"
@@ -24,12 +33,17 @@ FETCHED_TIME = 0  # The time that a worker gives to an input that it has downloa
 _BESIDE = f"{OUTSIDE_CODE}/1/"  # How the name of `../NAME` begins, as in a snapshot.
 
 
+def is_no_output(name: str) -> bool:
+    """Tell whether an entry of a working folder that we have made is ours or Python's."""
+    return name in (".git", SENT_MARK) or os.path.basename(name) == "__pycache__" or WORKING_COPY in name
+
+
 def list_working_files(work: Path, ours: Collection[str]) -> Entries:
     """Return what is in a working folder that we have made, and what the code has put beside it.
 
     `ours` are the names that we have put beside it ourselves.
     """
-    inside = list_entries(work, lambda name: os.path.basename(name) == "__pycache__")
+    inside = list_entries(work, is_no_output)
     beside = list_entries(work.parent, lambda name: name == work.name or name in ours)
     return inside | {_BESIDE + name: entry for name, entry in beside.items()}
 
@@ -58,18 +72,17 @@ class Scratch:
         self._arrived = {f"{WORK}/{name}": entry for name, entry in self._shipped.items()}
 
     @classmethod
-    def unpack(cls, code: bytes) -> Scratch:
-        import io
+    def unpack(cls, entries: Entries, compressed: bytes, commit: str | None) -> Scratch:
         import tempfile
-        import zipfile
+        import zlib
 
         path = Path(tempfile.mkdtemp(prefix="hostler-")).resolve()
         (path / WORK).mkdir()
-        archive = zipfile.ZipFile(io.BytesIO(code))
-        for member in archive.infolist():
-            file = archive.extract(member, path / WORK)
-            if executable := member.external_attr >> 16 & 0o111:  # Extracting drops the mode.
-                os.chmod(file, os.stat(file).st_mode | executable)
+        content, offset = memoryview(zlib.decompress(compressed)), 0
+        for name, entry in entries.items():
+            write(within(path / WORK, name), entry, [content[offset : offset + entry.size]], path / WORK)
+            offset += entry.size
+        stand_in_for_git(path / WORK, commit)
         return cls(path)
 
     def written(self, folder: str) -> Entries:
@@ -109,11 +122,11 @@ class Scratch:
     def _list(self, folder: str) -> Entries:
         top = within(self.path, folder)
         if folder == WORK:
-            return list_working_files(top, (RUNS, JAX_CACHE))
+            return list_working_files(top, (RUNS, JAX_CACHE, CLAIMS, WRITTEN_FILES))
 
         def is_a_copy(name: str) -> bool:
             if FETCHED_INPUT.fullmatch(name):
                 return (entry := entry_of(top, name)) is not None and entry.is_file and entry.time == FETCHED_TIME
-            return bool(FETCHED_CHECKPOINT.fullmatch(name))
+            return WORKING_COPY in name or bool(FETCHED_CHECKPOINT.fullmatch(name))
 
         return list_entries(top, is_a_copy)

@@ -108,7 +108,7 @@ def pieces_of(entry: Entry, read: Callable[[int], bytes]) -> Iterator[tuple[int,
         yield offset, data
 
 
-def write(path: Path, entry: Entry, pieces: Iterable[bytes], top: Path) -> None:
+def write(path: Path, entry: Entry, pieces: Iterable[bytes | memoryview], top: Path) -> None:
     """Make an entry, completely or not at all, in place of whatever had its name. `top` is what links count from."""
     if entry.is_folder:
         if path.is_symlink() or not path.is_dir():

@@ -6,7 +6,6 @@
 
 from __future__ import annotations
 
-import filecmp
 import os
 import re
 import shutil
@@ -18,21 +17,24 @@ from pathlib import Path
 
 from hostler._core.agent import environments
 from hostler._core.errors import UsageError
+from hostler._core.files.record import FileRecord
 from hostler._core.job.job import Job
-from hostler._core.project.relocate import relocated
+from hostler._core.project.paths import is_same, is_within, name_in_copy
+from hostler._core.project.relocate import relocated, stand_in_for_git
 from hostler._core.protocol.specs import EnvironmentSpec
 from hostler._core.store.files import replacing
 from hostler._core.store.folder import Folder
+from hostler._core.store.layout import SENT_MARK
 from hostler._core.store.submission import CONTAINERS_ROOT
 from hostler._core.sync import trees
 from hostler._core.sync.folders import checkpoint_of, grows
-from hostler._core.sync.trees import Entries, Entry, file_sizes, within
+from hostler._core.sync.scratch import is_no_output
+from hostler._core.sync.trees import Entries, Entry, within
 from hostler._core.via.record import is_file_of
 
 HOME_FOLDER = "hostler-runs"
 MOST_BYTES = 32 * 1024 * 1024  # Of the checkpoints together, and of the other large files together.
 
-_FILLED_FROM = ".hostler-snapshot"  # In a working folder: the name of the snapshot that it was last given.
 _SMALL_BYTES = 64 * 1024
 _ALWAYS_SENT = re.compile(r"([^/]+/)?(result-\d+\.pickle|earlier-trials\.json|run\.json)")
 _IN_A_LIBRARYS_CHECKPOINT = re.compile(r"(.*/)?(library-checkpoints/[^/]+|checkpoint-\d+)(?=/)")
@@ -68,16 +70,18 @@ def job_on_host(folder: Folder, job: Job) -> Job:
 
 def _fill_working_folder(folder: Folder) -> Path:
     """Apply the user's edits since the last launch. Other files stay as the job has left them."""
-    work, latest, mark = working_folder(folder), folder.snapshots()[-1], working_folder(folder) / _FILLED_FROM
+    work, latest = working_folder(folder), folder.snapshots()[-1]
+    mark = work / SENT_MARK
     earlier = folder.path / mark.read_text() if mark.exists() else None
-    for name in file_sizes(earlier).keys() - file_sizes(latest).keys() if earlier else ():
-        if earlier and _has_same_content(earlier / name, work / name):
+    entries = trees.list_entries(latest)
+    for name, entry in trees.list_entries(earlier).items() if earlier else ():
+        if earlier and name not in entries and not entry.is_folder and is_same(earlier / name, work / name):
             (work / name).unlink()
-    for name in file_sizes(latest):
-        if not (earlier and (work / name).exists() and _has_same_content(earlier / name, latest / name)):
-            with replacing(work / name) as draft:
-                shutil.copy2(latest / name, draft)
     work.mkdir(parents=True, exist_ok=True)
+    for name, entry in entries.items():
+        if not (earlier and os.path.lexists(work / name) and is_same(earlier / name, latest / name)):
+            trees.write(work / name, entry, [(latest / name).read_bytes()] if entry.is_file else [], work)
+    stand_in_for_git(work, (folder.record().get("git") or {}).get("commit"))
     mark.write_text(latest.name)
     return work
 
@@ -86,7 +90,12 @@ def keep_working_files(folder: Folder, host: str) -> None:
     """Link what a run has written in its working folder into `from-HOST` in its folder, as for any other host."""
     work, kept = working_folder(folder), folder.path / f"from-{host}"
     snapshots = folder.snapshots()
-    entries = trees.list_entries(work, lambda name: name == _FILLED_FROM or os.path.basename(name) == "__pycache__")
+    entries, sources = trees.list_entries(work, is_no_output), dict[str, Path]()
+    for run in (folder, *folder.children()):  # What the code has written to `../NAME`, beside other runs' folders.
+        for path in FileRecord(str(run.path), str(work)).written:
+            is_beside = is_within(path, str(work.parent)) and not is_within(path, str(work))
+            if is_beside and (entry := trees.entry_of(work, path)) and entry.is_file:
+                entries[name := name_in_copy(path, str(work))], sources[name] = entry, Path(path)
     for name, entry in entries.items():
         if (
             any(_is_copy(entry, trees.entry_of(each, name)) for each in snapshots)
@@ -99,9 +108,9 @@ def keep_working_files(folder: Folder, host: str) -> None:
                 continue
             with replacing(kept / name) as draft:
                 try:
-                    os.link(work / name, draft)
+                    os.link(sources.get(name, work / name), draft)
                 except OSError:  # The file system has no hard links.
-                    shutil.copy2(work / name, draft)
+                    shutil.copy2(sources.get(name, work / name), draft)
 
 
 def restore_working_files(folder: Folder, host: str) -> None:
@@ -140,10 +149,6 @@ def stays_on_host(index: Entries, known: Entries, has_ended: bool, whole: Folder
         if room[is_checkpoint] < 0:
             left.update(units[unit])
     return left
-
-
-def _has_same_content(first: Path, second: Path) -> bool:
-    return first.is_file() and second.is_file() and filecmp.cmp(first, second, shallow=False)
 
 
 def _is_copy(entry: Entry, stored: Entry | None) -> bool:

@@ -12,15 +12,19 @@ from typing import Any
 
 from hostler._core.backends.registry import job_options
 from hostler._core.errors import UsageError
+from hostler._core.files.fingerprints import FIRST_FILES, Fingerprint
+from hostler._core.files.outputs import record_of
 from hostler._core.job.job import Job
 from hostler._core.job.secrets import hidden
 from hostler._core.job.text import printable, table
 from hostler._core.job.values import as_text, flatten, to_json
 from hostler._core.options.fields import as_flag
 from hostler._core.project.notebooks import notebook_source
-from hostler._core.project.snapshot import files_of
-from hostler._core.project.working_copy import original_of
+from hostler._core.project.paths import name_of
+from hostler._core.project.snapshot import Manifest, files_of
+from hostler._core.store.files import shown_size
 from hostler._core.store.folder import Folder
+from hostler._core.store.old_reruns import original_of
 from hostler._core.store.secrets import scrubber
 from hostler._core.store.state import read_state
 from hostler._core.views.runs import commit_text
@@ -32,6 +36,7 @@ _VALUE_HEADINGS = {
     "options": "Hostler's options",
     "environment": "environment",
     "packages": "packages",
+    "data": "data",
     "metrics": "final metrics",
 }
 _FILE_HEADINGS = {"configs": "config files", "code": "code"}
@@ -44,12 +49,18 @@ def differences(a: Folder, b: Folder) -> dict[str, Any]:
     first, second = _Side(a), _Side(b)
     found: dict[str, Any] = {"a": a.name, "b": b.name}
     found |= {part: _differing(first.values[part], second.values[part]) for part in _VALUE_HEADINGS}
+    found["data"] += _differing_data(first.data, second.data)
     found |= {part: [] for part in _FILE_HEADINGS}
     # A script that Hostler did not start has no snapshot, which does not mean that it had no code.
     paths = first.files.keys() | second.files.keys() if first.files and second.files else ()
     scrub = scrubber(*(each.path for folder in (a, b) for each in (folder, *folder.children()[-1:])))
     for path in sorted(paths):
-        if text := _unified(path, first.files.get(path), second.files.get(path)):
+        if path in first.outputs or path in second.outputs:
+            continue
+        text = _unified(path, first.files.get(path), second.files.get(path))
+        if text and (path in first.private or path in second.private):
+            text = f"a/{path} and b/{path} differ, and are private\n"
+        if text:
             is_config = path.lower().endswith(_CONFIG_SUFFIXES)
             # In code, what follows a name such as `token` is seldom its value.
             shown = scrub(hidden(text) if is_config or path.endswith(".sh") else text)
@@ -84,6 +95,14 @@ class _Side:
         about, job = owner.record(), Job.from_json(record["job"]) if "job" in record else None
         snapshot, top = owner.snapshots()[-1], original_of(about.get("top", "/"))
         self.files = {os.path.relpath(path, top): stored for path, stored in files_of(snapshot, top).items()}
+        files, _ = record_of(folder)
+        self.private = {os.path.relpath(top / name, top) for name in Manifest.read(snapshot).private}
+        self.private |= {path for path, stored in self.files.items() if not stored.lstat().st_mode & 0o044}
+        # What one run has left is in the other's snapshot, and is no difference in their code.
+        self.outputs = {os.path.relpath(path, top) for path in (*files.written, *files.appended, *files.own_copies)}
+        self.outputs -= {path for path in self.outputs if path in self.files and path.endswith(".py")}
+        self.data = {name_of(path, str(top)): each for path, each in {**files.inputs_written, **files.data}.items()}
+        folders = {f"{name_of(path, str(top))}/": each.files for path, each in files.data_folders.items() if each.files}
         options = _options(job) if job else {}
         # The table counts these among the parameters.
         params = {
@@ -110,6 +129,7 @@ class _Side:
             "options": options,
             "environment": {name: value for name, value in environment.items() if value},
             "packages": about.get("packages", {}),
+            "data": {name: f"{count:,} files" for name, count in folders.items()},
             "metrics": {"status": row.status, **result} | _renamed(row.metrics, ("status", *result)),
         }
 
@@ -135,12 +155,39 @@ def _differing(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[dict[str, Any
     ]
 
 
+def _differing_data(a: Mapping[str, Fingerprint], b: Mapping[str, Fingerprint]) -> list[dict[str, Any]]:
+    def is_same(name: str) -> bool:
+        return (
+            name in a
+            and name in b
+            and a[name].size == b[name].size
+            and (a[name].time == b[name].time or a[name].digest == b[name].digest)
+        )
+
+    # Of a large data set, each run has fingerprints of other files.
+    names = a.keys() & b.keys() if max(len(a), len(b)) >= FIRST_FILES else a.keys() | b.keys()
+    texts = (
+        {
+            name: f"{shown_size(own[name].size)}, {own[name].digest.rpartition(':')[2][:8]}"
+            for name in sorted(names & own.keys())
+            if not is_same(name)
+        }
+        for own in (a, b)
+    )
+    return _differing(*texts)
+
+
 def _unified(path: str, a: Path | None, b: Path | None) -> str:
+    if (a and a.is_symlink()) or (b and b.is_symlink()):
+        ends = [f"a link to {each.readlink()}" if each and each.is_symlink() else "no link" for each in (a, b)]
+        return "" if ends[0] == ends[1] else f"{path}: {ends[0]} in a, {ends[1]} in b\n"
     modes = ["executable" if file and file.stat().st_mode & 0o100 else "not executable" for file in (a, b)]
     mode = f"{path}: {modes[0]} in a, {modes[1]} in b\n" if a and b and modes[0] != modes[1] else ""
     if a and b and a.read_bytes() == b.read_bytes():
         return mode
     names = f"a/{path}" if a else "/dev/null", f"b/{path}" if b else "/dev/null"
+    if any(b"\0" in each.read_bytes()[:8192] for each in (a, b) if each):
+        return f"{mode}{names[0]} and {names[1]} differ\n"
     first, second = _lines(a), _lines(b)
     if max(len(first), len(second)) > _LONGEST_COMPARED:
         return f"{mode}{names[0]} and {names[1]} differ, and have over {_LONGEST_COMPARED:,} lines\n"

@@ -108,6 +108,8 @@ class History:
             self.is_stopping = False
         elif event["event"] == "attempt":
             self._take_attempt(when)
+        elif event["event"] == "discarded":
+            self.curves, self.checkpoints, self._sources = {}, Curve(100), {}
         elif event["event"] == "checkpoint":
             self.checkpoints.add(event["step"], when, 0)
         elif event["event"] == "stopping":

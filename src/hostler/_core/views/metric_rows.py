@@ -22,6 +22,8 @@ def metric_rows(folder: Folder) -> list[dict[str, Any]]:
     for position, event in enumerate(read_events(folder.events)):
         if event["event"] == "launched":
             began = began or event["time"]
+        elif event["event"] == "discarded":
+            logged.clear()
         elif event["event"] == "attempt":
             from_earlier_attempts = set(logged)
         elif event["event"] == "metrics":

@@ -7,12 +7,14 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from hostler._core.files.outputs import outputs_of
 from hostler._core.job.job import Job
 from hostler._core.job.plan import Plan
-from hostler._core.job.text import brief, pairs, strict_json, table
+from hostler._core.job.text import brief, pairs, some_of, strict_json, table
 from hostler._core.options.durations import format_duration
 from hostler._core.store.files import shown_path, shown_size
 from hostler._core.store.folder import Folder, read_tags
+from hostler._core.store.old_reruns import copy_around
 from hostler._core.store.state import RunState, notice_problems, read_status, starts_over, waiting_reason
 from hostler._core.store.submission import read_submission
 from hostler._core.via.record import prefix_of, read_on_host
@@ -63,6 +65,7 @@ def details_text(state: RunState) -> str:
     if job and not job.target.binds_arguments:
         params.pop("args", None)
         arguments = record.get("words") or state.params.get("args") or job.args
+    outputs = outputs_of(state.folder)
     rows = {
         "name": state.folder.name,
         "status": state.status + (f" (by {state.reason})" if state.reason else ""),
@@ -72,7 +75,7 @@ def details_text(state: RunState) -> str:
         "target": job and str(job.target),
         "arguments": shlex.join(map(str, arguments)),
         "rerun of": record.get("rerun", {}).get("of"),
-        "works in": job and "rerun" in record and shown_path(job.cwd),
+        "works in": job and copy_around(job.cwd) and shown_path(job.cwd),
         "strategy": job and job.settings.strategy,
         "workers": len(state.workers),
         "created": _when(record),
@@ -81,11 +84,14 @@ def details_text(state: RunState) -> str:
         "restarts": summary["restarts"] - state.resumes,
         "resumes": state.resumes,
         "commit": commit_text(record.get("git"), length=12),
-        "warning": changes_text(state),
+        "note": changes_text(state),
         "params": pairs(params),
         "metrics": pairs(state.metrics) + ("" if state.step is None else f" (step {state.step})"),
         "result": None if summary["result"] is None else brief(summary["result"]),
         "checkpoint": (latest := state.folder.checkpoints.latest()) and shown_path(latest.path),
+        "best checkpoint": outputs.best_checkpoint and shown_path(outputs.best_checkpoint),
+        "outputs": some_of(list(map(shown_path, outputs.kept))),
+        "replaced since": some_of(list(map(shown_path, outputs.replaced))),
     }
     text = table([(name, value) for name, value in rows.items() if value])
     return f"{text}\n\n{failure_text(state.folder.name, state.error)}" if state.error else text
@@ -118,8 +124,8 @@ def left_on_host_text(folder: Folder) -> str | None:
 
 
 def changes_text(state: RunState) -> str:
-    files = ", ".join(state.changed_files)
-    return files and f"{files} changed after the submission, and may have been read so"
+    files = some_of(state.changed_files)
+    return files and f"it has read {files}, which changed after the command"
 
 
 def time_text(state: RunState) -> str:

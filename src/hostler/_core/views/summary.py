@@ -5,8 +5,9 @@ A folder that has been submitted is first brought up to date with `follow.pollin
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from hostler._core.files.outputs import outputs_of
 from hostler._core.store.folder import Folder
 from hostler._core.store.state import RunState, read_state, shown_error
 from hostler._core.views import runs
@@ -34,6 +35,15 @@ def read_summary(folder: Folder, outcome: Outcome | None = None) -> RunState | S
         error = outcome.failure.to_json() if outcome.failure else None
         state.status, state.error = outcome.status, shown_error(folder, error)
     return state
+
+
+def summary_json(state: RunState | SweepState) -> dict[str, Any]:
+    """Return what `--json` prints."""
+    if not isinstance(state, RunState):
+        return state.summary()
+    outputs = outputs_of(state.folder)
+    files = {"outputs": outputs.kept, "replaced_outputs": outputs.replaced, "best_checkpoint": outputs.best_checkpoint}
+    return state.summary() | files | {"changed_files": state.changed_files}
 
 
 def ending_text(state: RunState | SweepState) -> str:

@@ -40,7 +40,7 @@ class Preload:
     may_learn: bool  # Late imports are safe to add: the code leaves the libraries' variables alone.
     cold_reason: str | None
     note: str | None  # Why less is preloaded than the target uses.
-    uses_hydra: bool = False
+    packages: frozenset[str] = frozenset()  # All that the code imports.
     uses_ddp: bool = False  # It trains with PyTorch on several workers, whichever other frameworks it imports.
 
 
@@ -99,7 +99,7 @@ def choose_preload(job: Job, sources: Sources, inherited: Mapping[str, str]) -> 
         may_learn=unknown is None,
         cold_reason=_cold_reason(job, sources),
         note=f"the code sets {unknown} before it imports {', '.join(sorted(skipped))}" if skipped else None,
-        uses_hydra=any(isinstance(step, Import) and _top(step.module) == "hydra" for step in found),
+        packages=frozenset(_top(step.module) for step in found if isinstance(step, Import)),
         uses_ddp=bool(_SIGNS_OF_DDP & sources.identifiers)
         or any(isinstance(step, Import) and _top(step.module) in _DDP_LIBRARIES for step in found),
     )

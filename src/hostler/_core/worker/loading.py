@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import builtins
 import importlib
+import io
+import linecache
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -15,7 +17,18 @@ from typing import Any
 
 from hostler._core.errors import UsageError, did_you_mean
 from hostler._core.job.target import Target, scripts_folder
-from hostler._core.worker.frozen_code import FrozenCode, remember_source
+
+
+def main(script: str, *arguments: str) -> None:
+    """Run a script for a Python that was about to read it by itself, and so not through the run's view."""
+    target = Target("file", script)
+    prepare_interpreter(target, arguments)
+    run_as_main(target)
+
+
+def remember_source(path: str, source: str) -> None:
+    """Make tracebacks and `inspect`, which AutoGraph compiles from, see this text and not the file's."""
+    linecache.cache[path] = (len(source), None, io.StringIO(source).readlines(), path)
 
 
 def prepare_interpreter(target: Target, argv: Sequence[str]) -> None:
@@ -30,7 +43,7 @@ def new_main_module() -> ModuleType:
     return main
 
 
-def run_as_main(target: Target, frozen: FrozenCode | None = None) -> None:
+def run_as_main(target: Target) -> None:
     main = new_main_module()
     if target.kind == "module":
         import runpy
@@ -38,15 +51,15 @@ def run_as_main(target: Target, frozen: FrozenCode | None = None) -> None:
         # The public `run_module` puts the old `__main__` back, under threads and exit handlers that still run.
         runpy._run_module_as_main(target.location)  # type: ignore[attr-defined]
         return
-    loader = _loader("__main__", target, frozen)
+    loader = _loader("__main__", target)
     main.__loader__ = loader
     if target.kind in ("file", "console"):
         main.__file__ = loader.path
     loader.exec_module(main)
 
 
-def load_function(target: Target, frozen: FrozenCode | None = None) -> Callable[..., Any]:
-    found: Any = _load_module(target, frozen)
+def load_function(target: Target) -> Callable[..., Any]:
+    found: Any = _load_module(target)
     for name in str(target.function).split("."):
         if not hasattr(found, name):
             own = [key for key, value in vars(found).items() if callable(value) and not key.startswith("_")]
@@ -74,7 +87,7 @@ def load_call(path: str) -> tuple[Callable[..., Any], dict[str, Any]]:
     return function, params
 
 
-def _load_module(target: Target, frozen: FrozenCode | None) -> ModuleType:
+def _load_module(target: Target) -> ModuleType:
     if target.kind == "module":
         try:
             return importlib.import_module(target.location)
@@ -83,7 +96,7 @@ def _load_module(target: Target, frozen: FrozenCode | None) -> ModuleType:
                 raise UsageError(f'there is no module "{error.name}"; check the name') from None
             raise
     name = target.stem if target.stem not in sys.modules else f"{target.stem}_target"
-    loader = _loader(name, target, frozen)
+    loader = _loader(name, target)
     spec = spec_from_file_location(name, loader.path, loader=loader)
     assert spec is not None
     module = sys.modules[name] = module_from_spec(spec)
@@ -95,10 +108,9 @@ def _path_of(target: Target) -> str:
     return os.path.join(scripts_folder(), target.location) if target.kind == "console" else target.location
 
 
-def _loader(name: str, target: Target, frozen: FrozenCode | None) -> _TextLoader:
+def _loader(name: str, target: Target) -> _TextLoader:
     path = os.path.abspath(_path_of(target))
-    copy = frozen.copy_of(path) if frozen else path
-    stored = Path(copy if os.path.isfile(copy) else path)
+    stored = Path(path)
     if target.kind == "notebook":
         from hostler._core.project.notebooks import notebook_source
 

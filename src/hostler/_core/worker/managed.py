@@ -11,6 +11,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from hostler._core.files.installing import note_training
 from hostler._core.job.values import scores_in, to_json
 from hostler._core.protocol import messages
 from hostler._core.protocol.events import INITIAL_STATE_KEY
@@ -182,11 +183,6 @@ class ManagedRuntime:
         if self._connection:
             self._connection.send(message)
 
-    def report_output_path(self, path: str | os.PathLike[str]) -> None:
-        """Say where a library saves its models, so that a sweep can tell if two trials share the place."""
-        if self._connection and self.is_trial:
-            self._connection.send(messages.SavesTo(path=os.path.abspath(path)))
-
     def report_script_result(self, value: Any) -> None:
         """Give a script a result, as a function has: the value that its `main` returned to a library such as Hydra."""
         if self._connection and self.rank_info.is_chief:
@@ -250,6 +246,7 @@ class ManagedRuntime:
 
     def _send_metrics(self, step: int | None, values: dict[str, Any], captured: bool) -> None:
         self.has_reported = True
+        note_training()
         nested_rank = self.rank_info.rank if self._is_nested else None
         message = messages.LogMetrics(step=step, values=values, captured=captured, nested_rank=nested_rank)
         if self._connection and self._spec["awaits_pruner"] and self._pid == os.getpid():

@@ -5,19 +5,24 @@ from __future__ import annotations
 import dataclasses
 import faulthandler
 import io
+import json
 import os
 import signal
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 from urllib.parse import urlsplit
 
 from hostler._core import boot, integrations
+from hostler._core.files import installing
+from hostler._core.files.programs import FILES_VARIABLE
 from hostler._core.frameworks import adapters
 from hostler._core.frameworks.adapters import Setup
+from hostler._core.frameworks.import_hooks import when_imported
 from hostler._core.integrations import variables_for_subprocesses
 from hostler._core.job import placeholders
 from hostler._core.job.job import Job
@@ -30,7 +35,6 @@ from hostler._core.warm.guard import Preloaded, StalenessGuard
 from hostler._core.worker import api, background, loading
 from hostler._core.worker.connection import WorkerConnection
 from hostler._core.worker.control_file import ControlFile
-from hostler._core.worker.frozen_code import FrozenCode, freeze_configs
 from hostler._core.worker.managed import WORKER_VARIABLE, ManagedRuntime
 from hostler._core.worker.stack_dumps import dump_stacks_to
 from hostler._core.worker_main import execution
@@ -77,6 +81,9 @@ class WorkerProcess:
         self._connection = WorkerConnection(connection, self._spec["runtime"]["agent_address"])
         self._runtime = ManagedRuntime(self._spec["runtime"], self._connection, self._control)
         self._job = Job.from_json(self._spec["job"])
+        self._files = self._spec["files"]
+        if copy := self._files["copy"]:
+            self._job = dataclasses.replace(self._job, cwd=copy + self._files["cwd"])
         self._guard: StalenessGuard | None = None
         self._pid, self._born = os.getpid(), time.monotonic()
 
@@ -104,6 +111,8 @@ class WorkerProcess:
                 Folder(self._runtime.run_dir(), "").write_wandb_config(params)
         for path in fetched if remote_files else ():
             os.utime(path, ns=(FETCHED_TIME, FETCHED_TIME))
+        if os.path.isdir(self._files["top"]):  # The user may have deleted a folder of the project since.
+            os.makedirs(self._job.cwd, exist_ok=True)
         os.chdir(self._job.cwd)
         if cpus := self._spec["cpus"]:
             os.sched_setaffinity(0, cpus)
@@ -161,14 +170,13 @@ class WorkerProcess:
 
     def _run_target(self, running: execution.Execution) -> None:
         job, target, argv = running.job, self._job.target, self._argv()
+        installing.install(self._files, when_imported)
         loading.prepare_interpreter(target, argv)
-        frozen = self._freeze(argv)
         if self._spec["debugger_input"]:
             from hostler._core.worker_main.debugger import read_terminal_in_debugger
 
             read_terminal_in_debugger(self._spec["debugger_input"])
-        if (target.is_program or frozen) and self._spec["runtime"]["integrations"]:
-            os.environ.update(self._variables_for_subprocesses(os.environ))
+        os.environ.update(self._variables_for_subprocesses(os.environ))
         loading.new_main_module()
         adapters.configure(running.setup)
         if self._spec["runtime"]["integrations"]:
@@ -184,14 +192,14 @@ class WorkerProcess:
                 params = moved(params, job.moves)
             running.call(function, job.args, {**self._filled(params), **job.params})
         elif target.function:
-            running.call(loading.load_function(target, frozen), job.args, job.params)
+            running.call(loading.load_function(target), job.args, job.params)
         elif target.calls_main:
-            loading.run_as_main(target, frozen)
+            loading.run_as_main(target)
         else:
             running.build_strategy()
             self._on_script_begin()
             with running.scope():
-                loading.run_as_main(target, frozen)
+                loading.run_as_main(target)
 
     def _filled(self, value: T) -> T:
         replacements = {
@@ -199,7 +207,7 @@ class WorkerProcess:
             placeholders.NAME: self._spec["variables"]["HOSTLER_RUN_NAME"],
             placeholders.SEED: str(self._job.settings.seed or 0),
         }
-        return placeholders.filled(value, replacements)
+        return placeholders.filled(value, replacements, partial(installing.with_actual_paths, self._files))
 
     def _filled_job(self) -> Job:
         """Return the job with the arguments of this very attempt."""
@@ -234,22 +242,15 @@ class WorkerProcess:
         return self._filled([*argv, *self._spec["resume_args"]])
 
     def _variables_for_subprocesses(self, environment: Mapping[str, str]) -> dict[str, str]:
-        from hostler._core.worker.frozen_subprocess import variables_to_freeze
+        """Return what gives the Pythons that this worker starts its view, and its hooks if it is a program."""
+        variables = {}
+        if copy := self._files["copy"]:
+            from hostler._core.files.working_copy import variables_in
 
-        hooks = variables_for_subprocesses(environment, only_freezes=not self._job.target.is_program)
-        return hooks | variables_to_freeze(self._spec["frozen_code"])
-
-    def _freeze(self, argv: list[str]) -> FrozenCode | None:
-        """Have the code and its config files read from the snapshot, if this worker is to."""
-        if (spec := self._spec["frozen_code"]) is None:
-            return None
-        from hostler._core.job.arguments import config_files
-
-        frozen = FrozenCode(spec["top"], spec["snapshot"], spec["written"])
-        frozen.install()
-        if (configs := config_files(argv, self._job.cwd)) or spec["uses_hydra"]:
-            freeze_configs(frozen, configs, spec["uses_hydra"])
-        return frozen
+            variables = variables_in(copy, self._files["top"], self._job.cwd, dict(environment))
+        has_hooks = self._job.target.is_program and self._spec["runtime"]["integrations"]
+        variables |= variables_for_subprocesses({**environment, **variables}, only_freezes=not has_hooks)
+        return variables | {FILES_VARIABLE: json.dumps(self._files)}
 
     def _on_script_begin(self) -> None:
         """Record a script's arguments with their placeholders, so that repeating the run does not write into it."""
@@ -338,9 +339,8 @@ class WorkerProcess:
             self._job.target.location,
             with_own_programs({"PYTHONUNBUFFERED": "1"} | self._cold_environment),
         )
-        if self._spec["runtime"]["integrations"]:
-            environment |= self._variables_for_subprocesses(environment)
-        command = command_line([program, *self._argv()], environment, self._spec["gpu_count"])
+        environment |= self._variables_for_subprocesses(environment)
+        command = command_line([self._filled(program), *self._argv()], environment, self._spec["gpu_count"])
         try:
             os.execvpe(command[0], command, environment)
         except OSError as error:

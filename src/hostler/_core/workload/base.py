@@ -37,9 +37,9 @@ class LaunchContext:
     keeps_agent: bool = False
 
     @property
-    def is_frozen(self) -> bool:
-        """Whether workers read the code from the snapshot, since it may have been edited by the time they start."""
-        return self.is_deferred or bool(self.cluster and self.cluster.queues)
+    def travels(self) -> bool:
+        """Whether the job may run on a machine that lacks the project."""
+        return not (self.cluster and self.cluster.is_local)
 
 
 class Workload(ABC):
@@ -47,6 +47,7 @@ class Workload(ABC):
 
     job: Job
     keeps_first_code = False  # A resume runs the code that it began with, and not today's.
+    source_folder: Folder | None = None  # The run whose snapshot a new one takes over.
 
     @abstractmethod
     def resources(self, root: Path, stdin: bool) -> ResourceRequest:
@@ -83,7 +84,12 @@ class Workload(ABC):
             replace_file(folder.path / name, data, is_private=True)  # A closure may hold any secret of its caller's.
 
     def take_snapshot(self, context: LaunchContext, folder: Folder) -> None:
-        context.prepared.take_snapshot(folder.code, context.console.say)
+        say, values = context.console.say, self.values_that_name_paths()
+        context.prepared.take_snapshot(folder, folder.code, values, context.travels, say).write(folder.code)
+
+    def values_that_name_paths(self) -> list[Any]:
+        """Return those that are not among the job's own arguments."""
+        return []
 
     @abstractmethod
     def record(self) -> dict[str, Any]:

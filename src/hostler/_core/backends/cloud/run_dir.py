@@ -13,10 +13,11 @@ from pathlib import Path
 from hostler._core.backends.cloud.archive import FOLDER, MANIFEST, SECRETS_KEY, SITE, JobManifest
 from hostler._core.errors import UsageError
 from hostler._core.job.job import Job
-from hostler._core.project.relocate import relocated
+from hostler._core.project.relocate import relocated, stand_in_for_git
 from hostler._core.protocol.events import ErrorRecord
 from hostler._core.store.events import append_event, ended_event, last_event
 from hostler._core.store.folder import Folder
+from hostler._core.store.layout import SENT_MARK, WRITTEN_FILES
 from hostler._core.store.submission import CONTAINERS_ROOT, LauncherLogTail, Submission
 from hostler._core.sync import trees
 from hostler._core.sync.artifacts import STOP, Artifacts, Contents
@@ -77,7 +78,9 @@ class ContainerRunDir:
         if self._secrets and not (secrets := self.folder.secrets).values:
             secrets.values += self._secrets
             secrets.store()
-        shutil.copytree(self.folder.path / self._manifest.code, self._work, dirs_exist_ok=True)
+        shutil.copytree(self.folder.path / self._manifest.code, self._work, symlinks=True, dirs_exist_ok=True)
+        (self._work / SENT_MARK).write_text(self._manifest.code)
+        stand_in_for_git(self._work, (self.folder.record().get("git") or {}).get("commit"))
         self.folder.update_record({"top": str(self._work)}, was_sent=True)
         job = relocated(self._job, self._work, self.folder.outermost.path)
         os.makedirs(job.cwd, exist_ok=True)
@@ -196,9 +199,9 @@ class ContainerRunDir:
             print(f"hostler: {text}", file=errors)
 
     def _working_files(self) -> Entries:
-        own = f"{self.folder.outermost.path.relative_to(self._work)}/"
+        ours = f"{self.folder.outermost.path.relative_to(self._work)}/", f"{CONTAINERS_ROOT}/{WRITTEN_FILES}/"
         entries = list_working_files(self._work, (SITE, FOLDER, MANIFEST))
-        return {name: entry for name, entry in entries.items() if not f"{name}/".startswith(own)}
+        return {name: entry for name, entry in entries.items() if not f"{name}/".startswith(ours)}
 
     def _new_working_files(self) -> Entries:
         return {name: entry for name, entry in self._working_files().items() if self._shipped.get(name) != entry}

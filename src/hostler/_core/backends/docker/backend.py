@@ -22,8 +22,9 @@ from hostler._core.job.hosts import Host
 from hostler._core.job.strategies import STRATEGIES
 from hostler._core.job.variables import forwarded_variables
 from hostler._core.machine.devices import find_hardware
-from hostler._core.project.working_copy import WorkingCopy, original_of
+from hostler._core.project.selection import repository_of
 from hostler._core.store.files import make_root
+from hostler._core.store.old_reruns import copy_around, original_of
 
 _OF_THE_IMAGE = frozenset(map(Path, ("/", "/bin", "/etc", "/lib", "/usr", "/usr/local")))
 
@@ -136,8 +137,10 @@ class Docker(Backend):
         job = self.request.job
         pythons = _outermost([Path(path) for path in (sys.prefix, sys.base_prefix, site.getusersitepackages())])
         wanted = [Path(job.cwd), self.request.root]
-        if copy := WorkingCopy.around(job.cwd):  # A rerun's links lead to the project's data.
-            wanted += [copy.path, *filter(Path.is_dir, [original_of(job.cwd)])]
+        if copy := copy_around(job.cwd):  # Its links lead to the project's data.
+            wanted += [copy, *filter(Path.is_dir, [original_of(job.cwd)])]
+        if repository := repository_of(os.path.realpath(job.cwd)):
+            wanted.append(Path(repository))
         for code in map(Path, job.target.first_paths(job.cwd)[:1]):
             # A function's caller may be a tool such as /usr/bin/ipython.
             if code.is_dir() and not (job.target.kind == "call" and any(map(code.is_relative_to, pythons))):

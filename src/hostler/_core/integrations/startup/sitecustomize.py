@@ -16,8 +16,9 @@ def _install_hooks() -> None:
     # First, so that no other release stands in for the launcher's. It does not stay, since it may hold other packages.
     sys.path.insert(0, folder)
     try:
-        if "HOSTLER_FROZEN" in os.environ:
-            importlib.import_module("hostler._core.worker.frozen_subprocess").freeze()
+        if "HOSTLER_FILES" in os.environ:
+            when_imported = importlib.import_module("hostler._core.frameworks.import_hooks").when_imported
+            importlib.import_module("hostler._core.files.installing").install_in_subprocess(when_imported)
         if not os.environ.get("HOSTLER_ONLY_FREEZES"):
             importlib.import_module("hostler._core.integrations").install()
             importlib.import_module("hostler._core.worker.stack_dumps").offer_stacks()

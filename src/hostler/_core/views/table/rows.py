@@ -15,8 +15,8 @@ from hostler._core.job.arguments import flag_params
 from hostler._core.job.job import Job
 from hostler._core.job.text import brief
 from hostler._core.job.values import flatten, to_json
-from hostler._core.project.working_copy import with_original_paths
 from hostler._core.store.folder import Folder, read_tags
+from hostler._core.store.old_reruns import with_original_paths
 from hostler._core.store.state import RunState, read_state, read_status
 
 # What reading a folder can raise if its files are unreadable, or hold anything but what Hostler wrote.

@@ -1,0 +1,177 @@
+"""A run's view, as one Python process has it: in the project itself, or within a working copy."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Collection
+from contextlib import suppress
+from typing import TYPE_CHECKING, NamedTuple
+
+from hostler._core.files.isolated import IsolatedView, TrialView, view_of
+from hostler._core.files.paths import original_of
+from hostler._core.files.view import Writing
+from hostler._core.project.paths import is_within, with_parents
+
+if TYPE_CHECKING:
+    from hostler._core.protocol.specs import FilesSpec
+
+_MOST_LOOKS = 1000  # At reads in one folder of a working copy.
+
+
+class Place(NamedTuple):
+    """Where a path that the code has named lies."""
+
+    given: str  # Made absolute.
+    path: str  # As the view knows it.
+    in_copy: str | None = None  # The real path, if it lies in the working copy, which then stands for the view.
+
+
+class ProcessFiles:
+    """Turns the paths that the code names into those to give the system. The hooks call it, on any thread."""
+
+    def __init__(self, spec: FilesSpec) -> None:
+        self.view, self._copy = view_of(spec), spec["copy"]
+        # By a folder as the code spells it: the only names in it that need a look when they are read.
+        self.shortcuts: dict[str, Collection[str]] = {}
+        self._generation = self.view.generation
+        self._looks: dict[str, int] = {}
+
+    def place(self, path: str, follow: bool = True) -> Place:
+        if self._generation != self.view.generation:
+            self._generation = self.view.generation
+            self.shortcuts.clear()
+        given = path if path.startswith("/") else f"{os.getcwd().rstrip('/')}/{path}"
+        path = given.rstrip("/") or "/"
+        follow, path = follow or path != given, original_of(path) if not is_within(path, self._copy or "\0") else path
+        if self._copy is None:
+            return Place(given, self.view.locate(path, follow))
+        if not is_within(path, self._copy):
+            real = _real(path, follow)
+            if not is_within(real, self.view.top) or is_within(real, self.view.spec["own_folder"]):
+                return Place(given, self.view.locate(path, follow))
+            path = self._copy + real
+        real = _real(path, follow)
+        if not is_within(real, self._copy):
+            return Place(given, self.view.locate(real, follow))
+        path = real[len(self._copy) :] or "/"
+        if not (is_within(path, self.view.top) or os.path.lexists(real)):
+            # Not all that lies beside the project has a link in the copy.
+            first_missing = [each for each in with_parents(path) if not os.path.lexists(self._copy + each)][-1]
+            if os.path.lexists(first_missing):
+                return Place(given, self.view.locate(path, follow))
+        return Place(given, path, real)
+
+    def is_as_given(self, place: Place, actual: str) -> bool:
+        """Tell whether the path as the code spelled it leads there too. Then names and errors stay as they would be."""
+        if self._copy is None and not self.view.has_diverged and place.given == original_of(place.given):
+            return actual == place.path
+        return actual in (_real(place.given, False), _real(place.given, True))
+
+    def for_looking(self, place: Place) -> str:
+        return place.in_copy or self.view.existing(place.path)
+
+    def for_reading(self, place: Place, spelled: str) -> str:
+        view, folder = self.view, place.path.rpartition("/")[0]
+        actual = place.in_copy or view.for_reading(place.path)
+        if place.in_copy:
+            self._note_read_in_copy(place.path, actual)
+        names = view.names_that_matter(folder)
+        if place.in_copy and self._looks.get(folder, 0) > _MOST_LOOKS:
+            names = ()
+        if names is not None and self.is_as_given(place, actual) and not os.path.islink(place.given):
+            self.shortcuts[spelled.rpartition("/")[0]] = names
+        return actual
+
+    def for_writing(self, place: Place, how: Writing) -> str:
+        view = self.view
+        if not place.in_copy:
+            actual = view.for_writing(place.path, how)
+            if self._copy and actual != place.path and os.path.islink(link := self._copy + place.path):
+                _link(link, actual)
+            return actual
+        if shared := self._shared(place, how):
+            return shared
+        if isinstance(view, TrialView):
+            view.check_against_inputs(place.path)
+        if place.path not in view.record.seen:
+            view.record.add("seen", place.path)
+        if isinstance(view, IsolatedView) and self._is_anothers_link(view, place.path, place.in_copy):
+            draft = f"{place.in_copy}.{os.getpid()}.part"
+            if how == "replace":
+                open(draft, "wb").close()
+                shutil.copymode(place.in_copy, draft)
+            else:
+                shutil.copy2(place.in_copy, draft)
+            os.replace(draft, place.in_copy)
+        return place.in_copy
+
+    def make_folder(self, place: Place, mode: int) -> None:
+        if not place.in_copy:
+            self.view.make_folder(place.path, mode)
+        elif not os.path.lexists(place.in_copy) and (shared := self._shared(place, "replace")):
+            os.makedirs(shared, mode, exist_ok=True)
+        else:
+            os.mkdir(place.in_copy, mode)
+
+    def names_in(self, place: Place) -> list[str] | None:
+        return None if place.in_copy else self.view.names_in(place.path)
+
+    def _shared(self, place: Place, how: Writing) -> str | None:
+        """Link a cache, a database or a file that trials append to into the copy, and return where it really is."""
+        view, path, copy = self.view, place.path, str(place.in_copy)
+        is_appended = how == "append" and isinstance(view, TrialView) and not view.is_hidden(path)
+        if not (view.is_live(path) or is_appended) or view.record.own_copy_of(path):
+            return None
+        is_new_here = os.path.lexists(copy) and not _is_copy(copy, view.find(path))
+        if not os.path.isdir(os.path.dirname(copy)) or (is_new_here and not is_appended):
+            return None
+        for folder in reversed(list(with_parents(path))[1:]):
+            if not os.path.isdir(view.find(folder) or ""):
+                with suppress(FileExistsError):
+                    view.make_folder(folder)
+        if is_new_here:  # As a table whose first line the trial has written.
+            if view.for_writing(path, "replace") != path:
+                return None
+            if not os.path.exists(path):
+                shutil.copy2(copy, path)
+        actual = view.for_writing(path, how)
+        _link(copy, actual)
+        return actual
+
+    def _note_read_in_copy(self, path: str, actual: str) -> None:
+        view, folder = self.view, path.rpartition("/")[0]
+        self._looks[folder] = self._looks.get(folder, 0) + 1
+        if view.is_live(path):
+            return
+        if _is_copy(actual, view.find(path)):
+            view.note_read(path, actual)
+        elif isinstance(view, TrialView):
+            with suppress(OSError):
+                view.claims.note_reading_back(os.stat(actual).st_ctime)
+
+    def _is_anothers_link(self, view: IsolatedView, path: str, copy: str) -> bool:
+        try:
+            return os.path.isfile(copy) and os.path.samefile(path, copy) and not view.is_mine(path)
+        except OSError:
+            return False
+
+
+def _real(path: str, follow: bool) -> str:
+    folder, name = os.path.split(path)
+    if follow or name in ("", ".", ".."):
+        return os.path.realpath(path)
+    return os.path.join(os.path.realpath(folder), name)
+
+
+def _is_copy(copy: str, original: str | None) -> bool:
+    try:
+        first, second = os.stat(copy), os.stat(original or "")
+    except OSError:
+        return False
+    return (first.st_size, first.st_mtime_ns) == (second.st_size, second.st_mtime_ns)
+
+
+def _link(path: str, target: str) -> None:
+    os.symlink(target, draft := f"{path}.{os.getpid()}.part")
+    os.replace(draft, path)

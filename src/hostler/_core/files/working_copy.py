@@ -1,0 +1,413 @@
+"""A working copy: a run's view of the project as real files, for shells and other programs that cannot be hooked.
+
+Each path is repeated whole within it, so that `../data` is found. What the programs write there is then written
+through the view, and so ends where the same write from Python would.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+import stat
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hostler._core.files.isolated import IsolatedView, TrialView
+from hostler._core.files.paths import original_of
+from hostler._core.files.record import RootWrites
+from hostler._core.files.view import View, VoidAttempt
+from hostler._core.project.paths import is_same, is_within, shell_script_in, with_parents
+from hostler._core.store.files import ignore_in_git, replace_file, replacing
+from hostler._core.store.layout import WORKING_COPY
+
+if TYPE_CHECKING:
+    from hostler._core.protocol.specs import FilesSpec
+
+_QUICKEST, _PAUSE_PER_UPDATE = 0.05, 30  # So that updates take a thirtieth of the time at most.
+_CLOCK_TICK = 20_000_000  # Nanoseconds.
+_STATE, _PROGRAMS = ".state.json", ".programs"
+_MOST_LINKED = 20_000  # Files of data that are linked one by one. Further folders are linked whole.
+_LARGE_FOLDER = 2000
+_MOST_BESIDE = 300  # Links in each folder above the project.
+_SMALL_BYTES, _MOST_OUTPUT_BYTES = 1024 * 1024, 2 * 1024**3
+_APPENDING = re.compile(r"""(?:>>|tee\s+(?:-a|--append))\s*["']?([^\s"';|&)]+)""")
+# `find data` lists nothing if `data` is a link, as a large folder is here.
+_FIND = '#!/bin/sh\ncase "$1" in -[HLP]) exec {find} "$@" ;; esac\nexec {find} -H "$@"\n'
+
+_Stamp = list[int]  # Inode, size and time. Empty for a folder.
+
+
+def within_copy(text: str, spec: FilesSpec, copy: str) -> str:
+    """Return a text in which absolute paths into the project, other than to the run's folder, lead into the copy."""
+    if (top := spec["top"]) not in text:
+        return text
+    pattern = rf"(?<![\w./-])(?!{re.escape(spec['own_folder'])}){re.escape(top)}(?![\w.-])"
+    return re.sub(pattern, lambda _: copy + top, text)
+
+
+def variables_in(copy: str, top: str, cwd: str, environment: dict[str, str]) -> dict[str, str]:
+    """Return the environment for a program that works in the copy."""
+    moved = {name: copy + top for name, value in environment.items() if value.rstrip("/") == top and name != "HOME"}
+    moved["PATH"] = f"{copy}/{_PROGRAMS}:{environment.get('PATH', os.defpath)}"
+    if "PYTHONPATH" in environment:
+        folders = environment["PYTHONPATH"].split(os.pathsep)
+        inside = (copy + each if is_within(each, top) and os.path.isdir(copy + each) else each for each in folders)
+        moved["PYTHONPATH"] = os.pathsep.join(inside)
+    return environment | moved | {"PWD": cwd}
+
+
+class WorkingCopy:
+    """One copy on the disk, with what it held when it was last brought in line with the view."""
+
+    def __init__(self, view: View, path: str) -> None:
+        self._view, self.path = view, path
+        self._is_isolated = isinstance(view, IsolatedView)
+        self._known: dict[str, _Stamp] = {}  # By the path that an entry stands for.
+        self._listed: dict[str, int] = {}  # The time of each folder when its entries were taken.
+        self._above: set[str] = set()  # The folders above the project, whose other entries are only linked.
+        self._appended: set[str] = set()  # The names that shell scripts append to, as they spell them.
+        self._room, self._lock, self._has_ended = _MOST_LINKED, threading.RLock(), False
+        self._outputs: set[str] | None = None
+
+    def fill(self, folders: Iterable[str], command: str = "") -> None:
+        """Make the copy, with the project and these other folders."""
+        os.makedirs(f"{self.path}/{_PROGRAMS}", mode=0o700)
+        os.chmod(self.path, 0o700)  # It has the project's private files too.
+        ignore_in_git(Path(self.path))
+        if find := shutil.which("find"):
+            import shlex
+
+            Path(self.path, _PROGRAMS, "find").write_text(_FIND.format(find=shlex.quote(find)))
+            os.chmod(f"{self.path}/{_PROGRAMS}/find", 0o700)
+        self._appended.update(_APPENDING.findall(command))
+        home = os.path.realpath(os.path.expanduser("~"))
+        tops = list(dict.fromkeys([self._view.top, *folders]))
+        above = sorted({each for top in tops for each in with_parents(top)})
+        for folder in above:
+            os.mkdir(self.path + folder)
+            self._known[folder] = []
+        for folder in ["", *above]:
+            is_project = any(is_within(folder, top) for top in tops) and not is_within(home, folder or "/")
+            if not is_project:
+                self._above.add(folder)
+            self._bring_tree(folder)
+        self._save()
+
+    def update(self) -> None:
+        """Pass on what has been written here, and take in what has been added to the project or removed from it."""
+        with self._lock:
+            if not self._has_ended:
+                self._view.record.refresh()
+                if self._send(is_last=False) | self._bring_changes():
+                    self._save()
+
+    def keep_updated(self, is_running: Callable[[], bool], call: Callable[[Callable[[], None]], Any]) -> None:
+        """Update on a thread, by `call`, so that outputs show in the project while the program runs."""
+
+        def loop() -> None:
+            pause, began = _QUICKEST, time.monotonic()
+            while True:
+                time.sleep(pause)
+                if self._has_ended or not is_running():
+                    return
+                before = time.monotonic()
+                with suppress(OSError):  # The last update reports it.
+                    call(self.update)
+                took = time.monotonic() - before
+                pause = max(min(_QUICKEST + (before - began) / 100, 2.0), _PAUSE_PER_UPDATE * took)
+
+        threading.Thread(target=loop, name="hostler-files", daemon=True).start()
+
+    def refresh(self, command: str) -> None:
+        """Before another program: also take in what the run's Python code has changed since the last."""
+        with self._lock:
+            self._appended.update(_APPENDING.findall(command))
+            self._send(is_last=False)
+            for path in [path for path, stamp in self._known.items() if stamp]:
+                is_written = self._view.record.has_written(path) or self._view.record.own_copy_of(path)
+                if is_written and not is_same(self._view.find(path), self.path + path):
+                    self._drop(path)
+            self._listed = dict.fromkeys(self._listed, 0)
+            self._bring_changes()
+            self._save()
+
+    def stop_updating(self) -> None:
+        with self._lock:
+            self._has_ended = True
+
+    def finish(self) -> None:
+        """Pass on all that has been written in a copy that nothing uses now, and delete it. On an error, it stays."""
+        with suppress(FileNotFoundError):  # Then it was never complete, and nothing has run in it.
+            state = json.loads(Path(self.path, _STATE).read_bytes())
+            self._known, self._appended = state["known"], set(state["appended"])
+        if self._known:
+            with suppress(VoidAttempt):
+                self._send(is_last=True)
+            self._repair_environments()
+        for folder, _, _ in os.walk(self.path):
+            if not os.access(folder, os.W_OK):
+                os.chmod(folder, 0o700)
+        shutil.rmtree(self.path, ignore_errors=True)
+
+    # From the view to the copy.
+
+    def _bring_tree(self, top: str) -> None:
+        pending = deque([top])  # The nearest folders first, while there is room.
+        while pending:
+            folder = pending.popleft()
+            links_only = folder in self._above
+            with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+                if folder:
+                    self._listed[folder] = self._time_of(folder)
+                for name in self._names_in(folder, _MOST_BESIDE if links_only else None):
+                    path = f"{folder}/{name}"
+                    if path not in self._known and not name.startswith(WORKING_COPY) and name != "__pycache__":
+                        with suppress(FileNotFoundError, FileExistsError, PermissionError):
+                            if self._bring(path, links_only):
+                                pending.append(path)
+
+    def _time_of(self, folder: str) -> int:
+        """Return 0 for a folder that may change again within the same tick of the clock."""
+        changed = os.stat(self._view.existing(folder)).st_mtime_ns
+        return changed if time.time_ns() - changed > _CLOCK_TICK else 0
+
+    def _names_in(self, folder: str, most: int | None = None) -> list[str]:
+        if folder and (names := self._view.names_in(folder)) is not None:
+            return names
+        with os.scandir(folder or "/") as entries:
+            return [entry.name for entry in islice(entries, most)]
+
+    def _bring(self, path: str, links_only: bool) -> bool:
+        """Make one entry. Return whether it is a folder whose entries are still to be made."""
+        view, copy = self._view, self.path + path
+        if (actual := view.find(path)) is None:
+            return False
+        status, is_frozen = os.lstat(actual), view.frozen.copy_of(path) and not view.live.is_given(path)
+        if stat.S_ISDIR(status.st_mode) and not self._is_linked_whole(path, actual, bool(is_frozen), links_only):
+            os.mkdir(copy, status.st_mode & 0o777 | 0o700)
+            self._known[path] = []
+            return True
+        if stat.S_ISLNK(status.st_mode) and not links_only:
+            target = os.readlink(actual)
+            is_inside = is_within(target, view.top) or (is_frozen and os.path.isabs(target) and actual != path)
+            os.symlink(self.path + target if is_inside else target, copy)
+        elif not stat.S_ISREG(status.st_mode) or view.is_live(path) or (links_only and not is_frozen):
+            os.symlink(actual, copy)
+        elif is_frozen and not view.record.has_written(path) and not view.record.own_copy_of(path):
+            self._copy_frozen(view.frozen.equal_copy_of(path) or actual, copy)
+            if actual == path:
+                os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))
+        elif self._needs_a_copy(path, status.st_size):
+            shutil.copy2(actual, copy)
+        else:
+            try:
+                os.link(actual, copy)
+            except OSError:
+                os.symlink(actual, copy)
+        self._room -= not is_frozen
+        self._known[path] = _stamp(os.lstat(copy))
+        return False
+
+    def _is_linked_whole(self, path: str, actual: str, is_frozen: bool, links_only: bool) -> bool:
+        view = self._view
+        if is_frozen or actual != path:
+            return False
+        if path == view.spec["root"] or view.is_live(path) or view.live.has_folder(path):
+            return True
+        if view.names_in(path) is not None:
+            return False
+        return links_only or self._room <= 0 or len(self._names_in(path, _LARGE_FOLDER)) == _LARGE_FOLDER
+
+    def _copy_frozen(self, actual: str, copy: str) -> None:
+        shutil.copy2(actual, copy)
+        if (text := shell_script_in(copy)) is None:
+            return
+        self._appended.update(_APPENDING.findall(text))
+        if (moved := within_copy(self._view.with_actual_paths(text), self._view.spec, self.path)) != text and os.access(
+            copy, os.W_OK
+        ):
+            Path(copy).write_bytes(os.fsencode(moved))
+
+    def _needs_a_copy(self, path: str, size: int) -> bool:
+        """Tell whether a link would let a program of a trial or a rerun overwrite what is not its own."""
+        view = self._view
+        if not isinstance(view, IsolatedView) or view.is_mine(path) or view.record.own_copy_of(path):
+            return False
+        if size <= _SMALL_BYTES:
+            return True
+        if self._outputs is None:
+            self._outputs = {each for _, kind, each in RootWrites(view.spec["root"]).read_on() if kind == "wrote"}
+        return size <= _MOST_OUTPUT_BYTES and path in self._outputs and not view.is_anothers(path)
+
+    def _bring_changes(self) -> bool:
+        has_changed = False
+        for folder, listed_at in list(self._listed.items()):
+            with suppress(OSError):
+                if listed_at and self._time_of(folder) == listed_at:
+                    continue
+                has_changed = True
+                for name in os.listdir(self.path + folder):
+                    path, copy = f"{folder}/{name}", f"{self.path}{folder}/{name}"
+                    if self._known.get(path) == _stamp(status := os.lstat(copy)) and self._known[path]:
+                        is_replaced = status.st_nlink == 1 and not (self._is_isolated or os.path.islink(copy))
+                        actual = self._view.find(path)
+                        if not os.path.lexists(actual or "") or (is_replaced and not is_same(actual, copy)):
+                            self._drop(path)
+                self._bring_tree(folder)
+        return has_changed
+
+    def _drop(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(self.path + path)
+        del self._known[path]
+
+    # From the copy to the view.
+
+    def _send(self, is_last: bool) -> bool:
+        found: dict[str, os.stat_result] = {}
+        pending = [""]
+        for folder in pending:
+            with suppress(FileNotFoundError, NotADirectoryError), os.scandir(self.path + folder) as entries:
+                for entry in entries:
+                    if entry.name != "__pycache__" and (folder or not entry.name.startswith(".")):
+                        with suppress(FileNotFoundError):
+                            found[path := f"{folder}/{entry.name}"] = entry.stat(follow_symlinks=False)
+                            if stat.S_ISDIR(found[path].st_mode):
+                                pending.append(path)
+        changed = {path: status for path, status in found.items() if self._known.get(path) != _stamp(status)}
+        replaced = [path for path, status in changed.items() if bool(self._known.get(path)) != bool(_stamp(status))]
+        gone = sorted({*(self._known.keys() - found.keys()), *(self._known.keys() & replaced)}, reverse=True)
+        # A file that was renamed is placed under its new name first, so that it always has one.
+        for path in (path for path in gone if path in found or path.rpartition("/")[0] in replaced):
+            self._send_removal(path)
+        for path, status in changed.items():
+            try:
+                self._send_entry(path, status)
+                self._known[path] = _stamp(status)
+            except FileNotFoundError:
+                if is_last and os.path.lexists(self.path + path):
+                    raise
+        for path in (path for path in gone if path not in found and path in self._known):
+            self._send_removal(path)
+        if is_last and isinstance(self._view, TrialView):
+            self._mark_inputs(self._view, found)
+        return bool(changed or gone)
+
+    def _send_entry(self, path: str, status: os.stat_result) -> None:
+        view, copy = self._view, self.path + path
+        if not os.path.isdir(view.find(parent := path.rpartition("/")[0] or "/") or ""):
+            self._send_entry(parent, os.stat(self.path + parent))  # The user has deleted it.
+        if stat.S_ISDIR(status.st_mode):
+            with suppress(FileExistsError):
+                view.make_folder(path, status.st_mode & 0o777 | 0o700)
+        elif stat.S_ISLNK(status.st_mode):
+            target = original_of(os.readlink(copy))
+            if target not in (path, view.record.own_copy_of(path)) and not path.endswith(".part"):
+                with replacing(Path(view.for_writing(path, "replace"))) as draft:
+                    draft.symlink_to(target)
+        elif stat.S_ISREG(status.st_mode) and not self._send_appended(path, status):
+            if isinstance(view, IsolatedView) and not view.record.own_copy_of(path):
+                self._check_overwriting(view, path, status)
+            _place(copy, view.for_writing(path, "replace"))
+
+    def _check_overwriting(self, view: IsolatedView, path: str, status: os.stat_result) -> None:
+        known = self._known.get(path)
+        is_linked = os.path.exists(path) and os.path.samestat(os.stat(path), status)
+        if view.is_live(path):
+            if not (known or is_linked) and os.path.lexists(path):  # Another run has made such a database meanwhile.
+                view.take(path, keeps_content=False)
+        elif known and is_linked and known[0] == status.st_ino and not view.is_mine(path):
+            view.refuse(
+                f"a program has written over {path}, which was too large to give it a copy of: "
+                "have it write under {hostler.run_dir}, or share the file with --link"
+            )
+        elif known and isinstance(view, TrialView) and view.is_anothers(path):
+            view.claims.mark_as_result(path)  # It was there, so the program may have gone by it.
+            view.repeat(path)
+
+    def _send_appended(self, path: str, status: os.stat_result) -> bool:
+        """Add what a shell has appended to the file that all trials share. Return False if that is not the case."""
+        view, known = self._view, self._known.get(path) or [status.st_ino, 0, 0]
+        if not self._appended or view.spec["mode"] == "rerun" or view.record.own_copy_of(path):
+            return False
+        if os.path.exists(path) and os.path.samestat(os.stat(path), status):
+            return False
+        is_named = os.path.basename(path) in map(os.path.basename, self._appended)
+        may_be = known[1] and any("$" in name for name in self._appended) and os.path.isfile(path)
+        if not (is_named or may_be) or known[0] != status.st_ino or status.st_size < known[1]:
+            return False
+        with open(self.path + path, "rb") as file:
+            old, new = file.read(known[1]), file.read(status.st_size - known[1])
+        if old:
+            with open(view.existing(path), "rb") as file:
+                start = file.read(len(old))
+            if path not in view.record.appended and (start != old or not new):
+                return False
+        with open(view.for_writing(path, "append"), "ab") as file:
+            file.write(new)
+        return True
+
+    def _send_removal(self, path: str) -> None:
+        view, stamp = self._view, self._known.pop(path)
+        self._listed.pop(path, None)
+        with suppress(OSError):
+            actual = view.existing(path)
+            is_folder = os.path.isdir(actual) and not os.path.islink(actual)
+            if is_folder and (stamp or self._names_in(path)):
+                return  # Only the link to it has gone, or somebody else has put a file there.
+            if actual != path and not self._is_isolated:
+                view.note_write(path, "replace")  # The user's edit stays.
+                return
+            if to_remove := view.for_removing(path):
+                (os.rmdir if is_folder else os.unlink)(to_remove)
+            view.note_moved(path, None)
+
+    def _mark_inputs(self, view: TrialView, found: dict[str, os.stat_result]) -> None:
+        """Let other trials see what a program other than Python has written and then read, as a download."""
+        view.record.refresh()
+        for path in view.record.written & found.keys():
+            status = found[path]
+            was_read = status.st_size and status.st_atime_ns >= status.st_mtime_ns and path not in view.record.seen
+            if stat.S_ISREG(status.st_mode) and (was_read or view.claims.is_input(path)):
+                for each in with_parents(path):
+                    if view.is_mine(each):
+                        view.claims.mark(each, "input")
+
+    def _repair_environments(self) -> None:
+        """Take the copy's path out of environments that a script has made or installed the project in."""
+        top = Path(self._view.top)
+        for environment in {Path(sys.prefix), *(each.parent for each in top.glob("*/pyvenv.cfg"))}:
+            patterns = ["lib/*/site-packages/*.pth", "lib/*/site-packages/__editable__*.py"]
+            patterns += ["pyvenv.cfg", "bin/*"] if str(environment) in self._view.record.folders else []
+            for file in (file for pattern in patterns for file in environment.glob(pattern)):
+                with suppress(OSError):
+                    if not file.is_symlink() and (own := os.fsencode(self.path)) in (data := file.read_bytes()):
+                        file.write_bytes(data.replace(own, b""))
+
+    def _save(self) -> None:
+        state = {"known": self._known, "appended": sorted(self._appended)}
+        replace_file(Path(self.path, _STATE), json.dumps(state).encode())
+
+
+def _stamp(status: os.stat_result) -> _Stamp:
+    return [] if stat.S_ISDIR(status.st_mode) else [status.st_ino, status.st_size, status.st_mtime_ns]
+
+
+def _place(source: str, destination: str) -> None:
+    """Give a file a second name, so that later writes show under both. Copy it where that is not possible."""
+    if os.path.exists(destination) and os.path.samefile(source, destination):
+        return
+    with replacing(Path(destination)) as draft:
+        try:
+            os.link(source, draft)
+        except OSError:
+            shutil.copy2(source, draft)

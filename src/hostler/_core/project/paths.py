@@ -1,0 +1,101 @@
+"""Small questions about paths and files. Paths here are absolute and real, and plain text for speed."""
+
+from __future__ import annotations
+
+import os
+import re
+import stat
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from hostler._core.store.layout import OUTSIDE_CODE
+
+_SHELL_SCRIPT = re.compile(rb"#![^\n]*\b(ba|da|z|k)?sh\b")
+_CREDENTIALS = re.compile(
+    r"(.*[._-])?(secrets?|credentials?|passwords?|passwd|api[_-]?keys?|token|service[_-]?account)([._-].*)?"
+    r"|.*\.(pem|key|p12|pfx|env)|id_(rsa|dsa|ecdsa|ed25519)|keys?(\.(json|txt|ya?ml|py))?|kaggle\.json|_?netrc",
+    re.IGNORECASE,
+)
+
+
+def is_within(path: str, folder: str) -> bool:
+    """Tell whether a path is the folder, or lies below it."""
+    return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+def with_parents(path: str) -> Iterator[str]:
+    """Yield a path, and then each folder above it but `/`."""
+    while path.strip("/"):
+        yield path
+        path = path.rpartition("/")[0]
+
+
+def name_of(path: str, top: str) -> str:
+    """Return how a record names a path: from the project's folder if it lies there, so that the project can move."""
+    return path[len(top.rstrip("/")) + 1 :] if is_within(path, top) else path
+
+
+def path_of(name: str, top: str) -> str:
+    return os.path.join(top, name) if name else top
+
+
+def name_in_copy(path: str, top: str) -> str:
+    """Return a path's place in a copy of the project. One outside goes by how many folders up it begins."""
+    if is_within(path, top):
+        return name_of(path, top)
+    for ups, above in enumerate([*with_parents(top), "/"]):
+        if is_within(path, above):
+            return f"{OUTSIDE_CODE}/{ups}/{name_of(path, above)}".rstrip("/")
+    raise ValueError(f"{path} is not absolute")
+
+
+def path_of_copy(name: str, top: str) -> str:
+    """Undo `name_in_copy`."""
+    if name.startswith(f"{OUTSIDE_CODE}/"):
+        ups, _, rest = name.removeprefix(f"{OUTSIDE_CODE}/").partition("/")
+        name = "../" * int(ups) + rest
+    return os.path.normpath(os.path.join(top, name))
+
+
+def is_private_name(name: str) -> bool:
+    """Tell whether a file is hidden, or is named like credentials."""
+    return name.startswith(".") or bool(_CREDENTIALS.fullmatch(name))
+
+
+def is_environment(names: Collection[str]) -> bool:
+    """Tell by a folder's names whether it is a virtual or a conda environment."""
+    return "pyvenv.cfg" in names or "conda-meta" in names
+
+
+def suffix_of(name: str) -> str:
+    return name[name.rfind(".") :] if "." in name else ""
+
+
+def is_same(first: Path | str | None, second: Path | str | None) -> bool:
+    """Tell whether two files have one content, or two links one target."""
+    if first is None or second is None:
+        return False
+    try:
+        one, other = os.lstat(first), os.lstat(second)
+        if (stat.S_IFMT(one.st_mode), one.st_size) != (stat.S_IFMT(other.st_mode), other.st_size):
+            return False
+        if stat.S_ISLNK(one.st_mode):
+            return os.readlink(first) == os.readlink(second)
+        if os.path.samestat(one, other) or not stat.S_ISREG(one.st_mode):
+            return True
+        with open(first, "rb") as a, open(second, "rb") as b:
+            return a.read() == b.read()
+    except OSError:
+        return False
+
+
+def shell_script_in(path: str) -> str | None:
+    """Return a file's text if it is a shell script."""
+    with suppress(OSError):
+        if os.path.isfile(path):
+            with open(path, "rb") as file:
+                start = file.read(200)
+                if _SHELL_SCRIPT.match(start) or path.endswith((".sh", ".bash", ".sbatch", ".slurm")):
+                    return os.fsdecode(start + file.read())
+    return None

@@ -1,0 +1,100 @@
+"""Data is fingerprinted and never mixed in silence, and a run's outputs are listed."""
+
+import os
+
+import pytest
+
+SUM = """
+    import glob, hostler, os, sys
+    hostler.log(total=sum(sum(open(name, "rb").read()) for name in sorted(glob.glob("data/*"))))
+    if os.path.exists("crash"):
+        raise SystemExit(1)
+    """
+
+
+@pytest.fixture
+def data(project):
+    project.write(".gitignore", "data/\ncrash\nout/\n")
+    project.write("t.py", SUM)
+    project.write("data/a.jsonl", "a" * 1_000_000)
+    return project.write("data/b.jsonl", "b")
+
+
+def change_the_middle(path):
+    with path.open("r+b") as file:
+        file.seek(path.stat().st_size // 2 + 5000)
+        file.write(b"z")
+
+
+def test_a_rerun_refuses_only_bytes_that_have_changed(project, data):
+    first = project.json("run", "--name=a", "t.py")["metrics"]
+    for path in (data, project / "data/a.jsonl"):
+        os.utime(path)
+    assert project.json("rerun", "--name=b", "a")["metrics"] == first
+    assert project.json("diff", "a", "b")["data"] == []
+
+    data.write_text("bb")
+    project.write("data/c.jsonl", "c")
+    assert project.json("rerun", "--name=c", "a")["changed_files"] == ["data/b.jsonl", "data/c.jsonl"]
+    assert [each["name"] for each in project.json("diff", "a", "c")["data"]] == ["data/b.jsonl", "data/c.jsonl"]
+
+    change_the_middle(project / "data/a.jsonl")
+    assert "data/a.jsonl has changed" in project.refuses("rerun", "--name=d", "--detach", "a")
+    assert project.json("rerun", "--name=d", "--link=data", "a")["status"] == "succeeded"
+
+
+def test_a_resume_refuses_changed_data_and_a_restart_names_it(project, data):
+    project.write("crash", "")
+    project.hostler("run", "--name=a", "t.py", status=1)
+    data.write_text("B")
+    (project / "crash").unlink()
+    assert "data/b.jsonl has changed" in project.refuses("resume", "a")
+    assert project.json("resume", "--link=data/b.jsonl", "a")["status"] == "succeeded"
+
+    editor = f"os.system('printf x > /proc/self/root{data}')"
+    project.write("r.py", SUM + f"if not hostler.context().restarts: {editor}; raise SystemExit(1)")
+    assert project.json("run", "--restarts=1", "r.py")["changed_files"] == ["data/b.jsonl"]
+
+
+def test_a_sweep_ends_when_its_data_changes_and_goes_on_when_that_is_back(project, data):
+    project.write("s.py", SUM + f"if sys.argv[1] == '--x=2': os.system('printf x > /proc/self/root{data}')")
+    assert "data/b.jsonl" in project.hostler("sweep", "--name=s", "-j1", "s.py", "x=1,2,3", status=2).stderr
+    assert "data/b.jsonl has changed" in project.refuses("resume", "s")
+    data.write_text("b")
+    project.hostler("resume", "s")
+    assert len({trial["metrics"]["total"] for trial in project.json("show", "s")["trials"]}) == 1
+
+
+def test_a_change_among_very_many_files_is_found(project, data):
+    for number in range(1500):
+        project.write(f"data/{number:04}", "1")
+    project.hostler("run", "--name=a", "t.py")
+    assert sum(path.stat().st_size for path in (project / "runs/a/.files").iterdir()) < 100_000
+    project.write("data/more", "")
+    assert project.json("rerun", "a")["changed_files"] == ["data/more"]
+    project.write("data/1400", "2")
+    assert "data/1400 has changed" in project.refuses("rerun", "a")
+
+
+def test_outputs_are_listed_until_another_run_replaces_them(project):
+    project.write(
+        "t.py",
+        """
+        import hostler, os, shutil, sys, tempfile
+        os.makedirs("out", exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", delete=False) as file:
+            file.write(sys.argv[1])
+        shutil.move(file.name, "out/model.pt")
+        open(f"out/{sys.argv[1]}.txt", "w").close()
+        (hostler.context().run_dir / "own.txt").touch()
+        hostler.checkpoint(1, 1, best=True)
+        """,
+    )
+    model, own = str(project / "out/model.pt"), [str(project / "out/1.txt"), str(project / "runs/a/own.txt")]
+    first = project.json("run", "--name=a", "t.py", "1")
+    assert (set(first["outputs"]), first["replaced_outputs"]) == ({model, *own}, [])
+    assert os.path.isdir(first["best_checkpoint"])
+    project.hostler("run", "t.py", "2")
+    first = project.json("show", "a")
+    assert (first["outputs"], first["replaced_outputs"]) == (own, [model])
+    assert "replaced" in project.hostler("show", "a").stdout

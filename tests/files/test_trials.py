@@ -1,0 +1,218 @@
+"""Trials that share a path in their code do not meet, and download once."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from support import wait_for
+
+START = """
+    import glob, os, shutil, sys, hostler
+    x = int(sys.argv[1].partition("=")[2])
+    """
+# Each goes on from what it finds, so that a trial which meets another has the wrong value.
+SAVERS = {
+    "file": """
+    os.makedirs(OUT, exist_ok=True)
+    value = x + (int(open(f"{OUT}/model").read()) if os.path.exists(f"{OUT}/model") else 0)
+    open(f"{OUT}/model", "w").write(str(value))
+    """,
+    "newest step": """
+    steps = [int(name) for name in os.listdir(OUT)] if os.path.isdir(OUT) else []
+    value = int(open(f"{OUT}/{max(steps)}/model").read()) if steps else x
+    if not steps:
+        os.makedirs(f"{OUT}/draft")
+        open(f"{OUT}/draft/model", "w").write(str(value))
+        os.rename(f"{OUT}/draft", f"{OUT}/10")
+    """,
+    "names alone": """
+    value = x + 100 * len(glob.glob(f"{OUT}/model-*"))
+    os.makedirs(OUT, exist_ok=True)
+    open(f"{OUT}/model-{value}", "w").write(str(value))
+    """,
+    "clears its folder": """
+    shutil.rmtree(OUT, ignore_errors=True)
+    os.mkdir(OUT)
+    open(f"{OUT}/model", "w").write(str(value := x))
+    """,
+    "insists on a new folder": """
+    assert not os.path.exists(OUT)
+    os.mkdir(OUT)
+    open(f"{OUT}/model", "x").write(str(value := x))
+    """,
+    "shell": """
+    os.system(f"mkdir -p {OUT}; echo {x} > {OUT}/model")
+    value = int(open(f"{OUT}/model").read())
+    """,
+}
+
+
+def models(project, sweep="s"):
+    """Return each trial's value with the content of its models."""
+    found = []
+    for trial in project.json("show", sweep)["trials"]:
+        paths = [Path(path) for path in project.json("show", trial["label"])["outputs"] if "model" in Path(path).name]
+        found.append((trial["value"], [path.read_bytes().strip(b"\0\n").decode() for path in paths]))
+    return sorted(found)
+
+
+def sweep(project, *words, **options):
+    return project.hostler("sweep", "--name=s", "--metric=value", *words, "x=1,2,3", **options)
+
+
+OWN = [(1, ["1"]), (2, ["2"]), (3, ["3"])]
+
+
+@pytest.mark.parametrize(
+    ("saver", "place", "parallel"),
+    [
+        *((saver, "relative", 1) for saver in SAVERS),
+        *(
+            pytest.param(saver, place, parallel, marks=pytest.mark.slow)
+            for saver in SAVERS
+            for place, parallel in (("relative", 3), ("absolute", 1), ("absolute", 3))
+            if saver != "shell" or place == "relative"
+        ),
+    ],
+)
+def test_each_starts_fresh_and_keeps_its_model(project, tmp_path_factory, saver, place, parallel):
+    out = "out" if place == "relative" else str(tmp_path_factory.mktemp("disk") / "out")
+    project.write("t.py", f"{START}OUT = {out!r}{SAVERS[saver]}hostler.log(value=value)")
+    sweep(project, f"-j{parallel}", "t.py")
+    assert models(project) == OWN
+
+
+def test_an_earlier_runs_model_is_what_each_starts_from_and_it_stays(project):
+    project.write(".gitignore", "out/\n")
+    project.write("out/model", "100")
+    project.write("t.py", f"{START}OUT = 'out'{SAVERS['file']}hostler.log(value=value)")
+    sweep(project, "t.py")
+    assert models(project) == [(101, ["101"]), (102, ["102"]), (103, ["103"])]
+    assert (project / "out/model").read_text() == "100"
+
+
+def test_outputs_stay_on_the_file_system_that_the_script_chose(project):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as disk:
+        assert os.stat(disk).st_dev != project.path.stat().st_dev
+        (project / "out").symlink_to(disk)
+        project.write("t.py", f"{START}OUT = 'out'{SAVERS['file']}hostler.log(value=value)")
+        sweep(project, "-j1", "t.py")
+        assert models(project) == OWN
+        assert all(path.startswith(disk) for path in project.json("show", "s/best")["outputs"])
+        project.hostler("rm", "s")
+        assert not list(Path(disk).rglob("model"))
+
+
+DOWNLOAD = """
+    if not os.path.exists("data/.done"):
+        open("downloads.log", "a").write("once\\n")
+        os.makedirs("data/raw")
+        for name in ("train", "test"):
+            open(f"data/raw/{name}", "w").write("7")
+        open("data/.done", "w").close()
+    assert open("data/raw/train").read() == "7"
+    hostler.log(seen=len(os.listdir("data/raw")))
+    if not os.path.exists("table.csv"):
+        open("table.csv", "w").write("x\\n")
+    open("table.csv", "a").write(f"{x}\\n")
+    open(f"only-{'abc'[x - 1]}.txt", "w").close()
+    """
+
+
+@pytest.mark.parametrize("command", [["t.py"], ["./job.sh"]])
+def test_a_download_a_table_and_files_of_one_trial_stay_shared(project, command):
+    project.write("t.py", f"{START}OUT = 'out'{DOWNLOAD}{SAVERS['file']}hostler.log(value=value)")
+    project.write("job.sh", '#!/bin/sh\npython t.py "$@" && echo "$1" >> shell.log\n')
+    sweep(project, "-j1", *command)
+    assert models(project) == OWN
+    assert (project / "downloads.log").read_text() == "once\n"
+    assert {trial["metrics"]["seen"] for trial in project.json("show", "s")["trials"]} == {2}
+    assert set((project / "table.csv").read_text().split()) == set("x123")
+    assert len(list(project.path.glob("only-?.txt"))) == 3
+    assert command == ["t.py"] or (project / "shell.log").read_text().split() == ["--x=1", "--x=2", "--x=3"]
+
+
+@pytest.mark.parametrize("parallel", [1, pytest.param(3, marks=pytest.mark.slow)])
+def test_shell_trials_are_kept_apart(project, tmp_path_factory, parallel):
+    elsewhere = tmp_path_factory.mktemp("disk") / "model"
+    project.write(
+        "job.sh",
+        f"""
+        #!/bin/sh
+        x=${{1#--x=}}
+        [ -f out/model ] && x=$((x + $(cat out/model)))
+        mkdir -p out; echo $x > out/model; echo $x > {elsewhere}
+        sleep 0.2; echo "value: $(cat {elsewhere})"
+        """,
+    )
+    sweep(project, f"-j{parallel}", "job.sh")
+    assert models(project) == [(value, texts * 2) for value, texts in OWN]
+
+
+NATIVE = """
+    import ctypes
+    c = ctypes.CDLL(None)
+    c.fopen.restype = ctypes.c_void_p
+    c.mkdir(OUT.encode(), 0o777)
+    value = x + 100 * (c.access(f"{OUT}/model".encode(), 0) == 0)
+    file = ctypes.c_void_p(c.fopen(f"{OUT}/model".encode(), b"w"))
+    c.fwrite(f"{value}\\0".encode(), 1, len(str(value)) + 1, file), c.fclose(file)
+    """
+
+
+@pytest.mark.parametrize("parallel", [1, pytest.param(3, marks=pytest.mark.slow)])
+def test_so_are_those_that_write_in_native_code(project, parallel):
+    project.write("t.py", f"{START}OUT = 'out'{NATIVE}hostler.log(value=value)")
+    sweep(project, f"-j{parallel}", "t.py")
+    assert models(project) == OWN
+
+
+def test_a_resumed_trial_goes_on_from_its_own_checkpoint(project):
+    project.write(
+        "t.py",
+        START
+        + """
+    import time
+    os.makedirs("out", exist_ok=True)
+    value = int(open("out/model").read()) if "--resume" in sys.argv and os.path.exists("out/model") else x
+    if x == 2 and "--resume" not in sys.argv:
+        print("waits", flush=True)
+        time.sleep(100)
+    open("out/model", "w").write(str(value))
+    hostler.log(value=value)
+    """,
+    )
+    started = project.start("sweep", "--name=s", "--metric=value", "-j1", "--resume-args=--resume", "t.py", "x=1,2,3")
+    log = project / "runs/s/0001/logs/worker-0.log"
+    wait_for(lambda: log.exists() and "waits" in log.read_text())
+    project.hostler("stop", "s")
+    started.communicate()
+    project.hostler("resume", "s")
+    assert models(project) == OWN
+
+
+@pytest.mark.slow
+def test_libraries_that_save_in_native_code_are_redirected(project):
+    project.write(
+        "t.py",
+        START
+        + """
+    import h5py, safetensors.torch, torch
+    torch.save(torch.tensor(x), "model.pt")
+    safetensors.torch.save_file({"x": torch.tensor([x])}, "model.safetensors")
+    with h5py.File("model.h5", "w") as file:
+        file["x"] = x
+    with h5py.File("model.h5") as file:
+        values = [torch.load("model.pt"), safetensors.torch.load_file("model.safetensors")["x"], file["x"][()]]
+    hostler.log(value=sum(map(int, values)))
+    """,
+    )
+    project.python("t.py", "--x=9")
+    before = {path: path.read_bytes() for path in project.path.glob("model.*")}
+    sweep(project, "-j2", "t.py")
+    assert sorted(trial["value"] for trial in project.json("show", "s")["trials"]) == [3, 6, 9]
+    assert len(project.json("show", "s/best")["outputs"]) == 3
+    assert project.json("rerun", "s/best", "--x=5")["metrics"] == {"value": 15}
+    assert {path: path.read_bytes() for path in project.path.glob("model.*")} == before
