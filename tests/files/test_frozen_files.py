@@ -138,6 +138,11 @@ def test_what_a_run_has_written_is_read_as_it_is(project):
     assert project.hostler("rerun", "a").stdout == "tuned mine shell False\n"
 
 
+def test_an_error_reads_as_under_plain_python(project):
+    project.write("t.py", "open('missing.txt')")
+    assert project.python("t.py", status=1).stderr in project.hostler("run", "t.py", status=1).stderr
+
+
 def test_a_link_is_live(project):
     fill(project, "old")
     project.write("p/t.py", WAIT + "print(open('chat.jinja').read(), open('deep/er/a.txt').read())")

@@ -14,6 +14,7 @@ from hostler._core.api.keywords import FilePath, read_keywords, with_keywords
 from hostler._core.cluster.agent_cache import AgentCache
 from hostler._core.cluster.failures import Failure
 from hostler._core.errors import RunFailed, UsageError
+from hostler._core.files.outputs import outputs_of
 from hostler._core.follow.polling import refresh, wait_for_end
 from hostler._core.invocation.actions import asks_for_action, with_action, with_own_model
 from hostler._core.invocation.jobs import AnyTarget, check_run_defaults, complete, job_from_python, with_printed_metrics
@@ -171,6 +172,11 @@ class Run(Handle):
         """The first failure's `rank`, `host`, `type` and `message`, or None."""
         error: dict[str, Any] | None = self._state().summary()["error"]
         return error
+
+    @property
+    def outputs(self) -> list[Path]:
+        """The files that it has written, and that no other run has replaced."""
+        return list(map(Path, outputs_of(self._state().folder).kept))
 
     @property
     def results(self) -> list[Any]:

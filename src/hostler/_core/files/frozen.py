@@ -123,8 +123,8 @@ class FrozenFiles:
             status = os.lstat(path) if os.path.lexists(path) else None
             if not status or stamp != [status.st_size, status.st_mtime_ns]:
                 return (
-                    f"{name} has changed or is missing, and the project was too large for the snapshot to hold it: "
-                    "add what the run does not need to .gitignore, or name the file with --include"
+                    f"{name} has changed or is missing, and the project was too large to take all of it: add what the "
+                    "run does not need to .gitignore, name the file with --include, or in a cloud give --artifacts"
                 )
         if lacking := self.lacking(path, self._spec["too_large"]):
             return (

@@ -120,6 +120,7 @@ def through_view(file: Any, ask: Callable[[ProcessFiles, Place], str], follow: b
         except OSError:  # The working folder is gone.
             return file
         actual = ask(files, place)
+        files.check_generation()
         return file if files.is_as_given(place, actual) else actual
 
     try:
@@ -142,9 +143,14 @@ def for_looking(file: Any, follow: bool = True) -> Any:
     if (path := text_of(file)) is None:
         return file
     folder, _, name = path.rpartition("/")
-    if files and (names := files.shortcuts.get(folder)) is not None and name not in names and name != "..":
+    if (
+        files
+        and (names := files.shortcuts_for_looking.get(folder)) is not None
+        and name not in names
+        and name.strip(".")
+    ):
         return file
-    return through_view(file, ProcessFiles.for_looking, follow)
+    return through_view(file, lambda files, place: files.for_looking(place, path), follow)
 
 
 def for_writing(file: Any, how: Writing, follow: bool = True) -> Any:
@@ -465,7 +471,7 @@ def _chdir(usual: Callable[..., None]) -> Callable[..., None]:
     def chdir(path: Any) -> None:
         _call(usual, path, for_entering(path))
         if files:
-            files.shortcuts.clear()
+            files.forget_shortcuts()
 
     return chdir
 

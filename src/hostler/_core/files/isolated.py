@@ -51,7 +51,10 @@ class IsolatedView(View):
 
     def locate(self, path: str, follow: bool = True, depth: int = 0) -> str:
         if not depth:
+            known = len(self.record.own_copies)
             self.record.refresh()
+            if len(self.record.own_copies) != known:  # Another of its processes has taken one.
+                self.forget()
             if OWN_OUTPUTS in path or OUTPUTS_ELSEWHERE in path:  # The code has entered one of its own folders.
                 for original, copy in self.record.own_copies.items():
                     if f"{path}/".startswith(f"{copy}/"):
@@ -64,10 +67,13 @@ class IsolatedView(View):
             return self.record.own_copy_of(path) or path
         return self.record.own_copy_of(path) or (None if self.is_hidden(path) else super().find(path))
 
-    def names_that_matter(self, folder: str) -> Collection[str] | None:
-        if (names := super().names_that_matter(folder)) is None or self.find(folder) != folder:
+    def names_that_may_differ(self, folder: str) -> Collection[str] | None:
+        if self.find(folder) != folder or (self.has_hidden_names(folder) and not self.holds_only_inputs(folder)):
             return None
-        return {*names, *self._own_names(folder)}
+        return {*self.frozen.names_in(folder), *self._own_names(folder)}
+
+    def holds_only_inputs(self, folder: str) -> bool:
+        return False
 
     def names_in(self, folder: str) -> list[str] | None:
         if own := self.record.own_copy_of(folder):
@@ -224,9 +230,6 @@ class RerunView(IsolatedView):
             return f"{folder}/".startswith(f"{self.top}/")
         return folder in self._above_hidden or any(each in self._hidden for each in with_parents(folder))
 
-    def names_that_matter(self, folder: str) -> Collection[str] | None:
-        return None if self.has_hidden_names(folder) else super().names_that_matter(folder)
-
 
 class TrialView(IsolatedView):
     """A trial writes in place what no other has claimed. It sees the others' files until one turns out to matter."""
@@ -262,6 +265,10 @@ class TrialView(IsolatedView):
         if self.notes_sightings and self.spec["began"] not in self.record.sightings:
             self.record.add("saw", path, self.spec["began"])
         return False
+
+    def holds_only_inputs(self, folder: str) -> bool:
+        """A folder of which the trial has read that many files is a data set that one has downloaded."""
+        return folder in self.record.data_folders
 
     def _holds_inputs(self, folder: str) -> bool:
         return self.claims.is_marked(folder, "input") and not self.claims.is_result(folder)

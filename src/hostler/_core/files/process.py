@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+from collections import Counter
 from collections.abc import Collection
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
@@ -16,6 +17,7 @@ from hostler._core.project.paths import is_within, with_parents
 if TYPE_CHECKING:
     from hostler._core.protocol.specs import FilesSpec
 
+_MOST_STATS = 50  # In one folder, before the hooks learn to pass over it.
 _MOST_LOOKS = 1000  # At reads in one folder of a working copy.
 
 
@@ -34,13 +36,18 @@ class ProcessFiles:
         self.view, self._copy = view_of(spec), spec["copy"]
         # By a folder as the code spells it: the only names in it that need a look when they are read.
         self.shortcuts: dict[str, Collection[str]] = {}
+        self.shortcuts_for_looking: dict[str, Collection[str]] = {}  # The same for `stat` and its like.
         self._generation = self.view.generation
+        self._stats: Counter[str] = Counter()  # By folder.
         self._looks: dict[str, int] = {}
 
-    def place(self, path: str, follow: bool = True) -> Place:
+    def check_generation(self) -> None:
+        """Forget the shortcuts if a path has come to lead elsewhere."""
         if self._generation != self.view.generation:
             self._generation = self.view.generation
-            self.shortcuts.clear()
+            self.forget_shortcuts()
+
+    def place(self, path: str, follow: bool = True) -> Place:
         given = path if path.startswith("/") else f"{os.getcwd().rstrip('/')}/{path}"
         path = given.rstrip("/") or "/"
         follow, path = follow or path != given, original_of(path) if not is_within(path, self._copy or "\0") else path
@@ -62,14 +69,24 @@ class ProcessFiles:
                 return Place(given, self.view.locate(path, follow))
         return Place(given, path, real)
 
+    def forget_shortcuts(self) -> None:
+        self.shortcuts.clear()
+        self.shortcuts_for_looking.clear()
+
     def is_as_given(self, place: Place, actual: str) -> bool:
         """Tell whether the path as the code spelled it leads there too. Then names and errors stay as they would be."""
         if self._copy is None and not self.view.has_diverged and place.given == original_of(place.given):
             return actual == place.path
         return actual in (_real(place.given, False), _real(place.given, True))
 
-    def for_looking(self, place: Place) -> str:
-        return place.in_copy or self.view.existing(place.path)
+    def for_looking(self, place: Place, spelled: str | None = None) -> str:
+        actual, folder = place.in_copy or self.view.existing(place.path), place.path.rpartition("/")[0]
+        self._stats[folder] += 1
+        if spelled and self._stats[folder] > _MOST_STATS and self.is_as_given(place, actual):
+            names = () if place.in_copy else self.view.names_that_may_differ(folder)
+            if names is not None and not os.path.islink(place.given) and not os.path.isdir(place.given):
+                self.shortcuts_for_looking[spelled.rpartition("/")[0]] = names
+        return actual
 
     def for_reading(self, place: Place, spelled: str) -> str:
         view, folder = self.view, place.path.rpartition("/")[0]

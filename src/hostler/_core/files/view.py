@@ -112,6 +112,10 @@ class View:
         """Return the only names in a folder whose reads need a look from now on, or None if all still do."""
         if not (folder in self.record.data_folders or self.live.has_folder(folder)):
             return None
+        return self.names_that_may_differ(folder)
+
+    def names_that_may_differ(self, folder: str) -> Collection[str] | None:
+        """Return the only names in a folder that may lead elsewhere, or None if any may."""
         return self.frozen.names_in(folder).keys()
 
     def names_in(self, folder: str) -> list[str] | None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import os
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypedDict, cast
@@ -19,6 +20,9 @@ from hostler._core.store.files import link_tree, shown_path, sync_tree
 from hostler._core.store.folder import Folder, find_in_any_root
 from hostler._core.store.layout import EXPERIMENT_PROGRESS
 from hostler._core.store.state import read_state
+
+# Returns where a run has what its code knew by a path. A trial may have it in a place of its own.
+Locate = Callable[[Folder, str], str]
 
 _KINDS: tuple[Kind, ...] = ("state", "folder")
 
@@ -65,7 +69,7 @@ def is_of_an_experiment(root: Path, source: str) -> bool:
     )
 
 
-def find_initial(root: Path, source: str) -> InitialCheckpoints:
+def find_initial(root: Path, source: str, locate: Locate) -> InitialCheckpoints:
     """Return what an `--init-from` names: NAME, NAME:best, NAME:STEP, or the path of one checkpoint."""
     path = Path(os.path.abspath(source))
     store = Checkpoints(path.parent)
@@ -80,7 +84,7 @@ def find_initial(root: Path, source: str) -> InitialCheckpoints:
         raise UsageError(f"--init-from: {error}") from None
     if folder.record()["kind"] == "sweep":
         raise UsageError(f"--init-from: {name} is a sweep; name one of its trials, such as {name}/0000")
-    recent, libraries = folder.checkpoints, _library_checkpoints(folder)
+    recent, libraries = folder.checkpoints, _library_checkpoints(folder, locate)
     if which in ("", "latest"):
         found = [each for kind in _KINDS if (each := recent.latest_intact(kind))]
     elif which == "best":
@@ -93,14 +97,14 @@ def find_initial(root: Path, source: str) -> InitialCheckpoints:
     if len(libraries) > 1:
         raise UsageError(f"--init-from: {name} has trained several models; give your code the path of the one to use")
     if not found and not libraries:
-        raise UsageError(f"--init-from: {_what_it_has(folder, name, which)}")
+        raise UsageError(f"--init-from: {_what_it_has(folder, name, which, locate)}")
     return InitialCheckpoints(found, libraries[0] if libraries else None)
 
 
-def has_checkpoint(folder: Folder) -> bool:
+def has_checkpoint(folder: Folder, locate: Locate) -> bool:
     """Tell whether `--init-from` would find something in a run, without reading it."""
     try:
-        return bool(folder.checkpoints.latest() or _library_checkpoints(folder))
+        return bool(folder.checkpoints.latest() or _library_checkpoints(folder, locate))
     except UsageError:
         return False
 
@@ -117,20 +121,20 @@ def _checked(store: Checkpoints, checkpoint: Checkpoint) -> Checkpoint:
     return checkpoint
 
 
-def _library_checkpoints(folder: Folder) -> list[tuple[str, LibraryCheckpoint]]:
+def _library_checkpoints(folder: Folder, locate: Locate) -> list[tuple[str, LibraryCheckpoint]]:
     found: list[tuple[str, LibraryCheckpoint]] = []
     states: dict[str, Any] = read_state(folder).integration_states
     for key, state in states.items():
         if saved := isinstance(state, dict) and (state.get("last") or state.get("checkpoint")):
-            if not (path := folder.path / saved["path"]).is_dir():
+            if not (path := Path(locate(folder, str(folder.path / saved["path"])))).is_dir():
                 raise UsageError(f"--init-from: {folder.name} saved in {shown_path(path)}, which is gone; put it back")
             found.append((key.partition("-")[0], cast("LibraryCheckpoint", {**saved, "path": str(path)})))
     return found
 
 
-def _what_it_has(folder: Folder, name: str, which: str) -> str:
+def _what_it_has(folder: Folder, name: str, which: str, locate: Locate) -> str:
     saved = folder.checkpoints.committed() + folder.checkpoints.best.committed()
-    steps = {each.step for each in saved} | {each["step"] for _, each in _library_checkpoints(folder)}
+    steps = {each.step for each in saved} | {each["step"] for _, each in _library_checkpoints(folder, locate)}
     if not steps:
         return f"{name} has no checkpoint; name a run that has saved one"
     if which == "best":

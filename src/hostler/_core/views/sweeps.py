@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from hostler._core.files.outputs import actual_path
 from hostler._core.job.text import brief, csv_text, pairs, table
 from hostler._core.job.values import flatten
 from hostler._core.options.durations import format_duration
@@ -154,7 +155,7 @@ def _best_text(state: SweepState) -> str:
 
 def continue_command(trial: Folder) -> str | None:
     """Return the command that trains on from a trial's last checkpoint, if it has one."""
-    return trial.command("rerun", f"--init-from={trial.name}") if has_checkpoint(trial) else None
+    return trial.command("rerun", f"--init-from={trial.name}") if has_checkpoint(trial, actual_path) else None
 
 
 def _line(trial: Trial) -> str:

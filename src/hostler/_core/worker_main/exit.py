@@ -7,6 +7,7 @@ import ctypes
 import gc
 import io
 import os
+import re
 import sys
 import threading
 import traceback
@@ -26,6 +27,8 @@ _C_LIBRARY = ctypes.CDLL(None)
 _PATIENCE = 2.0  # An idle thread pool ends well within this.
 
 _OUR_CODE = os.path.dirname(os.path.dirname(__file__))
+# A frame of what stands in for `open` and its like, which under plain Python have none.
+_HOOKS_FRAME = re.compile(rf'  File "{re.escape(_OUR_CODE)}/files/.*\n(?:    .*\n)*')
 _LONGEST_TEXT = 64 * 1024
 
 
@@ -115,7 +118,7 @@ def describe_failure(error: BaseException) -> ExceptionReport:
         error, UsageError | FatalRunError | SyntaxError | KeyboardInterrupt | SystemExit
     ):
         trace = error.__traceback__  # None of it is in the user's code, so it may be a fault of ours.
-    text = "".join(traceback.format_exception(type(error), error, trace))
+    text = _HOOKS_FRAME.sub("", "".join(traceback.format_exception(type(error), error, trace)))
     return {
         "type": type(error).__name__,
         "message": message[:_LONGEST_TEXT],

@@ -15,6 +15,7 @@ from hostler._core.backends.base import ResourceRequest
 from hostler._core.cluster.cluster import Cluster, Node
 from hostler._core.cluster.prepared_job import PreparedJob
 from hostler._core.errors import UsageError
+from hostler._core.files.outputs import actual_path
 from hostler._core.gpu_queue.client.leases import DeviceQueue, Place
 from hostler._core.gpu_queue.client.placements import Placement
 from hostler._core.job.job import Job
@@ -69,7 +70,7 @@ class Workload(ABC):
 
     def initial_checkpoints(self, root: Path) -> Callable[[Folder], object] | None:
         """Find what `--init-from` names, and return the function that copies it into the new folder."""
-        return find_initial(root, self.job.init_from).copy_into if self.job.init_from else None
+        return find_initial(root, self.job.init_from, actual_path).copy_into if self.job.init_from else None
 
     @abstractmethod
     def create_folder(self, root: Path, name: str | None) -> Folder: ...

@@ -6,11 +6,12 @@ A cloud's scheduler makes it in the submitting process. Each container unpacks i
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import io
 import json
 import secrets
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from hostler._core.errors import UsageError
 from hostler._core.experiment.registry import built_in_action
 from hostler._core.job.job import Job
 from hostler._core.project.relocate import relative_to_snapshot
+from hostler._core.project.snapshot import Manifest
 from hostler._core.store.events import append_event
 from hostler._core.store.folder import Folder
 from hostler._core.store.layout import NEEDED_TO_RUN
@@ -100,6 +102,18 @@ def artifacts_url(root: str, folder: Folder) -> str:
     return f"{root}/{folder.name}-{mark}"
 
 
+def _spare_in_snapshot(folder: Folder, left_out: Collection[str]) -> set[str]:
+    """Return those of the snapshot's files that the job can start without. It fails if it reads one."""
+    snapshot = folder.snapshots()[-1]
+    prefix, manifest = f"{snapshot.relative_to(folder.outermost.path)}/", Manifest.read(snapshot)
+    names = {name for name in left_out if name.startswith(prefix) and not name.endswith(".py")}
+    if not (names and manifest.taken):
+        return set()
+    lacking = {name.removeprefix(prefix): [-1, -1] for name in names}
+    dataclasses.replace(manifest, over_limit=manifest.over_limit | lacking).write(snapshot)
+    return names
+
+
 def stage(
     folder: Folder,
     submission: str,
@@ -125,7 +139,9 @@ def stage(
     else:
         receiver.known = list_files(folder)
         left_out = too_large(receiver.known)
-        if needed := sorted(filter(NEEDED_TO_RUN.match, left_out - superseded(receiver.known))):
+        if spared := _spare_in_snapshot(folder, left_out):
+            receiver.known = list_files(folder)
+        if needed := sorted(filter(NEEDED_TO_RUN.match, left_out - spared - superseded(receiver.known))):
             raise UsageError(
                 f"{needed[0]} is beyond the {MOST_BYTES >> 20} MiB that go with a job: give --artifacts a bucket"
             )
