@@ -138,6 +138,16 @@ def test_what_a_run_has_written_is_read_as_it_is(project):
     assert project.hostler("rerun", "a").stdout == "tuned mine shell False\n"
 
 
+def test_a_shell_and_its_python_find_all_of_a_large_folder(project):
+    project.write("data/README.md", "")
+    for number in range(1200):
+        project.write(f"data/train/{number % 3}/{number}.jpg", "")
+    project.write("t.py", "import os, pathlib; print(len(list(pathlib.Path('data').rglob('*.jpg'))))")
+    project.write("job.sh", "find data -type f -name '*.jpg' | wc -l; find data/train -type f | wc -l; python t.py")
+    project.hostler("run", "--name=a", "--include=data/README.md", "job.sh")
+    assert project.hostler("rerun", "a").stdout.split() == project.hostler("logs", "a").stdout.split() == ["1200"] * 3
+
+
 def test_an_error_reads_as_under_plain_python(project):
     project.write("t.py", "open('missing.txt')")
     assert project.python("t.py", status=1).stderr in project.hostler("run", "t.py", status=1).stderr

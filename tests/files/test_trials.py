@@ -93,6 +93,19 @@ def test_an_earlier_runs_model_is_what_each_starts_from_and_it_stays(project):
     assert (project / "out/model").read_text() == "100"
 
 
+def test_neither_a_later_run_nor_another_sweep_takes_a_trials_model(project):
+    project.write("t.py", f"{START}OUT = 'out'{SAVERS['file']}hostler.log(value=value)")
+    project.write("wait.sh", "until [ -e go ]; do sleep 0.02; done")
+    project.hostler("run", "--name=wait", "--detach", "wait.sh")
+    project.hostler("sweep", "--name=later", "--detach", "--after=wait", "--metric=value", "t.py", "x=1,2,3")
+    project.hostler("sweep", "--name=s", "--metric=value", "--trials=1", "t.py", "x=5,6")
+    (project / "go").touch()
+    project.hostler("wait", "later")
+    assert models(project, "later") == OWN
+    assert project.json("run", "t.py", "--x=10")["metrics"] == {"value": 15}
+    assert models(project) == [(5, ["5"])]
+
+
 def test_outputs_stay_on_the_file_system_that_the_script_chose(project):
     with tempfile.TemporaryDirectory(dir="/dev/shm") as disk:
         assert os.stat(disk).st_dev != project.path.stat().st_dev

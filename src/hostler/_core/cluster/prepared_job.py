@@ -16,7 +16,7 @@ from hostler._core.job.variables import resolve_variables
 from hostler._core.project.relocate import relative_to_snapshot, relocated
 from hostler._core.project.selection import project_of, repository_of
 from hostler._core.project.snapshot import Manifest
-from hostler._core.project.sources import Sources
+from hostler._core.project.sources import Sources, is_users_module
 from hostler._core.protocol.specs import EnvironmentSpec
 from hostler._core.store.files import replace_file
 from hostler._core.store.folder import Folder
@@ -75,7 +75,11 @@ class PreparedJob:
 
     @cached_property
     def preload(self) -> Preload:
-        return choose_preload(self.job, self.sources, self.environment)
+        job = self.job
+        if self._submitted:  # A template would import today's.
+            others = (name for name in job.settings.preload if not is_users_module(name, job.target, job.cwd))
+            job = job.with_settings(preload=tuple(others))
+        return choose_preload(job, self.sources, self.environment)
 
     def store_environment_spec(self, folder: Folder) -> None:
         if self.environment_spec:

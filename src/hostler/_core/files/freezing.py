@@ -12,7 +12,7 @@ from hostler._core.files.record import RootWrites
 from hostler._core.job.job import Job
 from hostler._core.job.target import Target, is_users_code
 from hostler._core.project import selection, snapshot
-from hostler._core.project.paths import is_private_name, is_within, name_of, shell_script_in
+from hostler._core.project.paths import files_below, is_private_name, is_within, name_of, shell_script_in
 from hostler._core.project.selection import MOST_TRACKED_BYTES, MOST_UNTRACKED_BYTES, Selection
 from hostler._core.project.snapshot import FileStore, Manifest
 from hostler._core.project.sources import Sources, editable_folders
@@ -122,11 +122,11 @@ def _add_for_hosts(
         if path in chosen.files and not os.path.isdir(path):
             continue
         if not travels:
-            if next((each for each in selection.files_below(path) if each not in chosen.files), None):
+            if next((each for each in files_below(path) if each not in chosen.files), None):
                 too_large.append(name_of(path, top))
             continue
         files, room = [], MOST_TRACKED_BYTES
-        for file in selection.files_below(path):
+        for file in files_below(path):
             if file in chosen.files or is_private_name(os.path.basename(file)):
                 continue
             if os.path.isdir(path) and (file in writes or is_within(file, chosen.root)):

@@ -156,8 +156,8 @@ def for_looking(file: Any, follow: bool = True) -> Any:
 def for_writing(file: Any, how: Writing, follow: bool = True) -> Any:
     def ask(files: ProcessFiles, place: Place) -> str:
         _note_if_temporary(files, place)
-        if os.path.isdir(place.in_copy or files.view.find(place.path) or ""):
-            return files.for_looking(place)  # The call fails.
+        if os.path.exists(actual := place.in_copy or files.view.find(place.path) or "") and not os.path.isfile(actual):
+            return actual  # A pipe, or a folder, on which the call fails.
         return files.for_writing(place, how)
 
     return through_view(file, ask, follow)
@@ -315,7 +315,7 @@ def _scandir(usual: Callable[..., Any]) -> Callable[..., Any]:
     def scandir(path: Any = None) -> Any:
         actual, names = _listed(path)
         folder = "." if path is None else path
-        if names is None and actual == folder:
+        if names is None and actual == folder and not (files and files.view.spec["copy"] and text_of(folder)):
             return usual(path)
         real = {}
         if actual == folder:
@@ -409,6 +409,7 @@ def removing(usual: Callable[..., None]) -> Callable[..., None]:
             if actual:
                 usual(path if files.is_as_given(place, actual) else actual, *arguments, **keywords)
             files.view.note_moved(None if place.in_copy else place.path, None)
+            files.mend_link(place.path)
             return ""
 
         if keywords.get("dir_fd") is not None or text_of(path) is None:
@@ -456,6 +457,8 @@ def _renaming(usual: Callable[..., None]) -> Callable[..., None]:
                     raise _error(errno.ENOTEMPTY, dst)
             old = through_view(src, source, follow=False)
         usual(old, through_view(dst, destination, follow=False), *arguments, **keywords)
+        for path in filter(None, places):
+            unhooked(files.mend_link, path)
         return unhooked(files.view.note_moved, *places)
 
     return rename

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hostler._core.files.claims import EVERY_TRIAL, Claims
+from hostler._core.files.record import RootWrites
 from hostler._core.files.view import View, VoidAttempt, Writing, copy_entry
 from hostler._core.project.paths import is_within, name_in_copy, name_of, path_of, with_parents
 from hostler._core.store.files import ignore_in_git
@@ -22,6 +23,8 @@ from hostler._core.store.layout import FILE_RECORDS, OUTPUTS_ELSEWHERE, OWN_OUTP
 if TYPE_CHECKING:
     from hostler._core.protocol.specs import FilesSpec
 
+_MOST_CLAIMED = 2000  # In the root, by one trial.
+_MOST_COPIED_BYTES = 256 * 1024 * 1024
 _CHECKPOINT_FOLDER = re.compile(r"(step|epoch|iter|ckpt|checkpoint)?[-_=]?\d+", re.IGNORECASE)
 
 
@@ -95,6 +98,14 @@ class IsolatedView(View):
         if self.may_write_in_place(path, how):
             return super().for_writing(path, how)
         return self.take(path, keeps_content=how != "replace")
+
+    def for_updating(self, path: str) -> str:
+        return self.for_reading(path) if self.is_large_data(path) else super().for_updating(path)
+
+    def is_large_data(self, path: str) -> bool:
+        """Such a file is not copied, but checked like other data, since `numpy.memmap` asks to write by default."""
+        is_large = self.find(path) == path and os.path.isfile(path) and os.path.getsize(path) > _MOST_COPIED_BYTES
+        return is_large and not self.is_mine(path) and path not in RootWrites(self.spec["root"])
 
     def may_write_in_place(self, path: str, how: Writing) -> bool:
         return False
@@ -250,7 +261,7 @@ class TrialView(IsolatedView):
         claims = self.claims
         if (owner := claims.owner(path)) is None:
             parent = path.rpartition("/")[0]
-            return claims.is_anothers(parent) and self.is_hidden(parent)
+            return (claims.is_anothers(parent) and self.is_hidden(parent)) or self._is_of_another_sweep(path)
         if owner in (claims.trial, EVERY_TRIAL) or claims.is_input(path):
             return False
         if os.path.isdir(path) and (path in self.record.folders or self._holds_inputs(path)):
@@ -266,6 +277,22 @@ class TrialView(IsolatedView):
             self.record.add("saw", path, self.spec["began"])
         return False
 
+    def _is_of_another_sweep(self, path: str) -> bool:
+        """Tell whether a trial of another sweep has written a file since this sweep's command."""
+        if not self.trial_that_wrote(path) or self.frozen.copy_of(path) or not os.path.isfile(path):
+            return False
+        return 0 < self.spec["first_taken"] < os.path.getmtime(path)
+
+    def note_write(self, path: str, how: Writing) -> None:
+        is_new = path not in self.record.written and len(self.record.written) < _MOST_CLAIMED
+        if how == "append":
+            self.root_claims.release(path)
+        elif is_new and self.spec["is_in_run_folder"]:
+            with suppress(OSError):  # The root may be read-only but for this sweep.
+                self.root_claims.release(path)
+                self.root_claims.claim(path)
+        super().note_write(path, how)
+
     def holds_only_inputs(self, folder: str) -> bool:
         """A folder of which the trial has read that many files is a data set that one has downloaded."""
         return folder in self.record.data_folders
@@ -274,7 +301,7 @@ class TrialView(IsolatedView):
         return self.claims.is_marked(folder, "input") and not self.claims.is_result(folder)
 
     def has_hidden_names(self, folder: str) -> bool:
-        return bool(self.claims.names_in(folder))
+        return bool(self.claims.names_in(folder) or self.root_claims.names_in(folder))
 
     def for_reading(self, path: str) -> str:
         actual = super().for_reading(path)

@@ -62,6 +62,8 @@ class ProcessFiles:
         if not is_within(real, self._copy):
             return Place(given, self.view.locate(real, follow))
         path = real[len(self._copy) :] or "/"
+        if not follow and os.path.islink(real) and os.readlink(real) in (path, self.view.record.own_copy_of(path)):
+            return Place(given, path)  # The link only stands for it, and a walk must go on into it.
         if not (is_within(path, self.view.top) or os.path.lexists(real)):
             # Not all that lies beside the project has a link in the copy.
             first_missing = [each for each in with_parents(path) if not os.path.lexists(self._copy + each)][-1]
@@ -75,6 +77,8 @@ class ProcessFiles:
 
     def is_as_given(self, place: Place, actual: str) -> bool:
         """Tell whether the path as the code spelled it leads there too. Then names and errors stay as they would be."""
+        if self._copy and not place.in_copy and os.path.islink(self._copy + place.path):
+            return place.given == actual
         if self._copy is None and not self.view.has_diverged and place.given == original_of(place.given):
             return actual == place.path
         return actual in (_real(place.given, False), _real(place.given, True))
@@ -103,9 +107,8 @@ class ProcessFiles:
     def for_writing(self, place: Place, how: Writing) -> str:
         view = self.view
         if not place.in_copy:
-            actual = view.for_writing(place.path, how)
-            if self._copy and actual != place.path and os.path.islink(link := self._copy + place.path):
-                _link(link, actual)
+            actual = view.for_updating(place.path) if how == "update" else view.for_writing(place.path, how)
+            self.mend_link(place.path)
             return actual
         if shared := self._shared(place, how):
             return shared
@@ -114,6 +117,8 @@ class ProcessFiles:
         if place.path not in view.record.seen:
             view.record.add("seen", place.path)
         if isinstance(view, IsolatedView) and self._is_anothers_link(view, place.path, place.in_copy):
+            if how == "update" and view.is_large_data(place.path):
+                return place.in_copy
             draft = f"{place.in_copy}.{os.getpid()}.part"
             if how == "replace":
                 open(draft, "wb").close()
@@ -122,6 +127,14 @@ class ProcessFiles:
                 shutil.copy2(place.in_copy, draft)
             os.replace(draft, place.in_copy)
         return place.in_copy
+
+    def mend_link(self, path: str) -> None:
+        """Have the working copy's link to a path follow what has been done to that through the view."""
+        if self._copy and os.path.islink(link := self._copy + path) and os.readlink(link) == path:
+            if (actual := self.view.find(path)) and actual != path:
+                _link(link, actual)
+            elif not os.path.lexists(path) and path in self.view.record.written:
+                os.unlink(link)
 
     def make_folder(self, place: Place, mode: int) -> None:
         if not place.in_copy:

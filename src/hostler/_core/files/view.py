@@ -17,12 +17,13 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import TYPE_CHECKING, Literal
 
-from hostler._core.files.fingerprints import FILES_OF_A_FOLDER, FIRST_FILES, MOST_FILES, fingerprint
+from hostler._core.files.claims import Claims
+from hostler._core.files.fingerprints import FILES_OF_A_FOLDER, FIRST_FILES, MOST_FILES, compare, fingerprint
 from hostler._core.files.frozen import FrozenFiles
 from hostler._core.files.paths import LivePaths, is_device
 from hostler._core.files.record import FileRecord
 from hostler._core.project.paths import is_private_name, is_within, name_in_copy, name_of, with_parents
-from hostler._core.store.layout import FILE_RECORDS, OWN_OUTPUTS, WORKING_COPY
+from hostler._core.store.layout import CLAIMS, FILE_RECORDS, OWN_OUTPUTS, WORKING_COPY
 
 if TYPE_CHECKING:
     from hostler._core.protocol.specs import FilesSpec
@@ -47,6 +48,9 @@ class View:
         self.record = FileRecord(spec["run_dir"], self.top, spec["node"])
         self.frozen = FrozenFiles(spec)
         self.live = LivePaths(self.top, [*spec["links"], spec["own_folder"]])
+        root = spec["root"]
+        self.root_claims = Claims(f"{root}/{CLAIMS}", os.path.dirname(root), name_of(spec["run_dir"], root))
+        self._rescued: set[str] = set()
         self.own_code = f"{spec['run_dir']}/code"  # A program may want that name for a folder of its own.
         # What lies in a run's folder, and still has to go through the view.
         self.not_live = (self.own_code, *(f"{spec['run_dir']}/{name}" for name in (WORKING_COPY, OWN_OUTPUTS)))
@@ -133,8 +137,35 @@ class View:
         if self.is_live(path):
             return self.beside_the_snapshot(path)
         self._restore_folder(path.rpartition("/")[0])
+        if how != "append" and self.spec["mode"] == "run" and path not in self._rescued:
+            self._rescued.add(path)
+            self._rescue(path)
         self.note_write(path, how)
         return path
+
+    def trial_that_wrote(self, path: str) -> str | None:
+        """Return the folder of the trial, of any sweep in the root, whose output lies in this place."""
+        name = self.root_claims.owner(path)
+        return f"{self.spec['root']}/{name}" if name and os.path.isdir(f"{self.spec['root']}/{name}") else None
+
+    def _rescue(self, path: str) -> None:
+        """Give trials their outputs at or below a path that this run is about to write over or remove."""
+        if not (os.path.lexists(path) and os.path.isdir(f"{self.spec['root']}/{CLAIMS}")):
+            return
+        if os.path.isdir(path) and not os.path.islink(path):
+            for name in os.listdir(path):
+                self._rescue(f"{path}/{name}")
+        elif run_dir := self.trial_that_wrote(path):
+            record, copy = FileRecord(run_dir, self.top), f"{run_dir}/{OWN_OUTPUTS}/{name_in_copy(path, self.top)}"
+            if path in record.kept and not record.own_copy_of(path) and compare(path, record.kept[path]) == "same":
+                os.makedirs(os.path.dirname(copy), exist_ok=True)
+                copy_entry(path, copy)
+                record.add_own_copy(path, copy)
+            self.root_claims.release(path)
+
+    def for_updating(self, path: str) -> str:
+        """Return the path to open for reading and writing."""
+        return self.for_writing(path, "update")
 
     def beside_the_snapshot(self, path: str) -> str:
         """Return where to write a live path: never in the snapshot, whose files other runs share."""

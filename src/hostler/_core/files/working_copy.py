@@ -25,7 +25,7 @@ from hostler._core.files.isolated import IsolatedView, TrialView
 from hostler._core.files.paths import original_of
 from hostler._core.files.record import RootWrites
 from hostler._core.files.view import View, VoidAttempt
-from hostler._core.project.paths import is_same, is_within, shell_script_in, with_parents
+from hostler._core.project.paths import files_below, is_same, is_within, shell_script_in, with_parents
 from hostler._core.store.files import ignore_in_git, replace_file, replacing
 from hostler._core.store.layout import WORKING_COPY
 
@@ -35,13 +35,15 @@ if TYPE_CHECKING:
 _QUICKEST, _PAUSE_PER_UPDATE = 0.05, 30  # So that updates take a thirtieth of the time at most.
 _CLOCK_TICK = 20_000_000  # Nanoseconds.
 _STATE, _PROGRAMS = ".state.json", ".programs"
-_MOST_LINKED = 20_000  # Files of data that are linked one by one. Further folders are linked whole.
-_LARGE_FOLDER = 2000
+_LARGE_FOLDER = 1000  # Files below it. Such a folder is linked whole.
 _MOST_BESIDE = 300  # Links in each folder above the project.
 _SMALL_BYTES, _MOST_OUTPUT_BYTES = 1024 * 1024, 2 * 1024**3
 _APPENDING = re.compile(r"""(?:>>|tee\s+(?:-a|--append))\s*["']?([^\s"';|&)]+)""")
-# `find data` lists nothing if `data` is a link, as a large folder is here.
-_FIND = '#!/bin/sh\ncase "$1" in -[HLP]) exec {find} "$@" ;; esac\nexec {find} -H "$@"\n'
+# `find data` would list nothing of a large folder, which here is a link. From `.`, links would lead in a circle.
+_FIND = """#!/bin/sh
+case "$1" in -[HLP]) ;; "" | . | ./ | -*) set -- -H "$@" ;; *) set -- {flag} "$@" ;; esac
+exec {find} "$@"
+"""
 
 _Stamp = list[int]  # Inode, size and time. Empty for a folder.
 
@@ -73,9 +75,10 @@ class WorkingCopy:
         self._is_isolated = isinstance(view, IsolatedView)
         self._known: dict[str, _Stamp] = {}  # By the path that an entry stands for.
         self._listed: dict[str, int] = {}  # The time of each folder when its entries were taken.
+        self._has_inner_links = False  # A folder below one of the project's is linked whole.
         self._above: set[str] = set()  # The folders above the project, whose other entries are only linked.
         self._appended: set[str] = set()  # The names that shell scripts append to, as they spell them.
-        self._room, self._lock, self._has_ended = _MOST_LINKED, threading.RLock(), False
+        self._lock, self._has_ended = threading.RLock(), False
         self._outputs: set[str] | None = None
 
     def fill(self, folders: Iterable[str], command: str = "") -> None:
@@ -83,11 +86,6 @@ class WorkingCopy:
         os.makedirs(f"{self.path}/{_PROGRAMS}", mode=0o700)
         os.chmod(self.path, 0o700)  # It has the project's private files too.
         ignore_in_git(Path(self.path))
-        if find := shutil.which("find"):
-            import shlex
-
-            Path(self.path, _PROGRAMS, "find").write_text(_FIND.format(find=shlex.quote(find)))
-            os.chmod(f"{self.path}/{_PROGRAMS}/find", 0o700)
         self._appended.update(_APPENDING.findall(command))
         home = os.path.realpath(os.path.expanduser("~"))
         tops = list(dict.fromkeys([self._view.top, *folders]))
@@ -100,6 +98,12 @@ class WorkingCopy:
             if not is_project:
                 self._above.add(folder)
             self._bring_tree(folder)
+        if find := shutil.which("find"):
+            import shlex
+
+            text = _FIND.format(find=shlex.quote(find), flag="-L" if self._has_inner_links else "-H")
+            Path(self.path, _PROGRAMS, "find").write_text(text)
+            os.chmod(f"{self.path}/{_PROGRAMS}/find", 0o700)
         self._save()
 
     def update(self) -> None:
@@ -161,7 +165,7 @@ class WorkingCopy:
     # From the view to the copy.
 
     def _bring_tree(self, top: str) -> None:
-        pending = deque([top])  # The nearest folders first, while there is room.
+        pending = deque([top])
         while pending:
             folder = pending.popleft()
             links_only = folder in self._above
@@ -202,6 +206,10 @@ class WorkingCopy:
             os.symlink(self.path + target if is_inside else target, copy)
         elif not stat.S_ISREG(status.st_mode) or view.is_live(path) or (links_only and not is_frozen):
             os.symlink(actual, copy)
+            is_data = stat.S_ISDIR(status.st_mode) and not (
+                links_only or view.is_live(path) or path == view.spec["root"]
+            )
+            self._has_inner_links |= is_data and os.path.dirname(path) != view.top
         elif is_frozen and not view.record.has_written(path) and not view.record.own_copy_of(path):
             self._copy_frozen(view.frozen.equal_copy_of(path) or actual, copy)
             if actual == path:
@@ -213,7 +221,6 @@ class WorkingCopy:
                 os.link(actual, copy)
             except OSError:
                 os.symlink(actual, copy)
-        self._room -= not is_frozen
         self._known[path] = _stamp(os.lstat(copy))
         return False
 
@@ -225,7 +232,7 @@ class WorkingCopy:
             return True
         if view.names_in(path) is not None:
             return False
-        return links_only or self._room <= 0 or len(self._names_in(path, _LARGE_FOLDER)) == _LARGE_FOLDER
+        return links_only or next(islice(files_below(path), _LARGE_FOLDER, None), None) is not None
 
     def _copy_frozen(self, actual: str, copy: str) -> None:
         shutil.copy2(actual, copy)

@@ -99,3 +99,16 @@ def shell_script_in(path: str) -> str | None:
                 if _SHELL_SCRIPT.match(start) or path.endswith((".sh", ".bash", ".sbatch", ".slurm")):
                     return os.fsdecode(start + file.read())
     return None
+
+
+def files_below(path: str) -> Iterator[str]:
+    """Yield the files of a folder, reading no more of it than is asked for; or else the file itself."""
+    if not os.path.isdir(path):
+        yield path
+        return
+    with suppress(OSError), os.scandir(path) as entries:
+        for entry in entries:
+            if not entry.is_dir(follow_symlinks=False):
+                yield entry.path
+            elif entry.name != "__pycache__":
+                yield from files_below(entry.path)

@@ -12,7 +12,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from hostler._core.project.paths import is_environment, is_private_name, is_within
+from hostler._core.project.paths import files_below, is_environment, is_private_name, is_within
+from hostler._core.store.layout import NEW_FOLDER_MARK
 
 MOST_TRACKED_BYTES = 16 * 1024 * 1024  # Also of a path that an argument names, for another host.
 MOST_UNTRACKED_BYTES = 1024 * 1024
@@ -158,7 +159,7 @@ class Selection:
                 entries = {entry.name: entry for entry in itertools.islice(listing, 2 * DATA_FILES)}
         except OSError:
             return []
-        if not is_top and (folder == self.root or is_environment(entries) or {"run.json", "lock"} <= entries.keys()):
+        if not is_top and (folder == self.root or is_environment(entries) or _is_a_run(entries)):
             return []
         if self._folders_read > _MOST_FOLDERS or len(entries) == 2 * DATA_FILES:
             return None
@@ -182,6 +183,10 @@ class Selection:
             if not holds_code and (len(files) > DATA_FILES or data_folders > _MOST_DATA_FOLDERS):
                 return None
         return files
+
+
+def _is_a_run(names: Collection[str]) -> bool:
+    return NEW_FOLDER_MARK in names or ("run.json" in names and ("lock" in names or "events.jsonl" in names))
 
 
 def project_of(cwd: str, imported: Sequence[str], is_package: bool) -> str:
@@ -214,19 +219,6 @@ def paths_named_by(values: Iterable[Any], cwd: str) -> Iterator[str]:
             for word in dict.fromkeys([text, text.partition("=")[2], *re.split(r"[\s=,:;'\"\[\]<>|&@]+", text)]):
                 if word and os.path.exists(path := os.path.join(cwd, os.path.expanduser(word))):
                     yield os.path.abspath(path)
-
-
-def files_below(path: str) -> Iterator[str]:
-    """Yield the files of a folder, reading no more of it than is asked for; or else the file itself."""
-    if not os.path.isdir(path):
-        yield path
-        return
-    with suppress(OSError), os.scandir(path) as entries:
-        for entry in entries:
-            if not entry.is_dir(follow_symlinks=False):
-                yield entry.path
-            elif entry.name not in _NEVER_TAKEN:
-                yield from files_below(entry.path)
 
 
 def _git(top: str, *arguments: str, paths: Collection[str] = ()) -> list[str] | None:

@@ -16,10 +16,9 @@ from hostler._core.files.attempts import as_expected
 from hostler._core.files.record import FileRecord, RootWrites
 from hostler._core.job.job import Job
 from hostler._core.project import snapshot
-from hostler._core.project.paths import is_private_name, is_within, name_of, path_of, with_parents
-from hostler._core.project.selection import MOST_UNTRACKED_BYTES, files_below, paths_named_by
+from hostler._core.project.paths import files_below, is_private_name, is_within, name_of, path_of, with_parents
+from hostler._core.project.selection import MOST_UNTRACKED_BYTES, paths_named_by
 from hostler._core.project.snapshot import Manifest
-from hostler._core.project.sources import is_users_module
 from hostler._core.rerun.original_run import OriginalRun
 from hostler._core.store.events import read_events
 from hostler._core.store.files import replace_file
@@ -148,10 +147,8 @@ class RerunWorkload(RunWorkload):
         target = dataclasses.replace(
             job.target, location=restored(job.target.location), sys_path=restored(job.target.sys_path)
         )
-        # A template would import today's.
-        preload = tuple(name for name in job.settings.preload if not is_users_module(name, target, str(original.cwd)))
         arguments = tuple(original.overridden(restored(job.args), args))
         new = dataclasses.replace(
             job, target=target, cwd=str(original.cwd), args=arguments, params=restored(job.params)
         )
-        return new.with_settings(preload=preload, link=(*job.settings.link, *map(str, original.linked)))
+        return new.with_settings(link=(*job.settings.link, *map(str, original.linked)))

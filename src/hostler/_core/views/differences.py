@@ -97,7 +97,9 @@ class _Side:
         self.files = {os.path.relpath(path, top): stored for path, stored in files_of(snapshot, top).items()}
         files, _ = record_of(folder)
         self.private = {os.path.relpath(top / name, top) for name in Manifest.read(snapshot).private}
-        self.private |= {path for path, stored in self.files.items() if not stored.lstat().st_mode & 0o044}
+        closed = {path for path, stored in self.files.items() if not stored.lstat().st_mode & 0o044}
+        if len(closed) < len(self.files):  # Else the user keeps all files so.
+            self.private |= closed
         # What one run has left is in the other's snapshot, and is no difference in their code.
         self.outputs = {os.path.relpath(path, top) for path in (*files.written, *files.appended, *files.own_copies)}
         self.outputs -= {path for path in self.outputs if path in self.files and path.endswith(".py")}

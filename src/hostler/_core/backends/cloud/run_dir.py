@@ -17,7 +17,7 @@ from hostler._core.project.relocate import relocated, stand_in_for_git
 from hostler._core.protocol.events import ErrorRecord
 from hostler._core.store.events import append_event, ended_event, last_event
 from hostler._core.store.folder import Folder
-from hostler._core.store.layout import SENT_MARK, WRITTEN_FILES
+from hostler._core.store.layout import SENT_MARK
 from hostler._core.store.submission import CONTAINERS_ROOT, LauncherLogTail, Submission
 from hostler._core.sync import trees
 from hostler._core.sync.artifacts import STOP, Artifacts, Contents
@@ -199,7 +199,7 @@ class ContainerRunDir:
             print(f"hostler: {text}", file=errors)
 
     def _working_files(self) -> Entries:
-        ours = f"{self.folder.outermost.path.relative_to(self._work)}/", f"{CONTAINERS_ROOT}/{WRITTEN_FILES}/"
+        ours = f"{self.folder.outermost.path.relative_to(self._work)}/", f"{CONTAINERS_ROOT}/."
         entries = list_working_files(self._work, (SITE, FOLDER, MANIFEST))
         return {name: entry for name, entry in entries.items() if not f"{name}/".startswith(ours)}
 
