@@ -164,6 +164,49 @@ def test_shell_trials_are_kept_apart(project, tmp_path_factory, parallel):
     assert models(project) == [(value, texts * 2) for value, texts in OWN]
 
 
+@pytest.mark.parametrize("parallel", [1, pytest.param(3, marks=pytest.mark.slow)])
+def test_a_shells_folder_elsewhere_is_kept_for_the_run_its_rerun_and_each_trial(project, tmp_path_factory, parallel):
+    disk = tmp_path_factory.mktemp("disk")
+    script = f"OUT={disk}/out\nLOG={disk}/log\nrm -rf $OUT; mkdir -p $OUT\necho ${{1#--x=}} | tee $OUT/model >> $LOG\n"
+    project.write("job.sh", script + 'sleep 0.2; echo "value: $(cat $OUT/model)"')
+    sweep(project, f"-j{parallel}", "job.sh")
+    assert models(project) == OWN
+    project.hostler("rm", "s")
+    project.hostler("run", "--name=a", "job.sh", "--x=7")
+    assert project.hostler("rerun", "a", "--x=8").stdout == "value: 8\n"
+    sweep(project, f"-j{parallel}", "job.sh")
+    assert (models(project), (disk / "out/model").read_text()) == (OWN, "7\n")
+    assert sorted((disk / "log").read_text().split()) == list("11223378")
+
+
+def test_a_program_that_python_starts_writes_as_python_would(project):
+    project.write("model", "0")
+    code = "import subprocess; open('new', 'w').write(str(x)); subprocess.run(['cp', 'new', 'model'])"
+    project.write("t.py", f"{START}{code}; hostler.log(value=int(open('model').read()))")
+    sweep(project, "t.py")
+    assert (models(project), (project / "model").read_text()) == (OWN, "0")
+    assert project.json("run", "t.py", "--x=4")["metrics"] == {"value": 4}
+
+
+def test_links_and_new_databases_are_a_trials_own(project):
+    code = """
+    import sqlite3
+    if os.path.exists("scores.db"):
+        os.remove("scores.db")
+    sqlite3.connect("scores.db").execute("create table scores(x)")
+    open("weights", "w").write(str(x))
+    if os.path.lexists("model"):
+        os.remove("model")
+    os.symlink(os.path.abspath("weights"), "model")
+    hostler.log(value=x)
+    """
+    project.write("t.py", START + code)
+    project.hostler("run", "--name=a", "t.py", "--x=9")
+    sweep(project, "t.py")
+    project.hostler("rerun", "a", "--x=8")
+    assert (models(project), (project / "model").read_text()) == (OWN, "9")
+
+
 NATIVE = """
     import ctypes
     c = ctypes.CDLL(None)

@@ -110,6 +110,8 @@ def after_attempt(
     if isinstance(view, TrialView):
         with _moving:
             _move_contested(view, running)
+    elif isinstance(view, IsolatedView):
+        view.mend_links()
     _keep_outputs(view)
     with suppress(VoidAttempt):
         _complete_data(view, expected)
@@ -168,7 +170,8 @@ def _unseen_outputs(view: View, arguments: Sequence[str]) -> list[str]:
             return False
         if any(each in made for each in with_parents(path)):
             return True
-        is_likely = (path in named and not view.frozen.copy_of(path)) or is_unseen_output(path, since)
+        is_named = path in named or any(each in record.named for each in with_parents(path))
+        is_likely = (is_named and not view.frozen.copy_of(path)) or is_unseen_output(path, since)
         return is_likely and not is_private_name(os.path.basename(path)) and not view.was_written_lately(path)
 
     return [path for path in dict.fromkeys(candidates) if is_output(path)]
@@ -238,6 +241,8 @@ def _move_contested(view: TrialView, running: Collection[str]) -> None:
             views[owner] = TrialView({**view.spec, "run_dir": run_dir, "id": own_id, "copy": None})
         if not views[owner].record.own_copy_of(path):
             views[owner].take(path, keeps_content=False)
+    for each in views.values():
+        each.mend_links()
 
 
 def _keep_outputs(view: View) -> None:

@@ -12,8 +12,9 @@ from hostler._core.project.paths import name_of, with_parents
 
 EVERY_TRIAL = "*"  # The owner of a file that trials append to.
 
-# `contested`: a second trial has written it. `input`: it is one, whatever its time.
-Mark = Literal["contested", "input"]
+# `contested`: a second trial has written it. `input`: it is one, whatever its time. `named`: a folder that
+# a shell script makes, which may have been there before.
+Mark = Literal["contested", "input", "named"]
 
 
 class Claims:

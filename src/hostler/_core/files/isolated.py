@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import itertools
 import json
 import os
 import re
@@ -14,17 +15,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hostler._core.files.claims import EVERY_TRIAL, Claims
+from hostler._core.files.paths import is_database
 from hostler._core.files.record import RootWrites
 from hostler._core.files.view import View, VoidAttempt, Writing, copy_entry
-from hostler._core.project.paths import is_within, name_in_copy, name_of, path_of, with_parents
-from hostler._core.store.files import ignore_in_git
+from hostler._core.project.paths import files_below, is_within, name_in_copy, name_of, path_of, with_parents
+from hostler._core.store.files import ignore_in_git, replacing
 from hostler._core.store.layout import FILE_RECORDS, OUTPUTS_ELSEWHERE, OWN_OUTPUTS, RERUN_INPUTS
 
 if TYPE_CHECKING:
     from hostler._core.protocol.specs import FilesSpec
 
 _MOST_CLAIMED = 2000  # In the root, by one trial.
-_MOST_COPIED_BYTES = 256 * 1024 * 1024
+_MOST_COPIED_FILES, _MOST_COPIED_BYTES = 1000, 256 * 1024 * 1024
 _CHECKPOINT_FOLDER = re.compile(r"(step|epoch|iter|ckpt|checkpoint)?[-_=]?\d+", re.IGNORECASE)
 
 
@@ -105,7 +107,7 @@ class IsolatedView(View):
     def is_large_data(self, path: str) -> bool:
         """Such a file is not copied, but checked like other data, since `numpy.memmap` asks to write by default."""
         is_large = self.find(path) == path and os.path.isfile(path) and os.path.getsize(path) > _MOST_COPIED_BYTES
-        return is_large and not self.is_mine(path) and path not in RootWrites(self.spec["root"])
+        return is_large and not self.is_mine(path) and path not in self._all_writes
 
     def may_write_in_place(self, path: str, how: Writing) -> bool:
         return False
@@ -113,11 +115,59 @@ class IsolatedView(View):
     def for_program(self, path: str) -> str:
         if own := self.record.own_copy_of(path):
             return own
-        if self.is_live(path) or not self.is_hidden(path):
+        if self.is_live(path):
+            return path
+        if os.path.isdir(path) and not self.is_hidden(path) and self._is_an_output_folder(path):
+            return self.take(path, keeps_content=True)  # The program may empty it, or write there under any name.
+        if os.path.isfile(path) and self._is_a_runs(path) and os.path.getsize(path) <= _MOST_COPIED_BYTES:
+            return self.take(path, keeps_content=True)
+        if not self.is_hidden(path):
             return super().for_program(path)
+        if os.path.isdir(path):
+            return self.take(path, keeps_content=False)
         if self.is_anothers(path):
             return self.for_writing(path, "replace")
         return self.take(path, keeps_content=False)
+
+    @cached_property
+    def _all_writes(self) -> RootWrites:
+        return RootWrites(self.spec["root"])
+
+    def _is_a_runs(self, path: str) -> bool:
+        """Tell whether another run has written a file that this one sees, and that is no trial's download."""
+        return not (self.is_mine(path) or self.is_anothers(path) or self.is_hidden(path)) and path in self._all_writes
+
+    def _is_an_output_folder(self, folder: str) -> bool:
+        """Tell whether a folder holds another run's outputs, and little enough else to be copied."""
+        if is_within(self.top, folder) or is_within(self.spec["root"], folder):
+            return False
+        has_outputs, count, size = False, 0, 0
+        for path in files_below(folder):
+            has_outputs = has_outputs or self._is_a_runs(path)
+            if self.is_hidden(path):
+                has_outputs = True
+            else:
+                count, size = count + 1, size + os.lstat(path).st_size
+            if count > _MOST_COPIED_FILES or size > _MOST_COPIED_BYTES:
+                return False
+        return has_outputs
+
+    def mend_links(self) -> None:
+        """Have the links among the run's outputs lead to its own copies, as they did within the view."""
+        for original, copy in list(self.record.own_copies.items()):
+            for link in filter(os.path.islink, [copy] if os.path.islink(copy) else files_below(copy)):
+                self._mend_link(link, original + link[len(copy) :])
+        for link in filter(os.path.islink, list(self.record.written)):
+            if self.is_mine(link) and not self.record.own_copy_of(link):
+                self._mend_link(link, link)
+
+    def _mend_link(self, link: str, path: str) -> None:
+        target = os.path.normpath(os.path.join(os.path.dirname(path), os.readlink(link)))
+        actual = self.record.own_copy_of(target) or target
+        if os.path.normpath(os.path.join(os.path.dirname(link), os.readlink(link))) != actual:
+            is_near = is_within(actual, self.spec["run_dir"]) and is_within(link, self.spec["run_dir"])
+            with replacing(Path(link)) as draft:
+                draft.symlink_to(os.path.relpath(actual, os.path.dirname(link)) if is_near else actual)
 
     def for_moving(self, path: str) -> str:
         os.lstat(self.existing(path))
@@ -125,6 +175,8 @@ class IsolatedView(View):
 
     def for_removing(self, path: str) -> str | None:
         os.lstat(self.existing(path))
+        if is_database(path) and not (self.live.is_given(path) or self.record.own_copy_of(path)):
+            self.take(path, keeps_content=False)  # The run wants a new one, and the old one is another's.
         actual = self.for_writing(path, "replace")
         return actual if os.path.lexists(actual) else None
 
@@ -266,6 +318,8 @@ class TrialView(IsolatedView):
             return False
         if os.path.isdir(path) and (path in self.record.folders or self._holds_inputs(path)):
             return False
+        if os.path.isdir(path) and claims.is_marked(path, "named"):  # Its files are hidden one by one.
+            return False
         # A working copy's programs cannot be observed, and a trial that has work to lose must not have to run again.
         if self.spec["copy"] or not self.spec["is_first"] or claims.are_separate() or claims.is_result(path):
             return True
@@ -312,6 +366,8 @@ class TrialView(IsolatedView):
     def note_read(self, path: str, actual: str) -> None:
         if self.is_anothers(path) and os.path.isfile(path):
             self._inputs_read[self.claims.pattern_of(path)] = path
+            if not self.record.borrowed and self.claims.is_input(path):
+                self.record.add("borrowed", path)
         elif self.is_mine(path):
             with suppress(OSError):
                 self.claims.note_reading_back(os.stat(actual).st_ctime)
@@ -337,6 +393,15 @@ class TrialView(IsolatedView):
             return super().for_writing(path, how)
         finally:
             self.notes_sightings = before
+
+    def expect_writes_in(self, folder: str) -> None:
+        """The first trial has the folder. One that begins while that is still running gets a copy."""
+        self.claims.mark(folder, "named")
+        if self.record.own_copy_of(folder) or self.claims.claim(folder):
+            return
+        is_small = next(itertools.islice(files_below(folder), _MOST_COPIED_FILES, None), None) is None
+        if is_small and self.claims.owner(folder) in self.spec["running"]:
+            self.take(folder, keeps_content=True)
 
     def adopt(self, path: str) -> None:
         """Move a file that this trial's native code has written in another's place to a place of its own."""

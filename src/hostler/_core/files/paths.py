@@ -24,7 +24,8 @@ _FOLDER = re.compile(
     r"|wandb|mlruns|mlartifacts|torchinductor_.*|torchelastic_.*|tfhub_modules|tensorflow_datasets|pymp-.*",
     re.IGNORECASE,
 )
-_FILE = re.compile(r".*\.((db|sqlite3?|duckdb)(-\w+)?|lock|pyc|cache)|\.nfs.*", re.IGNORECASE)
+_DATABASE = r".*\.(db|sqlite3?|duckdb)"
+_FILE = re.compile(rf"{_DATABASE}(-\w+)?|.*\.(lock|pyc|cache)|\.nfs.*", re.IGNORECASE)
 _OUR_CODE = os.path.dirname(os.path.dirname(os.path.dirname(os.path.realpath(__file__))))
 
 
@@ -66,6 +67,10 @@ class LivePaths:
             is_environment = os.path.exists(f"{folder}/pyvenv.cfg") or os.path.exists(f"{folder}/conda-meta")
             self._known[folder] = is_environment or folder in self
         return self._known[folder]
+
+
+def is_database(path: str) -> bool:
+    return bool(re.fullmatch(_DATABASE, path, re.IGNORECASE))
 
 
 def is_device(path: str) -> bool:

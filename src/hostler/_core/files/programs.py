@@ -1,7 +1,7 @@
 """Give the programs that a run's Python code starts the same view of the files.
 
-Another Python gets the hooks. A shell, or a script of the project's, works in a working copy. Any other program gets
-the actual paths among its arguments.
+Another Python gets the hooks. A program that is given a file of the snapshot works in a working copy, and so does a
+shell of a trial or a rerun. Any other gets the actual paths among its arguments.
 """
 
 from __future__ import annotations
@@ -30,6 +30,8 @@ _ISOLATING_FLAG = re.compile(r"-[a-zA-Z]*[IES][a-zA-Z]*")
 # These only find an environment, or start ranks, and pass on the variables.
 _RUNNERS = ("uv", "poetry", "pixi", "pdm", "hatch", "conda", "mamba", "torchrun", "accelerate", "deepspeed")
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "make")
+# Their work is to write or remove the files that they are given.
+_FILE_TOOLS = ("cp", "mv", "rm", "ln", "mkdir", "touch", "sed", "tee", "tar", "unzip", "gzip", "gunzip", "rsync")
 _MOST_NAMED = 1000
 _WORD = re.compile(r"[^\s\"'`;|&<>()=,]+")
 
@@ -60,12 +62,14 @@ def _adapted(view: View, command: list[str], cwd: str, environment: Mapping[str,
     words = [word for each in command for word in (_WORD.findall(each) if is_shell else [each.rpartition("=")[2]])]
     paths = {word: view.locate(os.path.join(cwd, word)) for word in words if 0 < len(word) < 1000 and word[0] != "-"}
     paths = {word: path for word, path in paths.items() if not view.is_live(path) and word != name}
-    needs_copy = "/" in command[0] and command[0] in paths and bool(view.frozen.copy_of(paths[command[0]]))
-    if is_shell:
-        needs_copy = name == "make" or any(view.frozen.copy_of(path) or "*" in word for word, path in paths.items())
-        if isinstance(view, IsolatedView):
-            needs_copy |= any(re.search(r"[./]\D", word) or os.path.lexists(path) for word, path in paths.items())
-            needs_copy |= bool(re.search(r">\s*[^\s&/]", " ".join(command)))
+    inside = {word: path for word, path in paths.items() if is_within(path, view.top)}
+    names_code = any(view.frozen.copy_of(path) or (is_shell and "*" in word) for word, path in inside.items())
+    needs_copy = name == "make" or names_code
+    if isinstance(view, IsolatedView) and name in _FILE_TOOLS:
+        needs_copy |= bool(inside)
+    elif isinstance(view, IsolatedView) and is_shell:
+        needs_copy |= any(re.search(r"[./]\D", word) or os.path.lexists(path) for word, path in paths.items())
+        needs_copy |= bool(re.search(r">\s*[^\s&/]", " ".join(command)))
     if needs_copy and is_within(cwd, view.top):
         return _in_copy(view, command, cwd, environment)
     for word, path in paths.items():

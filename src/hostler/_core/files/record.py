@@ -31,6 +31,7 @@ class FileRecord:
         self.folders: dict[str, bool] = {}  # Those that it has asked for, with whether they were new.
         self.named: set[str] = set()  # What it has given to a program that cannot be observed.
         self.seen: set[str] = set()  # What Python has written in a working copy.
+        self.borrowed: set[str] = set()  # The first input that a trial has read of another's.
         self.temporary: set[str] = set()
         self.unseen: set[str] = set()  # What a trial has written where no hook saw it.
         self.own_copies: dict[str, str] = {}  # Where a trial or a rerun has a path of its own.
@@ -93,7 +94,7 @@ class FileRecord:
                 self.appended.setdefault(path, values[0])
             case "folder":
                 self.folders[path] = self.folders.get(path, False) or values[0]
-            case "named" | "seen" | "temporary" | "unseen" | "changed":
+            case "named" | "seen" | "temporary" | "unseen" | "changed" | "borrowed":
                 getattr(self, kind).add(path)
             case "own":
                 self.own_copies[path] = path_of(values[0], self._run_dir)

@@ -206,8 +206,15 @@ class View:
 
         def actual(found: re.Match[str]) -> str:
             path, redirection = self.locate(found[2].rstrip("/") or "/"), found[1] or ""
-            if is_within(path, self.top) or self.is_live(path) or path.count("/") < 2 or ">>" in redirection:
+            variable = re.search(r"(\w+)=[\"']?$", text[max(found.start() - 80, 0) : found.start()])
+            spelled = rf"[\"']?(\$\{{?{variable[1]}\b\}}?|{re.escape(found[2])})" if variable else re.escape(found[2])
+            is_appended = ">>" in redirection or re.search(rf"(>>|tee -a)\s*{spelled}[\"']?(\s|;|$)", text)
+            if is_within(path, self.top) or is_within(self.top, path) or self.is_live(path) or is_appended:
                 return found[0]
+            if path.count("/") < 2:  # Far more likely a part of a pattern than a path.
+                return found[0]
+            if re.search(rf"\bmkdir\b[^\n;&|]*\s{spelled}", text):
+                self.expect_writes_in(path)
             if redirection and os.path.isdir(os.path.dirname(path)) and not text.startswith("$", found.end()):
                 own = self.for_writing(path, "replace")
             elif (own := self.for_program(path)) == path and path not in self.record.named:
@@ -215,6 +222,9 @@ class View:
             return found[0] if own == path else redirection + own + "/" * found[2].endswith("/")
 
         return _ABSOLUTE_PATH.sub(actual, text)
+
+    def expect_writes_in(self, folder: str) -> None:
+        """A shell script is about to make this folder, or to use the one that is there."""
 
     def note_temporary(self, path: str) -> None:
         if self.spec["mode"] == "run":

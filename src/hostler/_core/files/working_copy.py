@@ -76,6 +76,7 @@ class WorkingCopy:
         self._known: dict[str, _Stamp] = {}  # By the path that an entry stands for.
         self._listed: dict[str, int] = {}  # The time of each folder when its entries were taken.
         self._has_inner_links = False  # A folder below one of the project's is linked whole.
+        self._has_command = False  # It is for a program other than Python.
         self._above: set[str] = set()  # The folders above the project, whose other entries are only linked.
         self._appended: set[str] = set()  # The names that shell scripts append to, as they spell them.
         self._lock, self._has_ended = threading.RLock(), False
@@ -87,6 +88,7 @@ class WorkingCopy:
         os.chmod(self.path, 0o700)  # It has the project's private files too.
         ignore_in_git(Path(self.path))
         self._appended.update(_APPENDING.findall(command))
+        self._has_command = bool(command)
         home = os.path.realpath(os.path.expanduser("~"))
         tops = list(dict.fromkeys([self._view.top, *folders]))
         above = sorted({each for top in tops for each in with_parents(top)})
@@ -153,6 +155,7 @@ class WorkingCopy:
         with suppress(FileNotFoundError):  # Then it was never complete, and nothing has run in it.
             state = json.loads(Path(self.path, _STATE).read_bytes())
             self._known, self._appended = state["known"], set(state["appended"])
+            self._has_command = state["has_command"]
         if self._known:
             with suppress(VoidAttempt):
                 self._send(is_last=True)
@@ -383,7 +386,8 @@ class WorkingCopy:
         view.record.refresh()
         for path in view.record.written & found.keys():
             status = found[path]
-            was_read = status.st_size and status.st_atime_ns >= status.st_mtime_ns and path not in view.record.seen
+            is_unseen = self._has_command and path not in view.record.seen
+            was_read = is_unseen and status.st_size and status.st_atime_ns >= status.st_mtime_ns
             if stat.S_ISREG(status.st_mode) and (was_read or view.claims.is_input(path)):
                 for each in with_parents(path):
                     if view.is_mine(each):
@@ -401,7 +405,7 @@ class WorkingCopy:
                         file.write_bytes(data.replace(own, b""))
 
     def _save(self) -> None:
-        state = {"known": self._known, "appended": sorted(self._appended)}
+        state = {"known": self._known, "appended": sorted(self._appended), "has_command": self._has_command}
         replace_file(Path(self.path, _STATE), json.dumps(state).encode())
 
 

@@ -58,6 +58,7 @@ class FilesSpec(TypedDict):
     id: str  # Tells the run from any other, as a relative path.
     claims: str  # The folder of a sweep's.
     is_in_run_folder: bool  # `run_dir` is the launcher's own, and not a scratch folder's.
+    running: Sequence[str]  # The other trials of its sweep, as it begins.
     is_first: bool  # The run has had no attempt before.
     node: int
     began: float  # It also tells the attempts apart.

@@ -113,6 +113,7 @@ class SharedFiles:
             "id": self.identity + part,
             "claims": f"{scratch or own}/{CLAIMS}",
             "is_in_run_folder": not scratch,
+            "running": sorted(self.running),
             "is_first": True,
             "node": node,
             "began": time.time(),
@@ -150,6 +151,7 @@ class RunFiles:
         self.specs: list[FilesSpec] = []  # Of the latest attempt, by node.
         self.changed: list[str] = []  # The names of the data that has been added or changed since the command.
         self.has_seen_another_trial = False
+        self.inputs_from_trials: list[str] = []  # What it has read that another trial had made, such as a download.
         self._copy: WorkingCopy | None = None
         self._expected: ExpectedData = {"files": {}, "folders": {}}  # Before the latest attempt.
         self._problem: str | None = None
@@ -185,7 +187,8 @@ class RunFiles:
         """Check the data, and make the working copies."""
         began, is_trial = time.monotonic(), self._launch.is_trial
         expected = self._expected = self._shared.expected_by(self._folder, is_trial)
-        goes_on, command = is_restart and not is_trial, " ".join(self._arguments)
+        goes_on = is_restart and not is_trial
+        command = " ".join(self._arguments) if self._launch.plan.job.target.kind == "command" else ""
         try:
             for spec, ask in self._sites():
                 if ask:
@@ -240,6 +243,7 @@ class RunFiles:
         record = FileRecord(str(self._folder.path), shared.top)
         self.changed = sorted(name_of(path, shared.top) for path in record.changed)
         self.has_seen_another_trial = began in record.sightings
+        self.inputs_from_trials = sorted(name_of(path, shared.top) for path in record.borrowed)
         if self._launch.is_trial and record.unseen and not shared.record.unseen:
             shared.record.add("unseen", min(record.unseen))
         if refusal := record.refusals.get(began):

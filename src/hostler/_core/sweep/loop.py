@@ -429,6 +429,12 @@ class SweepLoop(Controller):
             self._fresh_starts.add(number)
             trial.supervisor.note_discarded()
             return dataclasses.replace(outcome, status="stopped", failure=None, stop=_TO_RUN_AGAIN)
+        for name in trial.supervisor.files.inputs_from_trials:
+            self._say_once(
+                f"input {name}",
+                f"note: trials share {name}, which one of them has made, as if it were a download; "
+                "if it depends on the parameters, put them in its name",
+            )
         # Refused arguments mean that the sweep is wrong, unless another trial's were accepted or still may be.
         if failure and _is_refusal(outcome) and len(self._running) == 1 and not self._has_any_begun():
             self._abort(failure)
