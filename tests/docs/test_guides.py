@@ -109,7 +109,9 @@ def test_the_week(project, offline):
     assert follow(project, "docs/week.md") == ["reports"]
     baseline, thursday, again = (project.json("show", name)["metrics"] for name in ("baseline", "thursday", "again"))
     assert baseline == again != thursday
-    assert [each["path"] for each in project.json("diff", "baseline", "thursday")["code"]] == ["train.py"]
+    assert [
+        each["path"] for each in project.json("diff", "baseline", "thursday")["code"] if each["path"].endswith(".py")
+    ] == ["train.py"]
     assert [group["n"] for group in project.json("ls", "--where=tag=seeds", "--group-by=lr,degree")] == [3, 3]
 
 

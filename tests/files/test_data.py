@@ -65,6 +65,17 @@ def test_a_sweep_ends_when_its_data_changes_and_goes_on_when_that_is_back(projec
     assert len({trial["metrics"]["total"] for trial in project.json("show", "s")["trials"]}) == 1
 
 
+def test_what_a_shell_has_read_is_data_too(project, data):
+    if os.statvfs(project.path).f_flag & os.ST_NOATIME:
+        pytest.skip("needs access times")
+    project.write("job.sh", "cat data/b*")
+    project.hostler("run", "--name=a", "job.sh")
+    change_the_middle(project / "data/a.jsonl")
+    assert project.hostler("rerun", "a").stdout.strip() == "b"
+    data.write_text("B")
+    assert "data/b.jsonl has changed" in project.refuses("rerun", "a")
+
+
 def test_a_change_among_very_many_files_is_found(project, data):
     for number in range(1500):
         project.write(f"data/{number:04}", "1")

@@ -179,6 +179,17 @@ def test_a_shells_folder_elsewhere_is_kept_for_the_run_its_rerun_and_each_trial(
     assert sorted((disk / "log").read_text().split()) == list("11223378")
 
 
+@pytest.mark.parametrize("out", ["out", "../beside", "link"])
+def test_a_checkpoint_that_the_shell_copies_is_no_download(project, out):
+    (project / "disk").mkdir()
+    save = f"{SAVERS['file']}os.replace(OUT + '/model', OUT + '/draft'); os.replace(OUT + '/draft', OUT + '/model')"
+    project.write("p/t.py", f"{START}OUT = {out!r}{save}; print('value:', value)")
+    project.write("p/job.sh", f'python t.py "$@"; cp {out}/model {out}/model.final')
+    (project / "p/link").symlink_to(project / "disk")
+    sweep(project, "--root=../runs", "-j1", "job.sh", cwd=project / "p")
+    assert models(project) == [(value, texts * 2) for value, texts in OWN]
+
+
 def test_a_program_that_python_starts_writes_as_python_would(project):
     project.write("model", "0")
     code = "import subprocess; open('new', 'w').write(str(x)); subprocess.run(['cp', 'new', 'model'])"

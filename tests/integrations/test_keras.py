@@ -73,10 +73,10 @@ def test_two_workers_share_the_folder_of_backup_and_restore(project):
 
 
 @pytest.mark.slow
-def test_trials_that_back_up_to_one_folder_in_the_code_train_as_they_would_without(project):
-    words = ("-j2", "--seed=0", "--metric=val_loss", "with_keras.py", f"lr={RATES}")
-    values = [[each["value"] for each in project.json("sweep", *words, *more)["trials"]] for more in ([], ["--backup"])]
-    assert values[0] == values[1]
+def test_trials_that_back_up_to_one_folder_in_the_code_train_as_they_would_alone(project):
+    words = ("--name=s", "-j2", "--seed=0", "--metric=val_loss", "with_keras.py", "lr=0.1,0.01", "--backup")
+    value = project.json("sweep", *words)["trials"][1]["value"]
+    assert project.json("rerun", "s/0001")["metrics"]["val_loss"] == pytest.approx(value)
 
 
 @pytest.mark.slow

@@ -66,6 +66,7 @@ class WorkerHandle:
         self._relay: Callable[[messages.WorkerToAgent | messages.AboutWorker], None] = partial(relay, self)
         self._meter: Meter | None = None
         self._is_kill_requested = False
+        self._is_pruned = False
         self._save_waits: list[SaveWait] = []
         self._oom_kills = processes.oom_kills()
         ours, theirs = socket.socketpair()
@@ -92,6 +93,7 @@ class WorkerHandle:
     def set_stop(self, stop: messages.StopAtCall) -> bool:
         """Tell the worker's processes at which call to stop. Return whether any of them will see it."""
         self._stop = stop
+        self._is_pruned = stop.is_final
         for control in self.controls():
             control.stop_at(stop.call, stop.is_final)
         # Read after the write, since a process that stops polling looks for a stop afterwards.
@@ -196,7 +198,9 @@ class WorkerHandle:
                     break
 
     def _after_saves(self, action: Callable[[], None]) -> None:
-        if self.pid is not None and self.status is None:
+        if self._is_pruned:  # It waits for the pruner's answer, and must not get to its next step.
+            action()
+        elif self.pid is not None and self.status is None:
             self._save_waits.append(SaveWait(self._loop, self.pid, action))
 
     def _on_subprocess_message(self, message: messages.WorkerToAgent) -> None:

@@ -123,6 +123,8 @@ def discard_outputs(spec: FilesSpec) -> None:
 
     view = TrialView(spec)
     view.claims.separate()
+    if len(view.record.repeats) > 1:
+        view.claims.share_nothing()
     for path in sorted({*view.record.written, *view.record.folders}, reverse=True):
         if view.is_mine(path) and not view.claims.is_input(path):
             with suppress(OSError):

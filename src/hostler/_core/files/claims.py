@@ -86,6 +86,13 @@ class Claims:
         """A trial has met another's results, so from now on trials see only each other's inputs."""
         self._set("separate")
 
+    def share_nothing(self) -> None:
+        """A trial has had to run again twice, so from now on no file counts as an input."""
+        self._set("no-inputs")
+
+    def shares_inputs(self) -> bool:
+        return not self._is_set("no-inputs")
+
     def are_separate(self) -> bool:
         return self._is_set("separate")
 
@@ -112,7 +119,7 @@ class Claims:
             self._set(f"prepared-{self.trial}")
 
     def is_input(self, path: str) -> bool:
-        if self.is_result(path):
+        if self.is_result(path) or not self.shares_inputs():
             return False
         try:
             time = os.lstat(self._entry(path) if os.path.isdir(path) else path).st_mtime

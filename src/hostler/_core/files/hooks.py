@@ -441,7 +441,7 @@ def _renaming(usual: Callable[..., None]) -> Callable[..., None]:
 
         def destination(files: ProcessFiles, place: Place) -> str:
             places[1] = None if place.in_copy else place.path
-            return place.in_copy or files.for_writing(place, "replace")
+            return files.for_renaming_to(place)
 
         if usual.__name__ in ("link", "symlink"):
             if text_of(dst) is not None and os.path.lexists(dst):

@@ -8,6 +8,7 @@ import json
 import os
 import re
 import shutil
+import sys
 from collections.abc import Collection
 from contextlib import suppress
 from functools import cached_property
@@ -352,7 +353,9 @@ class TrialView(IsolatedView):
         return folder in self.record.data_folders
 
     def _holds_inputs(self, folder: str) -> bool:
-        return self.claims.is_marked(folder, "input") and not self.claims.is_result(folder)
+        return (
+            self.claims.is_marked(folder, "input") and self.claims.shares_inputs() and not self.claims.is_result(folder)
+        )
 
     def has_hidden_names(self, folder: str) -> bool:
         return bool(self.claims.names_in(folder) or self.root_claims.names_in(folder))
@@ -402,6 +405,15 @@ class TrialView(IsolatedView):
         is_small = next(itertools.islice(files_below(folder), _MOST_COPIED_FILES, None), None) is None
         if is_small and self.claims.owner(folder) in self.spec["running"]:
             self.take(folder, keeps_content=True)
+
+    def names_in(self, folder: str) -> list[str] | None:
+        before = self.notes_sightings
+        # Libraries list these in search of packages.
+        self.notes_sightings = before and folder != self.spec["cwd"] and folder not in sys.path
+        try:
+            return super().names_in(folder)
+        finally:
+            self.notes_sightings = before
 
     def adopt(self, path: str) -> None:
         """Move a file that this trial's native code has written in another's place to a place of its own."""

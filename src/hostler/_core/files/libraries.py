@@ -85,7 +85,7 @@ def _wrapped(usual: Callable[..., Any], position: int, keyword: str, use: _Use) 
 
 
 def _path(file: Any, use: _Use, mode: Any) -> Any:
-    if use == "save" and hooks.files:
+    if use in ("save", "folder") and hooks.files:
         hooks.unhooked(hooks.files.view.note_training)
     if (text := hooks.text_of(file)) is None or ":" in text.partition("/")[0]:  # A URL, or sqlite's `:memory:`.
         return file
@@ -103,7 +103,6 @@ def _own_folder(files: ProcessFiles, place: Place) -> str:
     if place.in_copy or view.spec["mode"] == "run":
         view.note_folder(place.path, is_new=False)
         return place.in_copy or place.path
-    view.note_training()
     if isinstance(view, TrialView) and not view.record.own_copy_of(place.path) and not view.is_live(place.path):
         if not os.path.lexists(place.path):
             view.claims.claim(place.path)

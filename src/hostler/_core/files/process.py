@@ -67,7 +67,7 @@ class ProcessFiles:
         if not (is_within(path, self.view.top) or os.path.lexists(real)):
             # Not all that lies beside the project has a link in the copy.
             first_missing = [each for each in with_parents(path) if not os.path.lexists(self._copy + each)][-1]
-            if os.path.lexists(first_missing):
+            if os.path.lexists(self.view.find(first_missing) or ""):
                 return Place(given, self.view.locate(path, follow))
         return Place(given, path, real)
 
@@ -126,6 +126,15 @@ class ProcessFiles:
             else:
                 shutil.copy2(place.in_copy, draft)
             os.replace(draft, place.in_copy)
+        return place.in_copy
+
+    def for_renaming_to(self, place: Place) -> str:
+        if not place.in_copy:
+            return self.for_writing(place, "replace")
+        if isinstance(self.view, TrialView):
+            self.view.check_against_inputs(place.path)
+        if place.path not in self.view.record.seen:
+            self.view.record.add("seen", place.path)
         return place.in_copy
 
     def mend_link(self, path: str) -> None:

@@ -6,12 +6,14 @@ shell of a trial or a rerun. Any other gets the actual paths among its arguments
 
 from __future__ import annotations
 
+import atexit
 import functools
 import json
 import os
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hostler._core.files import hooks
@@ -32,6 +34,7 @@ _RUNNERS = ("uv", "poetry", "pixi", "pdm", "hatch", "conda", "mamba", "torchrun"
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "make")
 # Their work is to write or remove the files that they are given.
 _FILE_TOOLS = ("cp", "mv", "rm", "ln", "mkdir", "touch", "sed", "tee", "tar", "unzip", "gzip", "gunzip", "rsync")
+_RANK_SECONDS = 30
 _MOST_NAMED = 1000
 _WORD = re.compile(r"[^\s\"'`;|&<>()=,]+")
 
@@ -132,6 +135,8 @@ def hook_subprocess() -> None:
             if keywords.get("cwd"):
                 keywords["cwd"] = hooks.for_entering(keywords["cwd"])
             usual_init(self, args, *others, **keywords)
+            if _is_another_rank(args, keywords.get("env")):
+                atexit.register(_wait_for_rank, self, os.getpid())
             return
         if start.copy:
             keywords.update(cwd=start.cwd, env=start.environment)
@@ -143,6 +148,21 @@ def hook_subprocess() -> None:
 
     popen.__init__ = init
     popen.wait, popen.poll = _then_updating(popen.wait), _then_updating(popen.poll)
+
+
+def _is_another_rank(args: Any, environment: Mapping[str, str] | None) -> bool:
+    """Tell whether a script starts itself again as a further rank, as Lightning has it do."""
+    rank = (environment or {}).get("LOCAL_RANK", "0")
+    names = [os.path.basename(each) for each in args if isinstance(each, str)] if isinstance(args, list) else []
+    is_this_script = os.path.basename(sys.argv[0]) in names or "-m" in names
+    return rank != "0" and os.environ.get("LOCAL_RANK") == "0" and is_this_script
+
+
+def _wait_for_rank(process: Any, parent: int) -> None:
+    """Such a rank ends a moment after this one, and must not count as a training that was left running."""
+    if os.getpid() == parent:
+        with suppress(sys.modules["subprocess"].TimeoutExpired):
+            process.wait(_RANK_SECONDS)
 
 
 def _then_updating(usual: Callable[..., int | None]) -> Callable[..., int | None]:

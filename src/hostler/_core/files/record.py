@@ -10,14 +10,14 @@ from contextlib import suppress
 from typing import Any
 
 from hostler._core.files.fingerprints import Fingerprint, FolderPrint
-from hostler._core.project.paths import name_of, path_of, with_parents
+from hostler._core.project.paths import is_within, name_of, path_of, with_parents
 from hostler._core.store.layout import FILE_RECORDS, WRITTEN_FILES
 
 
 class FileRecord:
     """One run's record, over all of its attempts. Each node appends to a file of its own, as NFS requires.
 
-    A line is a list: its kind, a name that counts from the project's folder or is absolute, and more values.
+    A line is a list: its kind, a path as `_stored` gives it, and more values.
     """
 
     def __init__(self, run_dir: str, top: str, node: int = 0) -> None:
@@ -46,7 +46,7 @@ class FileRecord:
         self.refresh()
 
     def add(self, kind: str, path: str, *values: Any) -> None:
-        line = [kind, name_of(path, self._top), *values]
+        line: list[Any] = [kind, _stored(path, self._top), *values]
         self._take(*line)
         with suppress(OSError):  # A full disk does not end the run.
             if not self._offsets:
@@ -79,8 +79,8 @@ class FileRecord:
     def has_written(self, path: str) -> bool:
         return path in self.appended or any(each in self.written for each in with_parents(path))
 
-    def _take(self, kind: str, name: str, *values: Any) -> None:
-        path = path_of(name, self._top)
+    def _take(self, kind: str, name: Any, *values: Any) -> None:
+        path = _located(name, self._top)
         if kind in ("wrote", "own") and path in self.data:
             self.inputs_written.setdefault(path, self.data.pop(path))
         match kind:
@@ -130,7 +130,7 @@ class RootWrites:
         if kind != "made":
             self._times[path] = time.time()
         with suppress(OSError):
-            _append(self._file, [round(time.time(), 3), kind, name_of(path, self._base)])
+            _append(self._file, [round(time.time(), 3), kind, _stored(path, self._base)])
 
     def __contains__(self, path: str) -> bool:
         return self.last_write(path) is not None
@@ -149,7 +149,24 @@ class RootWrites:
             if self._offset > os.path.getsize(self._file):  # It has been deleted, and begun again.
                 self._offset = 0
         lines, self._offset = _read(self._file, self._offset)
-        return ((line[0], line[1], path_of(line[2], self._base)) for line in lines if len(line) == 3)
+        return ((line[0], line[1], _located(line[2], self._base)) for line in lines if len(line) == 3)
+
+
+def _stored(path: str, top: str) -> str | list[str]:
+    """Return a path from the project's folder, or else whole. One nearby may move with it or not: return both."""
+    if is_within(path, top) or not is_within(path, os.path.dirname(os.path.dirname(top))):
+        return name_of(path, top)
+    return [os.path.relpath(path, top), path]
+
+
+def _located(name: str | list[str], top: str) -> str:
+    if isinstance(name, str):
+        return path_of(name, top)
+    relative, whole = name
+    if (near := os.path.normpath(f"{top}/{relative}")) == whole:
+        return whole
+    first = "/".join(relative.split("/")[: relative.count("../") + 1])
+    return near if os.path.lexists(f"{top}/{first}") else whole
 
 
 def _append(path: str, line: list[Any]) -> None:

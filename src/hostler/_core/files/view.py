@@ -293,7 +293,7 @@ class View:
         self._check(path)
         self.record.refresh()
         was_sent = self.spec["snapshot"] == self.top and is_within(path, self.top)  # A scratch folder's.
-        if was_sent or self.record.has_written(path) or is_private_name(name):
+        if was_sent or self.record.has_written(path) or self.record.own_copy_of(path) or is_private_name(name):
             return
         with suppress(OSError):
             status, known = os.stat(actual), self.record.data.get(path)

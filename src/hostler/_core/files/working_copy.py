@@ -38,6 +38,7 @@ _STATE, _PROGRAMS = ".state.json", ".programs"
 _LARGE_FOLDER = 1000  # Files below it. Such a folder is linked whole.
 _MOST_BESIDE = 300  # Links in each folder above the project.
 _SMALL_BYTES, _MOST_OUTPUT_BYTES = 1024 * 1024, 2 * 1024**3
+_BESIDE = re.compile(r"(?<![\w/.])(?:\.\./)+\w[\w.-]*")
 _APPENDING = re.compile(r"""(?:>>|tee\s+(?:-a|--append))\s*["']?([^\s"';|&)]+)""")
 # `find data` would list nothing of a large folder, which here is a link. From `.`, links would lead in a circle.
 _FIND = """#!/bin/sh
@@ -76,6 +77,7 @@ class WorkingCopy:
         self._known: dict[str, _Stamp] = {}  # By the path that an entry stands for.
         self._listed: dict[str, int] = {}  # The time of each folder when its entries were taken.
         self._has_inner_links = False  # A folder below one of the project's is linked whole.
+        self._filled_at = time.time_ns() - _CLOCK_TICK
         self._has_command = False  # It is for a program other than Python.
         self._above: set[str] = set()  # The folders above the project, whose other entries are only linked.
         self._appended: set[str] = set()  # The names that shell scripts append to, as they spell them.
@@ -95,7 +97,7 @@ class WorkingCopy:
         for folder in above:
             os.mkdir(self.path + folder)
             self._known[folder] = []
-        for folder in ["", *above]:
+        for folder in [*reversed(above), ""]:  # The scripts first, which say what lies beside the project.
             is_project = any(is_within(folder, top) for top in tops) and not is_within(home, folder or "/")
             if not is_project:
                 self._above.add(folder)
@@ -155,7 +157,7 @@ class WorkingCopy:
         with suppress(FileNotFoundError):  # Then it was never complete, and nothing has run in it.
             state = json.loads(Path(self.path, _STATE).read_bytes())
             self._known, self._appended = state["known"], set(state["appended"])
-            self._has_command = state["has_command"]
+            self._has_command, self._filled_at = state["has_command"], state["filled_at"]
         if self._known:
             with suppress(VoidAttempt):
                 self._send(is_last=True)
@@ -206,6 +208,9 @@ class WorkingCopy:
         if stat.S_ISLNK(status.st_mode) and not links_only:
             target = os.readlink(actual)
             is_inside = is_within(target, view.top) or (is_frozen and os.path.isabs(target) and actual != path)
+            real = view.locate(path)
+            if not (is_within(real, view.top) or view.is_live(real)) and os.path.isdir(real):
+                is_inside, target = False, self._folder_for_programs(real) or target
             os.symlink(self.path + target if is_inside else target, copy)
         elif not stat.S_ISREG(status.st_mode) or view.is_live(path) or (links_only and not is_frozen):
             os.symlink(actual, copy)
@@ -227,6 +232,18 @@ class WorkingCopy:
         self._known[path] = _stamp(os.lstat(copy))
         return False
 
+    def _folder_for_programs(self, folder: str) -> str | None:
+        """A program may write in this folder outside the project. Return the run's own, if it must have one."""
+        view = self._view
+        if not self._has_command or is_within(view.top, folder):
+            return None
+        view.expect_writes_in(folder)
+        if (actual := view.for_program(folder)) != folder:
+            return actual
+        if folder not in view.record.named:
+            view.record.add("named", folder)
+        return None
+
     def _is_linked_whole(self, path: str, actual: str, is_frozen: bool, links_only: bool) -> bool:
         view = self._view
         if is_frozen or actual != path:
@@ -242,6 +259,10 @@ class WorkingCopy:
         if (text := shell_script_in(copy)) is None:
             return
         self._appended.update(_APPENDING.findall(text))
+        for word in _BESIDE.findall(text):
+            path = self._view.locate(f"{self._view.spec['cwd']}/{word}")
+            if os.path.isdir(path) and not (is_within(path, self._view.top) or self._view.is_live(path)):
+                self._folder_for_programs(path)
         if (moved := within_copy(self._view.with_actual_paths(text), self._view.spec, self.path)) != text and os.access(
             copy, os.W_OK
         ):
@@ -308,6 +329,8 @@ class WorkingCopy:
                     raise
         for path in (path for path in gone if path not in found and path in self._known):
             self._send_removal(path)
+        if is_last and self._has_command:
+            self._note_reads(found)
         if is_last and isinstance(self._view, TrialView):
             self._mark_inputs(self._view, found)
         return bool(changed or gone)
@@ -381,12 +404,23 @@ class WorkingCopy:
                 (os.rmdir if is_folder else os.unlink)(to_remove)
             view.note_moved(path, None)
 
+    def _note_reads(self, found: dict[str, os.stat_result]) -> None:
+        """Fingerprint the data that programs have read. A file's first read after its linking sets its access time."""
+        view = self._view
+        for path, status in found.items():
+            was_read = stat.S_ISREG(status.st_mode) and status.st_atime_ns >= max(
+                self._filled_at, status.st_mtime_ns + 1
+            )
+            is_data = was_read and not (view.frozen.copy_of(path) or view.record.has_written(path))
+            if is_data and view.find(path) == path and not view.is_live(path):
+                view.note_read(path, path)
+
     def _mark_inputs(self, view: TrialView, found: dict[str, os.stat_result]) -> None:
         """Let other trials see what a program other than Python has written and then read, as a download."""
         view.record.refresh()
         for path in view.record.written & found.keys():
             status = found[path]
-            is_unseen = self._has_command and path not in view.record.seen
+            is_unseen = self._has_command and not any(each in view.record.seen for each in with_parents(path))
             was_read = is_unseen and status.st_size and status.st_atime_ns >= status.st_mtime_ns
             if stat.S_ISREG(status.st_mode) and (was_read or view.claims.is_input(path)):
                 for each in with_parents(path):
@@ -405,7 +439,12 @@ class WorkingCopy:
                         file.write_bytes(data.replace(own, b""))
 
     def _save(self) -> None:
-        state = {"known": self._known, "appended": sorted(self._appended), "has_command": self._has_command}
+        state = {
+            "known": self._known,
+            "appended": sorted(self._appended),
+            "has_command": self._has_command,
+            "filled_at": self._filled_at,
+        }
         replace_file(Path(self.path, _STATE), json.dumps(state).encode())
 
 

@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
+from hostler._core.files.installing import note_training
 from hostler._core.frameworks.import_hooks import when_imported
 from hostler._core.worker.control_file import identity_of, write_payload
 
@@ -48,6 +49,8 @@ _SAVERS = {
     "tf_keras": ("Model.save", "Model.save_weights", "models.save_model"),
     "xgboost": ("Booster.save_model",),
 }
+# What these save has been computed, perhaps from the parameters, and so is no download for other trials to use.
+_OF_MODELS = ("pickle", "cloudpickle", "dill", "joblib", "keras", "tf_keras")
 
 
 class _Status:
@@ -90,15 +93,17 @@ def _wrap_library(name: str) -> None:
         with suppress(AttributeError, KeyError):  # Another release, or a module of the user's with this name.
             owner = functools.reduce(getattr, parents, sys.modules[name])
             if not hasattr(function := getattr(owner, attribute), "_shows_saves"):
-                wrapper = _wrapped(function)
+                wrapper = _wrapped(function, saves_a_model=name in _OF_MODELS)
                 if not isinstance(owner, type):  # So that pickle finds it by its name.
                     wrapper.__module__, wrapper.__qualname__ = owner.__name__, attribute
                 setattr(owner, attribute, wrapper)
 
 
-def _wrapped(function: Callable[..., Any]) -> Any:
+def _wrapped(function: Callable[..., Any], saves_a_model: bool) -> Any:
     @functools.wraps(function)
     def save(*arguments: Any, **keywords: Any) -> Any:
+        if saves_a_model:
+            note_training()
         status, thread = _own_status(), get_ident()
         if status is None or thread in status.threads:
             return function(*arguments, **keywords)

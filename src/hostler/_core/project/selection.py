@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from hostler._core.project.paths import files_below, is_environment, is_private_name, is_within
+from hostler._core.project.paths import files_below, is_environment, is_private_name, is_within, name_of
 from hostler._core.store.layout import NEW_FOLDER_MARK
 
 MOST_TRACKED_BYTES = 16 * 1024 * 1024  # Also of a path that an argument names, for another host.
@@ -60,9 +60,10 @@ class Selection:
         self._hide([each for each in paths if self._add(each)], top)
 
     def add_modules(self, folder: str) -> None:
-        """Take the modules in a folder of `sys.path`, since the code may import one by a name that it computes."""
+        """Take the modules and packages in a folder of `sys.path`, since the code may compute their names."""
         for path in self._untracked_in(folder, _ignore_rules(folder)):
-            if path.endswith(".py"):
+            package = f"{folder}/{name_of(path, folder).partition('/')[0]}"
+            if path.endswith(".py") or os.path.isfile(f"{package}/__init__.py"):
                 self._add(path, MOST_UNTRACKED_BYTES)
 
     def _add(self, path: str, most_bytes: int = MOST_BYTES) -> bool:
