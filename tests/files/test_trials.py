@@ -229,9 +229,11 @@ NATIVE = """
     """
 
 
-@pytest.mark.parametrize("parallel", [1, pytest.param(3, marks=pytest.mark.slow)])
-def test_so_are_those_that_write_in_native_code(project, parallel):
-    project.write("t.py", f"{START}OUT = 'out'{NATIVE}hostler.log(value=value)")
+@pytest.mark.parametrize(("parallel", "is_absolute"), [(1, False), (3, False), (1, True)])
+def test_so_are_those_that_write_in_native_code(project, tmp_path_factory, parallel, is_absolute):
+    out = str(tmp_path_factory.mktemp("disk") / "out") if is_absolute else "out"
+    made = "os.makedirs(OUT, exist_ok=True)" if is_absolute else ""
+    project.write("t.py", f"{START}OUT = {out!r}; {made}{NATIVE}hostler.log(value=value)")
     sweep(project, f"-j{parallel}", "t.py")
     assert models(project) == OWN
 

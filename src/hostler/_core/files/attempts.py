@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import glob
 import os
+import shutil
 import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -14,6 +15,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from hostler._core.files.claims import SOME_TRIAL
 from hostler._core.files.fingerprints import QUICK_BYTES, Fingerprint, FolderPrint, compare, fingerprint, split_by_time
 from hostler._core.files.frozen import is_unseen_output
 from hostler._core.files.isolated import IsolatedView, TrialView, view_of
@@ -119,8 +121,6 @@ def after_attempt(
 
 def discard_outputs(spec: FilesSpec) -> None:
     """Delete what a trial has written, before it runs again from the start. Trials then see no results of others."""
-    import shutil
-
     view = TrialView(spec)
     view.claims.separate()
     if len(view.record.repeats) > 1:
@@ -168,6 +168,8 @@ def _unseen_outputs(view: View, arguments: Sequence[str]) -> list[str]:
             return False
         if spec["copy"] and is_within(path, view.top) and not view.live.is_given(path):
             return any(each in made for each in with_parents(path)) and not os.path.islink(path)
+        if isinstance(view, TrialView) and view.claims.owner(path) == SOME_TRIAL:
+            return True
         if isinstance(view, TrialView) and view.claims.owner(path) and not view.claims.has_changed_unseen(path):
             return False
         if any(each in made for each in with_parents(path)):
@@ -180,44 +182,42 @@ def _unseen_outputs(view: View, arguments: Sequence[str]) -> list[str]:
 
 
 def _take_unseen(view: View, path: str, is_alone: bool) -> None:
-    if not isinstance(view, IsolatedView):
-        return view.note_write(path, "replace")
-    if not isinstance(view, TrialView):
-        if view.is_hidden(path):
-            view.refuse(_unseen_text(name_of(path, view.top), "the first run's"))
-        return view.note_write(path, "replace")
-    claims = view.claims
+    if isinstance(view, TrialView):
+        _take_unseen_of_trial(view, path, is_alone)
+    elif isinstance(view, IsolatedView) and view.is_hidden(path):
+        view.refuse(_unseen_text(name_of(path, view.top), "the first run's"))
+    else:
+        view.note_write(path, "replace")
+
+
+def _take_unseen_of_trial(view: TrialView, path: str, is_alone: bool) -> None:
+    """Keep the file for this trial, or have that run again if the file may be another's too."""
+    claims, is_inside = view.claims, is_within(path, view.top)
     nearest = next((each for each in with_parents(path) if claims.owner(each)), path)
     is_in_own_folder = view.is_mine(nearest) and not claims.is_marked(nearest, "contested")
     if nearest != path and view.is_anothers(nearest) and nearest not in view.record.folders and not is_alone:
-        return None  # Only another trial has asked for that folder.
-    is_anothers = view.is_anothers(path)
-    if not is_in_own_folder or is_alone:
-        view.record.add("unseen", path)
-    if is_anothers or (not is_alone and not is_in_own_folder and not view.spec["copy"] and is_within(path, view.top)):
-        # Another trial has written it too, or may have.
-        if view.spec["copy"] and not is_alone:
-            view.refuse(_unseen_text(name_of(path, view.top), "another trial's"))
-        claims.claim(path, "nobody")
-        if is_anothers and not claims.is_marked(path, "contested"):
-            claims.mark(path, "contested")
-            claims.mark_as_result(path)
-            os.unlink(path)  # Its owner has a copy.
-            view.repeat(path)
-        if not is_anothers:
-            claims.mark_as_result(path)
-            view.repeat(path)
-        view.adopt(path)
-        return None
-    claims.claim(path)
-    claims.note_unseen(path)
-    view.note_write(path, "replace")
-    if not is_within(path, view.top):  # No working copy will keep the next trial from writing over it.
-        copy = view.place_for(path)
-        os.makedirs(os.path.dirname(copy), exist_ok=True)
-        copy_entry(path, copy)
-        view.record.add_own_copy(path, copy)
-    return None
+        return  # Only another trial has asked for that folder.
+    if is_alone or not is_in_own_folder:
+        view.record.add("unseen", path)  # Later trials work in copies.
+    if is_inside and not (is_alone or is_in_own_folder or view.spec["copy"]):
+        claims.claim(path, SOME_TRIAL)
+        claims.mark_as_result(path)
+        view.repeat(path)
+    elif not view.is_anothers(path):
+        claims.claim(path)
+        claims.note_unseen(path)
+        view.note_write(path, "replace")
+        if not is_inside:  # No working copy will keep the next trial from writing over it.
+            view.adopt(path, copy_entry)
+    elif not is_alone:
+        view.refuse(_unseen_text(name_of(path, view.top), "another trial's"))
+    elif claims.is_marked(path, "contested"):  # The place was empty when it began.
+        view.adopt(path, shutil.move)
+    else:
+        claims.mark(path, "contested")
+        claims.mark_as_result(path)
+        os.unlink(path)  # Its owner has a copy.
+        view.repeat(path)
 
 
 def _unseen_text(name: str, whose: str) -> str:

@@ -10,6 +10,7 @@ from typing import Literal
 
 from hostler._core.project.paths import name_of, with_parents
 
+SOME_TRIAL = "?"  # The owner of a file that any of several trials may have written.
 EVERY_TRIAL = "*"  # The owner of a file that trials append to.
 
 # `contested`: a second trial has written it. `input`: it is one, whatever its time. `named`: a folder that

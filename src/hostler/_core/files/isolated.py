@@ -9,7 +9,7 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -415,11 +415,11 @@ class TrialView(IsolatedView):
         finally:
             self.notes_sightings = before
 
-    def adopt(self, path: str) -> None:
-        """Move a file that this trial's native code has written in another's place to a place of its own."""
+    def adopt(self, path: str, transfer: Callable[[str, str], object]) -> None:
+        """Move or copy a file that this trial's native code has written to a place of its own."""
         copy = self.place_for(path)
         os.makedirs(os.path.dirname(copy), exist_ok=True)
-        shutil.move(path, copy)
+        transfer(path, copy)
         self.record.add_own_copy(path, copy)
 
     def may_write_in_place(self, path: str, how: Writing) -> bool:
