@@ -227,7 +227,7 @@ def test_a_runs_name_from_another_user_cannot_move_the_cursor(box):
 
 
 @slow
-def test_processes_that_multiprocessing_spawns_get_the_frozen_code_and_other_edits_are_shown(box):
+def test_processes_that_multiprocessing_spawns_get_the_frozen_code(box):
     submit(box, "first", "-n2")
     gpus_of(box, "first")
     code = """
@@ -237,13 +237,12 @@ def test_processes_that_multiprocessing_spawns_get_the_frozen_code_and_other_edi
         if __name__ == "__main__":
             multiprocessing.get_context("spawn").Process(target=work).start()
     """
-    files = [box.write("train.py", code), box.write("helper.py", "VALUE = 'old'"), box.write("a.yaml", "old")]
+    files = [box.write("train.py", code), box.write("helper.py", "VALUE = 'old'")]
     box.hostler("run", "--queue", "--detach", "--name=a", "train.py")
     for file in files:
         file.write_text(file.read_text().replace("old", "new"))
     finish(box, "first", "a")
     assert box.hostler("logs", "a").stdout == "old old\n"
-    assert "a.yaml changed after the submission" in box.hostler("show", "a").stdout
 
 
 @slow

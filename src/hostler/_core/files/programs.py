@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import atexit
 import functools
+import itertools
 import json
 import os
 import re
@@ -31,6 +32,8 @@ _PYTHON = re.compile(r"python(3(\.\d+)?)?")
 _ISOLATING_FLAG = re.compile(r"-[a-zA-Z]*[IES][a-zA-Z]*")
 # These only find an environment, or start ranks, and pass on the variables.
 _RUNNERS = ("uv", "poetry", "pixi", "pdm", "hatch", "conda", "mamba", "torchrun", "accelerate", "deepspeed")
+_WRAPPERS = ("env", "nice", "nohup", "time", "timeout", "taskset", "numactl", "stdbuf")
+_IN_A_WRAPPERS_OPTIONS = re.compile(r"-.*|\w+=.*|\d.*")
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "make")
 # Their work is to write or remove the files that they are given.
 _FILE_TOOLS = ("cp", "mv", "rm", "ln", "mkdir", "touch", "sed", "tee", "tar", "unzip", "gzip", "gunzip", "rsync")
@@ -44,6 +47,9 @@ _copies: dict[int, WorkingCopy] = {}  # By process, since a fork has none of its
 def runs_hooked_python(command: Sequence[str]) -> bool:
     """Tell whether all that a command reads of the project, it reads in Python processes that get the hooks."""
     name = os.path.basename(command[0])
+    if name in _WRAPPERS and "-i" not in command[1:2]:
+        rest = list(itertools.dropwhile(_IN_A_WRAPPERS_OPTIONS.fullmatch, command[1:]))
+        return bool(rest) and not any(each.startswith("PYTHONPATH=") for each in command) and runs_hooked_python(rest)
     if _PYTHON.fullmatch(name) or command[0] == sys.executable:
         flags = [each for each in command[1:3] if each.startswith("-")]
         return not any(map(_ISOLATING_FLAG.fullmatch, flags))

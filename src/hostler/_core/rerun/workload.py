@@ -19,6 +19,7 @@ from hostler._core.project import snapshot
 from hostler._core.project.paths import files_below, is_private_name, is_within, name_of, path_of, with_parents
 from hostler._core.project.selection import MOST_UNTRACKED_BYTES, paths_named_by
 from hostler._core.project.snapshot import Manifest
+from hostler._core.project.sources import editable_folders
 from hostler._core.rerun.original_run import OriginalRun
 from hostler._core.store.events import read_events
 from hostler._core.store.files import replace_file
@@ -144,8 +145,10 @@ class RerunWorkload(RunWorkload):
                 return type(value)(map(restored, value))
             return with_original_paths(value, job.cwd) if isinstance(value, str) else value
 
+        # Python passes over an editable install whose folder has been deleted, which the snapshot still has.
+        gone = [folder for folder in editable_folders() if not os.path.isdir(folder)]
         target = dataclasses.replace(
-            job.target, location=restored(job.target.location), sys_path=restored(job.target.sys_path)
+            job.target, location=restored(job.target.location), sys_path=(*restored(job.target.sys_path), *gone)
         )
         arguments = tuple(original.overridden(restored(job.args), args))
         new = dataclasses.replace(
