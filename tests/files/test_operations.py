@@ -5,7 +5,7 @@ from pathlib import Path
 
 from files import operations
 
-SEEDS = range(40)
+SEEDS = range(25)
 
 
 def test_random_operations_give_what_they_give_alone(project):

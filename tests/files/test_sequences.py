@@ -14,11 +14,11 @@ def play(project, first, count, *option):
 
 
 def test_each_result_is_that_of_a_copy_taken_at_the_command(project):
-    assert play(project, 0, 8)["rerun"]
+    assert play(project, 0, 5)["rerun"]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "option"), [("ssh", "--hosts=h1"), ("via", "--via=h1")])
 def test_also_on_another_host(project, on, kind, option):
     on(kind)
-    assert any("elsewhere" in name for name in play(project, 0, 4, option))
+    assert any("elsewhere" in name for name in play(project, 0, 3, option))

@@ -142,6 +142,7 @@ def test_a_models_later_action_inherits_its_secret_and_the_copys_paths(project, 
     )
     noting = '        print(self.hf_token, file=open(self.out, "a"))\n        return nn.Sequential'
     (old / "train.py").write_text(source.replace("        return nn.Sequential", noting))
+    (old / ".gitignore").write_text("out.txt")  # The program's own copy of the secret.
     given = ["train.py:Stripes", f"--out={old}/out.txt", "--hf-token=hunter2hunter2"]
     project.hostler("do", "--name=m", "--max-steps=2", "train", *given, cwd=old)
     new = elsewhere(old, "cp -r")

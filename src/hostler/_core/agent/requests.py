@@ -85,15 +85,14 @@ class HostRequests:
 def _work_on_files(request: messages.PrepareFiles | messages.SettleFiles | messages.DiscardOutputs) -> messages.Reply:
     from hostler._core.files import attempts
 
-    os.makedirs(request.spec["run_dir"], exist_ok=True)
-    if isinstance(request, messages.PrepareFiles):
-        return request.reply(
-            attempts.before_attempt(request.spec, request.expected, request.goes_on, request.command)[1]
-        )
-    if isinstance(request, messages.SettleFiles):
+    if isinstance(request, messages.DiscardOutputs):
+        attempts.discard_outputs(request.spec, request.is_second_time)
+    elif isinstance(request, messages.SettleFiles):
         attempts.after_attempt(request.spec, request.expected, request.arguments, request.running, request.is_alone)
     else:
-        attempts.discard_outputs(request.spec)
+        os.makedirs(request.spec["run_dir"], exist_ok=True)
+        _, refusal = attempts.before_attempt(request.spec, request.expected, request.goes_on, request.command)
+        return request.reply(refusal)
     return request.reply(None)
 
 

@@ -15,14 +15,16 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hostler._core.files.claims import SOME_TRIAL
+from hostler._core.files.claims import EVERY_TRIAL, SOME_TRIAL
 from hostler._core.files.fingerprints import QUICK_BYTES, Fingerprint, FolderPrint, compare, fingerprint, split_by_time
 from hostler._core.files.frozen import is_unseen_output
 from hostler._core.files.isolated import IsolatedView, TrialView, view_of
 from hostler._core.files.outputs import programs_files
 from hostler._core.files.paths import working_copy_path
+from hostler._core.files.record import FileRecord
 from hostler._core.files.view import View, VoidAttempt, copy_entry
 from hostler._core.project.paths import is_private_name, is_within, name_of, path_of, with_parents
+from hostler._core.store.layout import OWN_OUTPUTS
 
 if TYPE_CHECKING:
     from hostler._core.files.working_copy import WorkingCopy
@@ -103,6 +105,8 @@ def after_attempt(
     spec: FilesSpec, expected: ExpectedData, arguments: Sequence[str], running: Collection[str], is_alone: bool
 ) -> None:
     """Find and keep the outputs, and complete the fingerprints. `running` are the trials that have not ended."""
+    if not os.path.isdir(spec["run_dir"]):  # No worker has started there, or the run has been removed.
+        return
     view = view_of(spec)
     finish_working_copies(view)
     view.record.refresh()
@@ -119,11 +123,11 @@ def after_attempt(
         _complete_data(view, expected)
 
 
-def discard_outputs(spec: FilesSpec) -> None:
+def discard_outputs(spec: FilesSpec, is_second_time: bool) -> None:
     """Delete what a trial has written, before it runs again from the start. Trials then see no results of others."""
     view = TrialView(spec)
     view.claims.separate()
-    if len(view.record.repeats) > 1:
+    if is_second_time:
         view.claims.share_nothing()
     for path in sorted({*view.record.written, *view.record.folders}, reverse=True):
         if view.is_mine(path) and not view.claims.is_input(path):
@@ -131,11 +135,16 @@ def discard_outputs(spec: FilesSpec) -> None:
                 if not os.path.isdir(path) or os.path.islink(path):
                     os.unlink(path)
                     view.claims.release(path)
-    own = (f"{spec['run_dir']}/{name}" for name in programs_files(Path(spec["run_dir"])))
-    for path in [*view.record.own_copies.values(), *own]:
+    empty_run_folder(spec["run_dir"], view.record)
+
+
+def empty_run_folder(run_dir: str, record: FileRecord) -> None:
+    own = (f"{run_dir}/{name}" for name in programs_files(Path(run_dir)))
+    for path in [*record.own_copies.values(), *own]:
         with suppress(OSError):
             shutil.rmtree(path) if os.path.isdir(path) and not os.path.islink(path) else os.unlink(path)
-    view.record.add("discarded", view.top)
+    shutil.rmtree(f"{run_dir}/{OWN_OUTPUTS}", ignore_errors=True)
+    record.add("discarded", run_dir)
 
 
 def _unseen_outputs(view: View, arguments: Sequence[str]) -> list[str]:
@@ -233,16 +242,19 @@ def _move_contested(view: TrialView, running: Collection[str]) -> None:
     for path in sorted({*view.record.written, *view.record.own_copies}):
         owner = claims.owner(path)
         is_free = owner == claims.trial or (owner not in running and view.spec["is_in_run_folder"])
-        if not (owner and is_free and os.path.lexists(path) and claims.is_marked(path, "contested")):
+        # A scratch folder does not last, and the trials of a later one would have the same paths.
+        must_go = claims.is_marked(path, "contested") or not view.spec["is_in_run_folder"]
+        if not (owner and is_free and os.path.lexists(path) and must_go):
             continue
         run_dir = f"{os.path.dirname(view.spec['run_dir'])}/{owner}"
-        if claims.is_input(path) or not os.path.isdir(run_dir):
+        if claims.is_input(path) or not os.path.isdir(run_dir) or owner == EVERY_TRIAL:
             continue
         if owner not in views:
             own_id = f"{view.spec['id'].rpartition('/')[0]}/{owner}"
             views[owner] = TrialView({**view.spec, "run_dir": run_dir, "id": own_id, "copy": None})
         if not views[owner].record.own_copy_of(path):
             views[owner].take(path, keeps_content=False)
+            claims.mark(path, "contested")
     for each in views.values():
         each.mend_links()
 

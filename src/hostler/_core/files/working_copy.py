@@ -79,7 +79,7 @@ class WorkingCopy:
         self._has_inner_links = False  # A folder below one of the project's is linked whole.
         self._filled_at = time.time_ns() - _CLOCK_TICK
         self._has_command = False  # It is for a program other than Python.
-        self._above: set[str] = set()  # The folders above the project, whose other entries are only linked.
+        self._tops: list[str] = []  # Outside these folders, all that is not frozen is only linked.
         self._appended: set[str] = set()  # The names that shell scripts append to, as they spell them.
         self._lock, self._has_ended = threading.RLock(), False
         self._outputs: set[str] | None = None
@@ -93,14 +93,12 @@ class WorkingCopy:
         self._has_command = bool(command)
         home = os.path.realpath(os.path.expanduser("~"))
         tops = list(dict.fromkeys([self._view.top, *folders]))
+        self._tops = [top for top in tops if not is_within(home, top)]
         above = sorted({each for top in tops for each in with_parents(top)})
         for folder in above:
             os.mkdir(self.path + folder)
             self._known[folder] = []
         for folder in [*reversed(above), ""]:  # The scripts first, which say what lies beside the project.
-            is_project = any(is_within(folder, top) for top in tops) and not is_within(home, folder or "/")
-            if not is_project:
-                self._above.add(folder)
             self._bring_tree(folder)
         if find := shutil.which("find"):
             import shlex
@@ -173,7 +171,7 @@ class WorkingCopy:
         pending = deque([top])
         while pending:
             folder = pending.popleft()
-            links_only = folder in self._above
+            links_only = not any(is_within(folder, each) for each in self._tops)
             with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
                 if folder:
                     self._listed[folder] = self._time_of(folder)
@@ -246,6 +244,8 @@ class WorkingCopy:
 
     def _is_linked_whole(self, path: str, actual: str, is_frozen: bool, links_only: bool) -> bool:
         view = self._view
+        if is_frozen and actual == path and view.frozen.copy_of(path) == view.spec["snapshot"]:
+            return True  # It only leads to where the project was.
         if is_frozen or actual != path:
             return False
         if path == view.spec["root"] or view.is_live(path) or view.live.has_folder(path):

@@ -15,6 +15,7 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any
 
+from hostler._core.files import hooks
 from hostler._core.integrations.hooking import calling_frames
 from hostler._core.job.target import is_users_code
 from hostler._core.store.places import Move, unmoved
@@ -54,8 +55,11 @@ def torch_layers(model: Any) -> object:
 
 
 def _digest(value: object, moves: Sequence[Move]) -> int:
-    """Paths count as they were before the project's moves."""
-    text = unmoved(re.sub(r" at 0x[0-9a-f]+", "", repr(value)), moves)
+    """Paths count as they were before the project's moves, and outside any working copy."""
+    text = re.sub(r" at 0x[0-9a-f]+", "", repr(value))
+    if copy := hooks.files and hooks.files.view.spec["copy"]:
+        text = text.replace(copy, "")
+    text = unmoved(text, moves)
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:6], "big")
 
 

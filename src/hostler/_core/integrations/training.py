@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hostler._core.errors import UsageError
+from hostler._core.files.paths import original_of
 from hostler._core.integrations import identity
 from hostler._core.integrations.hooking import guarded, is_called_from, say
 from hostler._core.protocol.events import INITIAL_STATE_KEY
@@ -197,7 +198,7 @@ class Training:
                 self._keep()
 
     def _record_of(self, step: int, folder: Path) -> LibraryCheckpoint:
-        path, run_dir = folder.absolute(), self._runtime.run_dir()
+        path, run_dir = Path(original_of(str(folder.absolute()))), self._runtime.run_dir()
         name = str(path.relative_to(run_dir) if path.is_relative_to(run_dir) else path)
         return {"path": name, "step": step, "fingerprint": fingerprint_of(folder), "note": self.write_note()}
 

@@ -284,6 +284,7 @@ class DiscardOutputs(Request[None]):
     """Likewise `discard_outputs`."""
 
     spec: FilesSpec
+    is_second_time: bool
 
 
 class ScratchRequest(Request[R]):

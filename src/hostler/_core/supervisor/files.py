@@ -263,14 +263,16 @@ class RunFiles:
                     shared.record.add("read-folder", path, *known)
         return Failure(None, "OSError", self._problem, explained=True) if self._problem else None
 
-    def discard(self) -> None:
+    def discard(self, is_second_time: bool) -> None:
         """Delete a trial's outputs before it runs again, and keep the trials' results apart from now on."""
         for spec, ask in self._sites():
             with suppress(OSError):
                 if ask:
-                    ask(messages.DiscardOutputs(spec=spec))
+                    ask(messages.DiscardOutputs(spec=spec, is_second_time=is_second_time))
+                    run_dir = str(self._folder.path)  # Its files have been copied back.
+                    attempts.empty_run_folder(run_dir, FileRecord(run_dir, self._shared.top, spec["node"]))
                 else:
-                    attempts.discard_outputs(spec)
+                    attempts.discard_outputs(spec, is_second_time)
 
     def _sites(self) -> Sequence[tuple[FilesSpec, Callable[[Any], Any] | None]]:
         """Return a spec for each set of files: those that the launcher sees, and each scratch folder with its agent."""

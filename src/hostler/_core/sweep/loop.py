@@ -516,7 +516,7 @@ class SweepLoop(Controller):
             trial = self._running[number]
             name = trial.supervisor.folder.name
             self._say_once("afresh", f"note: {name} has met another trial's files, and runs again without them")
-            self._writes.submit(partial(_discard, trial.supervisor), lambda _: self._start_afresh(number))
+            self._writes.submit(partial(_discard, trial), lambda _: self._start_afresh(number))
             return
         trial = self._running.pop(number)
         trial.lock.release()
@@ -572,10 +572,10 @@ class SweepLoop(Controller):
         self._display.close()
 
 
-def _discard(supervisor: Supervisor) -> None:
+def _discard(trial: _RunningTrial) -> None:
     """Delete all that a trial has made, so that it resumes from none of it."""
-    supervisor.files.discard()
-    delete_checkpoints(supervisor.folder)
+    trial.supervisor.files.discard(is_second_time=trial.drawn.fresh_starts > 0)
+    delete_checkpoints(trial.supervisor.folder)
 
 
 def _is_refusal(outcome: Outcome) -> bool:
