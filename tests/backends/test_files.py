@@ -1,6 +1,7 @@
 """Where a run executes does not change what it leaves."""
 
 import os
+import re
 import shutil
 
 import pytest
@@ -232,7 +233,10 @@ def test_nothing_has_succeeded_at_any_time_if_its_working_folder_cannot_be_copie
     project.write("a.py", "def fit(x: int = 0):\n    open('model', 'wb').write(bytes(4_000_000))\n    return x")
     project.prefix = [*project.prefix, "prlimit", "--fsize=3000000"]
     project.hostler(command[0], "--name=full", "--hosts=h1", *command[1:], status=1)
-    [left] = [path for scratch in ssh.scratch_left() for path in scratch.glob("work/model")]
-    shutil.rmtree(left.parents[1])
+    left = {scratch: sorted(scratch.rglob("model")) for scratch in ssh.scratch_left()}
+    [(scratch, models)] = [(scratch, models) for scratch, models in left.items() if models]
+    assert [path.stat().st_size for path in models] == [4_000_000] * (2 if command[0] == "sweep" else 1)
+    shutil.rmtree(scratch)
     [ending] = project.events("full", "ended")
-    assert ending["status"] == "failed" and f"the files in h1:{left.parent} stay there" in ending["error"]["message"]
+    named = re.fullmatch(r"the files in h1:(.*) stay there: .*", ending["error"]["message"])
+    assert ending["status"] == "failed" and models[0].is_relative_to(named[1])

@@ -236,11 +236,11 @@ class Training:
         elif earlier["has_ended"] and not self.group.from_chief(earlier["variables"] == self._variables):
             self._say(f"{hooked}; it starts over, since it may not be the training that ended in an earlier attempt")
         elif not self.group.all(self._is_intact(checkpoint)):
-            self._say(f"{hooked}; it starts over, since {shown_path(self._path_of(checkpoint))} is gone or has changed")
+            self._say(f"{hooked}; it starts over, since {_shown(self._path_of(checkpoint))} is gone or has changed")
         else:
             self._checkpoint, self.saved_step, found = checkpoint, checkpoint["step"], self._path_of(checkpoint)
             self.resumed_note = checkpoint["note"]
-            self._say(f"{hooked}; it resumes from step {self.saved_step}, in {shown_path(found)}")
+            self._say(f"{hooked}; it resumes from step {self.saved_step}, in {_shown(found)}")
         self._keep(has_ended=bool(found and earlier.get("has_ended")))
         return found
 
@@ -333,3 +333,9 @@ def _say_once(text: str) -> bool:
     _said.add(text)
     say(text)
     return True
+
+
+def _shown(path: Path) -> str:
+    """Return a path as the user knows it, also from within a working copy."""
+    relative = os.path.relpath(original_of(str(path)), original_of(os.getcwd()))
+    return str(path) if relative.startswith("..") else relative
