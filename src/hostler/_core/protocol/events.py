@@ -145,7 +145,11 @@ class ParserEvent(_Timed, ParserRecord):
     event: Literal["parser"]
 
 
-class MetricsEvent(_Timed):
+class _MetricsDetails(TypedDict, total=False):
+    source: Literal["captured", "printed"]  # By a hook into a library, or from the output. Absent for `hostler.log`.
+
+
+class MetricsEvent(_Timed, _MetricsDetails):
     event: Literal["metrics"]
     rank: int
     step: int | None

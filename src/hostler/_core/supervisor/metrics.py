@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from hostler._core.cluster.event_loop import EventLoop
 from hostler._core.errors import UsageError
-from hostler._core.protocol.events import Event
+from hostler._core.protocol.events import Event, MetricsEvent
 from hostler._core.store.events import pack_metrics
 from hostler._core.store.tensorboard import TensorBoardWriter
 
@@ -59,7 +59,15 @@ class MetricRecorder:
         if metrics.values and not values:
             return
         self._precedences |= dict.fromkeys(values, precedence)
-        self._record({"event": "metrics", "rank": metrics.rank, "step": metrics.step, "values": pack_metrics(values)})
+        event: MetricsEvent = {
+            "event": "metrics",
+            "rank": metrics.rank,
+            "step": metrics.step,
+            "values": pack_metrics(values),
+        }
+        if metrics.source != "logged":
+            event["source"] = metrics.source
+        self._record(event)
         if not self._tensorboard.has_unwritten:
             self._loop.post(self.flush)  # After the metrics that have arrived with these.
         self._tensorboard.add(metrics.rank, metrics.step, values)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -153,6 +153,11 @@ class Supervisor(Controller):
 
     def note_discarded(self) -> None:
         self._record({"event": "discarded"})
+
+    def record_printed(self, name: str, values: Sequence[float]) -> None:
+        """Record the values of a metric that a sweep has read from this trial's output."""
+        for value in values:
+            self._metrics.add(Metrics(0, None, {name: value}, "printed"))
 
     def grow(self) -> None:
         """Have the attempt that runs give way, after its next checkpoint, to one that `replan` puts on more hosts."""

@@ -310,7 +310,7 @@ class SweepLoop(Controller):
             objective = self._new_objective(drawn)
             observer = Observer(
                 on_metrics=objective.on_metrics,
-                on_chief_lines=partial(self._scrape, objective) if objective.scrapers else None,
+                on_chief_lines=partial(self._scrape, number, objective) if objective.scrapers else None,
                 on_files_changed=partial(self._on_files_changed, folder.name),
                 on_warning=lambda text: self._say_once(text, f"warning: {text}"),
                 conclude=partial(self._conclude_trial, number),
@@ -356,11 +356,16 @@ class SweepLoop(Controller):
 
     # Following trials.
 
-    def _scrape(self, objective: Objective, lines: bytes) -> None:
+    def _scrape(self, number: int, objective: Objective, lines: bytes) -> None:
         """On a reader thread: look for the objective in what a trial printed."""
         for index, scraper in enumerate(objective.scrapers):
             if values := scraper.feed(lines):
                 self.loop.post(partial(objective.on_printed, index, values))
+                self.loop.post(partial(self._record_printed, number, index, values))
+
+    def _record_printed(self, number: int, index: int, values: Sequence[float]) -> None:
+        if trial := self._running.get(number):
+            trial.supervisor.record_printed((self._spec.options.metric or ["value"])[index], values)
 
     def _on_files_changed(self, label: str, files: list[str]) -> None:
         if new := [name for name in files if name not in self._changed_files]:
