@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, cycle, islice
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, NoReturn
 
@@ -26,6 +26,9 @@ from hostler._core.experiment.nests import count_rows, leaves, map_leaves, take_
 from hostler._core.worker.api import context
 
 _ROWS_SHUFFLED_AT_ONCE = 1 << 15
+
+_BATCHES_IF_ENDLESS = 100
+_MOST_FINITE_BATCHES = 10_000  # An iterable of unknown length that has more is taken to be endless.
 
 _BLOCK_BYTES = 1 << 18  # Small enough to stay in a processor's cache.
 
@@ -51,6 +54,7 @@ class Batches:
         self._shuffler = np.random.Generator(np.random.Philox(abs(seed)))
         self._first_state: Any = self._shuffler.bit_generator.state
         self._orders: dict[int, NDArray[Any]] = {}  # By epoch.
+        self.is_endless: bool | None = None  # Known once an evaluation has had to find out.
         collate = getattr(experiment, "collate", None)
         with engine.keeping_generators():
             self._rows = as_rows(self._load(epoch=0), self._source, collate if callable(collate) else None)
@@ -94,6 +98,8 @@ class Batches:
 
         Rows are left over when the devices cannot share a batch evenly. Every device then gets a copy of
         them, so that all take the same steps. Either part may be None.
+
+        A `limit` of 0 takes all batches. So does None, unless the data turns out to be endless.
         """
         if rows := self._rows:
 
@@ -101,11 +107,22 @@ class Batches:
                 own, rest = (None if part is None else rows.take(part) for part in self._divide(numbers))
                 return own, rest, len(numbers)
 
-            yield from self._read(read_own, list(islice(self._in_order(rows), limit)))
+            yield from self._read(read_own, list(islice(self._in_order(rows), limit or None)))
             return
-        for batch in islice(self._stream(epoch=0), limit):
+        for batch in self._until_it_ends() if limit is None else islice(self._stream(epoch=0), limit or None):
             own, rest = self._divide(batch)
             yield None if own is None else self._engine.convert_batch(own), rest, count_rows(batch)
+
+    def _until_it_ends(self) -> Iterator[Any]:
+        """Yield all batches of an iterable, or the first ones of an endless one."""
+        for number, batch in enumerate(self._stream(epoch=0)):
+            if number == _BATCHES_IF_ENDLESS:
+                if self.is_endless is None:
+                    with self._engine.keeping_generators():
+                        self.is_endless = _is_endless(self._load(epoch=0))
+                if self.is_endless:
+                    return
+            yield batch
 
     def _divide(self, batch: Any) -> tuple[Any, Any]:
         size = count_rows(batch)
@@ -231,6 +248,18 @@ def as_rows(data: Any, source: str, collate: Callable[[list[Any]], Any] | None =
     if hasattr(data, "__getitem__") and hasattr(data, "__len__") and not isinstance(data, str | bytes):
         return _of_dataset(data, collate)
     raise UsageError(f"{source} returned {type(data).__name__}: return arrays, a dataset or an iterable of batches")
+
+
+def _is_endless(data: Any) -> bool:
+    """Ask an iterable for its length, or else count its batches."""
+    if isinstance(data, cycle):
+        return True
+    if callable(cardinality := getattr(data, "cardinality", None)) and (count := int(cardinality())) != -2:
+        return count == -1  # For tf.data, -1 is infinite and -2 unknown.
+    with suppress(TypeError):
+        len(data)
+        return False
+    return any(True for _ in islice(data, _MOST_FINITE_BATCHES, _MOST_FINITE_BATCHES + 1))
 
 
 def _of_dataset(dataset: Any, collate: Callable[[list[Any]], Any] | None) -> Rows:

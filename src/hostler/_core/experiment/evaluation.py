@@ -21,7 +21,7 @@ def evaluate(ctx: ActionContext) -> dict[str, Any]:
     step = ctx.load_trained(mode)
     metrics, examples = measure(ctx, mode, step)
     if examples < (ctx.batches(mode).size or 0):
-        ctx.print_note(f"That left out some of {ctx.batches(mode).size} examples: --n-eval-steps 0 takes all.")
+        ctx.print_note(f"That left out some of {ctx.batches(mode).size} examples, by --n-eval-steps.")
     return {"step": step, "examples": examples, **prefixed(metrics)}
 
 
@@ -30,9 +30,10 @@ def measure(ctx: ActionContext, mode: Mode, step: int) -> tuple[dict[str, float]
     engine, data = ctx.engine, ctx.batches(mode)
     left_over: list[Any] = []
     sizes: list[int] = []
+    was_endless = data.is_endless
 
     def sharded() -> Iterator[Any]:
-        for own, rest, size in data.for_evaluation(ctx.settings.n_eval_steps or None):
+        for own, rest, size in data.for_evaluation(ctx.settings.n_eval_steps):
             sizes.append(size)
             if rest is not None:
                 left_over.append(rest)
@@ -43,6 +44,11 @@ def measure(ctx: ActionContext, mode: Mode, step: int) -> tuple[dict[str, float]
         metric_sums = engine.evaluate(sharded())
         if left_over:
             metric_sums += engine.evaluate(left_over) / engine.replicas
+    if data.is_endless and not was_endless:
+        ctx.print_note(
+            f'load_data("{mode}") does not seem to end, so an evaluation takes its first {len(sizes)} batches: '
+            "--n-eval-steps sets another number, and 0 takes all."
+        )
     metrics = engine.metrics(metric_sums)
     if ctx.is_chief:
         log(prefixed(metrics), step=step)

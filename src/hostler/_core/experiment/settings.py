@@ -65,7 +65,7 @@ class ActionSettings:
     mode: Literal["train", "eval", "infer"] | None = option(
         None, one_of(_MODES), "MODE", "which data to use: train, eval or infer", choices=_MODES, accepts="str"
     )
-    n_eval_steps: int = option(100, _COUNT, "N", "most batches in an evaluation; 0 for all")
+    n_eval_steps: int | None = option(None, _COUNT, "N", "most batches in an evaluation; else all, if the data ends")
     delay: float = option(60.0, parse_duration, "T", "time before the first evaluation")
     period: float = option(540.0, parse_duration, "T", "least time between evaluations")
     eval_every_steps: int | None = option(None, _POSITIVE, "N", "steps between evaluations; else each epoch")
