@@ -41,3 +41,34 @@ def test_a_hook_that_fails_warns_once_and_imports_no_other_library(project):
     )
     done = project.hostler("run", "--cold", "a.py")
     assert (done.stdout + done.stderr).count("warning: recording the metrics of mlflow.log_metrics failed") == 1
+
+
+@pytest.mark.slow
+def test_tensorflows_scalars_are_recorded_also_in_a_compiled_function(project):
+    project.write(
+        "a.py",
+        """
+        import tensorflow as tf
+        train, test = (tf.summary.create_file_writer(f"board/{name}") for name in ("train", "test"))
+
+        @tf.function
+        def step(number):
+            with train.as_default(step=number), tf.summary.record_if(number % 2 == 0):
+                tf.summary.scalar("compiled", 10 * number)
+
+        tf.summary.scalar("without a writer", 1, step=0)
+        for number in range(3):
+            step(tf.constant(number, tf.int64))
+            with train.as_default():
+                tf.summary.scalar("loss", number / 2, step=number)
+                tf.summary.histogram("weights", [1.0, 2.0], step=number)
+            with test.as_default():
+                tf.summary.scalar("loss", number + 5, step=number)
+        """,
+    )
+    assert "hostler: warning" not in project.hostler("run", "--name=a", "a.py").stderr
+    assert {name: curve(project, "a", name) for name in names(project, "a")} == {
+        "compiled": [[0, 0], [2, 20]],
+        "loss": [[0, 0], [1, 0.5], [2, 1]],
+        "test/loss": [[0, 5], [1, 6], [2, 7]],
+    }

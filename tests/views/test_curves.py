@@ -29,12 +29,8 @@ def test_a_thinned_copy_keeps_the_extremes_and_leaves_the_curve_as_it_was(values
     assert [point[3] for point in curve.points()] == values
 
 
-def test_values_that_are_not_finite_form_gaps_which_a_restart_takes_back():
+def test_values_that_are_not_finite_form_gaps():
     curve = Curve()
     for step, value in enumerate([1, math.inf, 2, *[math.nan] * 4]):
         curve.add(step, 0, value)
     assert [(gap.steps, gap.count, gap.text) for gap in curve.gaps] == [((1, 1), 1, "inf"), ((3, 6), 4, "nan")]
-    curve.rewind(5)
-    assert ([gap.steps for gap in curve.gaps], curve.not_finite) == ([(1, 1), (3, 4)], 3)
-    curve.rewind(2)
-    assert ([gap.steps for gap in curve.gaps], curve.not_finite) == ([(1, 1)], 1)

@@ -1,10 +1,7 @@
 """What is shown of a run with restarts and many steps."""
 
-import pytest
-
 from hostler._core.store.folder import Folder
 from hostler._core.store.state import RunState, read_state
-from hostler._core.views.curves import Curve
 from hostler._core.views.history import History
 
 CRASHING = """
@@ -31,17 +28,6 @@ def test_the_summary_gives_what_the_events_give_and_curves_have_each_step_once(p
     # One that belongs to other events is not used.
     folder.events.write_text("".join(folder.events.read_text().splitlines(keepends=True)[:20]))
     assert read_state(folder).step < 20
-
-
-@pytest.mark.parametrize("back_to", [0, 3, 9, 10])
-def test_a_curve_drops_the_steps_that_are_done_again(back_to):
-    curve = Curve()
-    for step in range(10):
-        curve.add(step, 0, 1)
-    curve.rewind(back_to)
-    for step in range(back_to, 12):
-        curve.add(step, 0, 2)
-    assert [point[1::2] for point in curve.points()] == [(step, 1 + (step >= back_to)) for step in range(12)]
 
 
 def test_time_is_divided_into_starting_training_saving_and_lost_work(tmp_path):

@@ -2,6 +2,7 @@
 
 import collections
 import json
+import os
 import pickle
 import shutil
 
@@ -145,6 +146,15 @@ def test_the_caller_gets_the_result_although_the_disk_is_full(project):
     project.write("a.py", FILLING)
     ended = project.python("a.py")
     assert ended.stdout == "{42} [{42}] succeeded\n" and "its record is incomplete" in ended.stderr
+
+
+def test_a_command_whose_record_is_incomplete_does_not_exit_with_0(project):
+    project.write("a.py", FILLING)
+    launcher = project.start(
+        "run", "--json", "a.py:fit", preexec_fn=lambda: (project / "pid").write_text(str(os.getpid()))
+    )
+    out, err = launcher.communicate(timeout=60)
+    assert launcher.returncode == 1 and "its record is incomplete" in err and "42" in out
 
 
 @pytest.mark.parametrize("is_removed", [False, True])

@@ -22,6 +22,8 @@ CONTAINER = "backends.cloud.container_main"
 VIA_HOST = "via.host_main"
 MLFLOW_TRACKER = "tracking.mlflow_main"
 NOTIFIER = "notices.apprise_main"
+# Libraries start this one, by its full name.
+STAND_IN = "hostler._core.worker_main.stand_in_main"
 
 
 def command(module: str, *args: object) -> list[str]:

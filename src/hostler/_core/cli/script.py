@@ -25,7 +25,7 @@ from hostler._core.job.target import Target
 from hostler._core.options.fields import FlagReader, Option, as_flag, boolean, by_flag, pick, read_mapping
 from hostler._core.worker.arguments import ArgumentReader, bind_arguments
 from hostler._core.worker.parameters import Signature, describe, read_signature
-from hostler._core.worker_main import execution
+from hostler._core.worker_main import execution, stand_in
 from hostler._core.worker_main.cluster_task import as_cluster_task
 from hostler._core.worker_main.experiments import check_action, is_experiment
 
@@ -54,6 +54,9 @@ def main(function: Callable[..., Any], /, argv: Sequence[str] | None = None, **d
     if running := execution.active:
         job = running.job
         running.call(function, *((job.args, job.params) if job.target.calls_main else (command_line, {})))
+        sys.exit(0)
+    if stand_in.is_started_rank():
+        stand_in.call_as_worker(function)
         sys.exit(0)
     sys.exit(guarded(lambda: _launch(function, command_line, defaults)))
 

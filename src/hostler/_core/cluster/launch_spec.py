@@ -129,6 +129,7 @@ class LaunchSpec:
         restarts: int,
         integration_states: dict[str, Any],
         files: Sequence[FilesSpec],
+        saved_files: Sequence[str] = (),
     ) -> list[WorkerSpec]:
         """Return one for each rank."""
         state = folder.checkpoints.latest("state")
@@ -145,7 +146,6 @@ class LaunchSpec:
                     "rank": worker.rank,
                     "serves": worker.serves,
                     "variables": common[worker.node]["variables"] | own.variables,
-                    "resume_args": resume_args,
                     "cpus": own.cpus,
                     "gpu": own.gpu.name if own.gpu else None,
                     "gpu_memory": own.gpu.memory if own.gpu else None,
@@ -153,6 +153,8 @@ class LaunchSpec:
                         **common[worker.node]["runtime"],
                         "rank_info": vars(rank_info),
                         "integration_states": integration_states,
+                        "saved_files": list(saved_files),
+                        "resume_args": resume_args,
                     },
                 }
             )
@@ -222,7 +224,6 @@ class LaunchSpec:
         return {
             "rank": -1,
             "serves": False,
-            "resume_args": (),
             "variables": {name: text_on_node(value) for name, value in self.variables.items()} | holds,
             "is_command": job.target.kind == "command",
             "gpu_count": len(self.allocations[index].hardware.gpus),
@@ -254,6 +255,8 @@ class LaunchSpec:
                 "ignores_sigterm": node.signals_workers,
                 "integrations": job.settings.integrations,
                 "integration_states": {},
+                "saved_files": [],
+                "resume_args": [],
                 "agent_address": None,
             },
         }

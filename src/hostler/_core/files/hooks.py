@@ -36,6 +36,9 @@ class _Thread(_local):
 
 
 files: ProcessFiles | None = None
+# These are told of each path that the code reads, and of each that it replaces, as it spells them.
+on_read: Callable[[str], None] | None = None
+on_replace: Callable[[str], None] | None = None
 _thread = _Thread()
 _usual: dict[str, Any] = {}
 
@@ -130,7 +133,13 @@ def through_view(file: Any, ask: Callable[[ProcessFiles, Place], str], follow: b
         raise
 
 
+def _tell(observer: Callable[[str], None] | None, file: Any) -> None:
+    if observer and not _thread.is_busy and isinstance(file, str | bytes | os.PathLike):
+        unhooked(observer, os.fsdecode(file))
+
+
 def for_reading(file: Any) -> Any:
+    _tell(on_read, file)
     if (path := text_of(file)) is None:
         return file
     folder, _, name = path.rpartition("/")
@@ -160,6 +169,8 @@ def for_writing(file: Any, how: Writing, follow: bool = True) -> Any:
             return actual  # A pipe, or a folder, on which the call fails.
         return files.for_writing(place, how)
 
+    if how != "append":
+        _tell(on_replace, file)
     return through_view(file, ask, follow)
 
 
@@ -208,7 +219,9 @@ def _call(usual: Callable[..., T], file: Any, actual: Any, *arguments: Any, **ke
 
 def _open(usual: Callable[..., Any]) -> Callable[..., Any]:
     def open(file: Any, mode: str = "r", *arguments: Any, **keywords: Any) -> Any:
-        if type(file) is str and mode in _READ_MODES and files:  # A data loader's way, which must be short.
+        if (
+            type(file) is str and mode in _READ_MODES and files and not on_read
+        ):  # A data loader's way, which must be short.
             folder, _, name = file.rpartition("/")
             if (names := files.shortcuts.get(folder)) is not None and name not in names:
                 return usual(file, mode, *arguments, **keywords)
@@ -433,6 +446,7 @@ def _renaming(usual: Callable[..., None]) -> Callable[..., None]:
     def rename(src: Any, dst: Any, *arguments: Any, **keywords: Any) -> None:
         if files is None or _thread.is_busy or any(name.endswith("dir_fd") and keywords[name] for name in keywords):
             return usual(src, dst, *arguments, **keywords)
+        _tell(on_replace, dst)
         places: list[str | None] = [None, None]
 
         def source(files: ProcessFiles, place: Place) -> str:

@@ -12,9 +12,10 @@ import os
 import sys
 from collections.abc import Mapping
 from functools import partial
+from typing import Literal
 
 from hostler._core.frameworks.import_hooks import when_imported
-from hostler._core.integrations import saves
+from hostler._core.integrations import own_checkpoints, saves
 
 # The library's module, and our function that hooks it.
 _HOOKS = {
@@ -23,8 +24,12 @@ _HOOKS = {
     "pytorch_lightning.trainer.trainer": "lightning:hook",
     "keras": "keras:hook",
     "tf_keras": "keras:hook",
-    "wandb.sdk.wandb_run": "capturing:hook_wandb",
-    "wandb.sdk.lib.noop_run": "capturing:hook_wandb",
+    "wandb": "wandb:hook_init",
+    "wandb.sdk.wandb_run": "wandb:hook_runs",
+    "wandb.sdk.lib.noop_run": "wandb:hook_runs",
+    "wandb.sdk.wandb_summary": "wandb:hook_summary",
+    "wandb.sdk.lib.disabled": "wandb:hook_disabled_summary",
+    "tensorflow": "capturing:hook_tensorflow",
     "torch.utils.tensorboard.writer": "capturing:hook_tensorboard",
     "tensorboardX.writer": "capturing:hook_tensorboard",
     "mlflow": "capturing:hook_mlflow",
@@ -40,6 +45,7 @@ _STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 def install() -> None:
     """Arrange for each library to be hooked once the code imports it."""
     saves.install()
+    own_checkpoints.install()
     for name in _HOOKS:
         when_imported(name, partial(_hook, name), owner=__name__)
 
@@ -54,10 +60,12 @@ def _hook(name: str) -> None:
             getattr(importlib.import_module(f"{__name__}.{module}"), function)(sys.modules[name])
 
 
-def variables_for_subprocesses(environment: Mapping[str, str], only_freezes: bool = False) -> dict[str, str]:
+def variables_for_subprocesses(
+    environment: Mapping[str, str], only_freezes: Literal["", "always", "unless-spawned"] = ""
+) -> dict[str, str]:
     """Return the variables that make any new Python run `startup/sitecustomize.py`, which installs the hooks.
 
     If the worker runs the training itself, that `only_freezes` the code.
     """
     others = [each for each in environment.get("PYTHONPATH", "").split(os.pathsep) if each and each != _STARTUP]
-    return {"PYTHONPATH": os.pathsep.join([_STARTUP, *others]), "HOSTLER_ONLY_FREEZES": "1" if only_freezes else ""}
+    return {"PYTHONPATH": os.pathsep.join([_STARTUP, *others]), "HOSTLER_ONLY_FREEZES": only_freezes}

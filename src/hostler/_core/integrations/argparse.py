@@ -9,6 +9,7 @@ import sys
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from hostler._core import boot
 from hostler._core.integrations.hooking import guarded
 from hostler._core.protocol import messages
 from hostler._core.worker import api
@@ -51,7 +52,9 @@ def _describe(module: ModuleType, parser: Any) -> ParserRecord:
         for action in parser._actions
     ]
     spec = getattr(sys.modules.get("__main__"), "__spec__", None)
-    program = spec.name.removesuffix(".__main__") if spec else os.path.basename(sys.argv[0])
+    program = (
+        spec.name.removesuffix(".__main__") if spec and spec.name != boot.STAND_IN else os.path.basename(sys.argv[0])
+    )
     return {"program": program, "options": options, "abbreviates": bool(parser.allow_abbrev)}
 
 

@@ -1,29 +1,26 @@
 """Records the numbers that code gives to other libraries, each name only once.
 
-MLflow, TensorBoard's writers and W&B have no callback, so their logging functions are wrapped here.
+MLflow and TensorBoard's writers have no callback, so their logging functions are wrapped here, and W&B's in `wandb.py`.
 """
 
 from __future__ import annotations
 
 import os
-import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
-from hostler._core.integrations.hooking import call_after, hooked_runtime, is_called_from
-from hostler._core.job.values import as_number, flatten
+from hostler._core.integrations.hooking import call_after, guarded, hooked_runtime, is_called_from
+from hostler._core.job.values import as_number
+from hostler._core.protocol.events import MetricsDetails
 
-_TRAINERS = ("transformers.", "lightning.", "pytorch_lightning.")
+_KERAS_BOARDS = ("keras.src.callbacks.tensorboard", "tf_keras.src.callbacks")
+TRAINERS = ("transformers.", "lightning.", "pytorch_lightning.")
 
 _owners: dict[str, str] = {}  # The library through which each name came first.
 _passed_on: dict[str, float] = {}  # What a trainer logged last, and is now giving to its own loggers.
 
-# Trainer and Lightning add their step under these names.
-_STEP_NAMES = ("train/global_step", "trainer/global_step")
-
-# Counted here, since `run.step` asks W&B's service process, and is always 0 in a disabled run.
-_next_steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+_tensorflow_folders: dict[str, str] = {}  # The last part of the folder to which each tag was written first.
 
 
 def capture_from_trainer(library: str, step: Any, values: Mapping[str, Any], *, record: bool = True) -> None:
@@ -32,18 +29,23 @@ def capture_from_trainer(library: str, step: Any, values: Mapping[str, Any], *, 
     numbers = _numbers(values)
     _passed_on = {name.replace("/", "_"): value for name, value in numbers.items()}
     if record:
-        _record(library, step, numbers)
+        record_numbers(library, step, numbers)
 
 
 def capture_from_logger(library: str, step: Any, values: Mapping[str, Any]) -> None:
-    """Record what a logging library was given, unless it came from a trainer.
+    """Record what a logging library was given, unless it came from a trainer."""
+    record_numbers(library, step, own_numbers(values))
+
+
+def own_numbers(values: Mapping[str, Any]) -> dict[str, float]:
+    """Return the numbers that a logging library is given, without those that a trainer is passing on.
 
     Muting the loggers while a trainer logs would be simpler, but would lose what the code's own callbacks add.
     """
     numbers = _numbers(values)
-    if _passed_on and is_called_from(*_TRAINERS):
+    if _passed_on and is_called_from(*TRAINERS):
         numbers = {name: value for name, value in numbers.items() if not _is_copy(name, value)}
-    _record(library, step, numbers)
+    return numbers
 
 
 def _is_copy(name: str, value: float) -> bool:
@@ -59,15 +61,14 @@ def _numbers(values: Mapping[str, Any]) -> dict[str, float]:
     return {str(name): number for name, value in values.items() if (number := as_number(value)) is not None}
 
 
-def _record(library: str, step: Any, numbers: Mapping[str, float]) -> None:
+def record_numbers(
+    library: str, step: Any, numbers: Mapping[str, float], details: MetricsDetails | None = None
+) -> None:
     if not numbers or not (runtime := hooked_runtime()):
         return
-    own_rank = str(runtime.rank_info.local_rank)
-    if runtime.is_subprocess and os.environ.get("LOCAL_RANK", own_rank) != own_rank:
-        return  # A rank that Lightning started itself, whose values would pass for the chief's.
     if own := {name: value for name, value in numbers.items() if _owners.setdefault(name, library) == library}:
         number = None if step is None else as_number(step)
-        runtime.capture(None if number is None else int(number), own)
+        runtime.capture(None if number is None else int(number), own, details)
 
 
 def hook_mlflow(module: ModuleType) -> None:
@@ -102,17 +103,26 @@ def _on_scalars(
     capture_from_logger("tensorboard", global_step, values)
 
 
-def hook_wandb(module: ModuleType) -> None:
-    # A disabled run is of a subclass, whose `log` does not call the other.
-    call_after(getattr(module, "NoopRun", None) or module.Run, "log", _on_log)
+def hook_tensorflow(module: ModuleType) -> None:
+    from hostler._core.frameworks.patches import tensorflow as patches
+
+    if hasattr(module, "summary"):
+        patches.observe_scalars(_tensorflow_recorder)
 
 
-def _on_log(
-    run: Any, data: Mapping[str, Any], step: Any = None, commit: bool | None = None, *_: Any, **__: Any
-) -> None:
-    if run not in _next_steps:
-        _next_steps[run] = getattr(run, "starting_step", 0) or 0
-    current = _next_steps[run] if step is None else step
-    is_committed = step is None if commit is None else commit
-    _next_steps[run] = max(_next_steps[run], current + 1 if is_committed else current)
-    capture_from_logger("wandb", current, {name: value for name, value in flatten(data) if name not in _STEP_NAMES})
+def _tensorflow_recorder(tag: str, folder: str) -> Callable[[Any, Any], None] | None:
+    """Return what records a scalar's step and value, or None if it is not to be recorded.
+
+    In a `tf.function` this is called once, as it is traced, and what it returns at each call.
+    """
+    if is_called_from(*_KERAS_BOARDS) or not hooked_runtime():  # Keras's callback repeats what `fit` has logged.
+        return None
+    # It is usual to write `loss` to one folder for the training, and to another for the test.
+    last_part = os.path.basename(folder.rstrip("/"))
+    name = tag if _tensorflow_folders.setdefault(tag, last_part) == last_part else f"{last_part}/{tag}"
+
+    def record(step: Any, value: Any) -> None:
+        with guarded("recording the metrics of tf.summary"):
+            capture_from_logger("tensorflow", step, {name: value})
+
+    return record

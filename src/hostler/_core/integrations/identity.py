@@ -83,3 +83,16 @@ def _loop_variables(frame: FrameType) -> list[tuple[str, Any]]:
                 names += [each.id for each in ast.walk(node.target) if isinstance(each, ast.Name)]
     values = frame.f_locals
     return [(name, values[name]) for name in names if isinstance(values.get(name), int | float | str)]
+
+
+def call_site(arguments: Sequence[str]) -> tuple[str, str]:
+    """Return digests of the user's calls that led here, and of the loops' variables with a command's `arguments`.
+
+    Unlike `training_key`, the first outlasts an edit of the calls' own arguments, and of other lines.
+    """
+    calls, frames = [], _users_frames()
+    for frame in frames:
+        lines = linecache.getlines(frame.f_code.co_filename)[: frame.f_lineno]
+        starts = [line.partition("(")[0].strip() for line in lines] or [""]
+        calls.append((frame.f_code.co_name, starts[-1], starts.count(starts[-1])))
+    return f"{_digest(calls, ()):012x}", f"{_digest((list(map(_loop_variables, frames)), arguments), ()):012x}"

@@ -16,6 +16,7 @@ from hostler._core.frameworks.patches import keras as patches
 from hostler._core.integrations.capturing import capture_from_trainer
 from hostler._core.integrations.hooking import guarded, hooked_runtime
 from hostler._core.integrations.identity import numbers_in
+from hostler._core.integrations.stages import begin_training
 from hostler._core.integrations.training import (
     Group,
     Training,
@@ -45,6 +46,7 @@ def hook(keras: ModuleType) -> None:
             call = signature.bind(*args, **kwargs)
         except TypeError:
             return original(*args, **kwargs)
+        begin_training(call.arguments["self"])
         callback = None
         with guarded(f"{_LIBRARY}: adding a callback"):
             callback = _add_callback(keras, call.arguments)

@@ -19,6 +19,7 @@ from hostler._core.integrations import variables_for_subprocesses
 from hostler._core.integrations.capturing import capture_from_trainer
 from hostler._core.integrations.hooking import guarded, hooked_runtime
 from hostler._core.integrations.identity import numbers_in, torch_layers
+from hostler._core.integrations.stages import begin_training
 from hostler._core.integrations.training import (
     Group,
     Training,
@@ -47,6 +48,7 @@ def hook(module: ModuleType) -> None:
 
     @functools.wraps(original)
     def fit(self: Any, *args: Any, **kwargs: Any) -> Any:
+        begin_training(self)
         runtime = callback = None
         with guarded(f"{_LIBRARY}: preparing to save and resume"):
             runtime = hooked_runtime()

@@ -13,6 +13,7 @@ from hostler._core.frameworks.patches import transformers as patches
 from hostler._core.integrations.capturing import capture_from_trainer
 from hostler._core.integrations.hooking import guarded, hooked_runtime, say
 from hostler._core.integrations.identity import numbers_in, torch_layers
+from hostler._core.integrations.stages import begin_training
 from hostler._core.integrations.training import (
     Group,
     Training,
@@ -34,6 +35,7 @@ def hook(module: ModuleType) -> None:
 
     @functools.wraps(original)
     def train(self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        begin_training(self)
         training = None
         with guarded(f"{_LIBRARY}: preparing to save and resume"):
             training = _new_training(self)

@@ -29,13 +29,17 @@ def pickle_call(function: Callable[..., Any], params: Mapping[str, Any]) -> tupl
 
 
 def pickle_for_workers(value: Any, owner: Any, description: str) -> tuple[bytes, list[str], set[str]]:
-    """Return the pickle (one of source text follows it), the modules that it needs, and the names in its code."""
+    """Return the pickle and two that follow it, the modules that it needs, and the names in its code.
+
+    The second pickle has source text. The third has the caller's functions and classes that the first holds, by name.
+    """
     buffer = io.BytesIO()
     pickler = _NotingPickler(buffer)
     try:
         with _by_value_unless_importable(getattr(owner, "__module__", None)):
             pickler.dump(value)
             pickle.dump(pickler.sources, buffer)
+            pickler.dump(dict(pickler.from_main))
     except Exception as error:
         raise UsageError(
             f"cannot send {description} to another process: {error}; "
@@ -51,6 +55,7 @@ class _NotingPickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file)
         self.modules: dict[str, None] = {}
         self.identifiers: set[str] = set()
+        self.from_main: dict[str, Any] = {}
         # A notebook's cells are in no file, and a file may be edited; tracebacks and AutoGraph need the text.
         self.sources: dict[str, list[str]] = {}
 
@@ -59,6 +64,10 @@ class _NotingPickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._note_code(value)
             # Newer cloudpickles drop the file's name, which tracebacks need.
             return marshal.loads, (marshal.dumps(value),)
+        if isinstance(value, type | types.FunctionType) and value.__module__ == "__main__":
+            name = value.__qualname__.partition(".")[0]
+            if getattr(sys.modules["__main__"], name, None) is value:
+                self.from_main[name] = value
         reduced = super().reducer_override(value)
         if isinstance(value, types.ModuleType):
             self.modules[value.__name__] = None

@@ -14,6 +14,8 @@ Status = Literal["pending", "running", "lost", EndStatus]
 
 # The key of the `integration` event which says that the checkpoint of `--init-from` has been read, and by what.
 INITIAL_STATE_KEY = "init-from"
+# Those with this prefix are about W&B's runs, and not about anything to resume a training from.
+WANDB_KEY_PREFIX = "wandb-"
 
 
 class _ErrorCause(TypedDict):
@@ -145,15 +147,44 @@ class ParserEvent(_Timed, ParserRecord):
     event: Literal["parser"]
 
 
-class _MetricsDetails(TypedDict, total=False):
-    source: Literal["captured", "printed"]  # By a hook into a library, or from the output. Absent for `hostler.log`.
+class MetricsDetails(TypedDict, total=False):
+    """What is known of values that did not come from `hostler.log`."""
+
+    # By a hook into a library, from W&B's summary, or from the output.
+    source: Literal["captured", "summary", "printed"]
+    counted: bool  # The library has counted the steps, and may begin again at 0 in each attempt.
+    axis: str  # The metric that the step is the value of.
+    x: float  # That value, if it is no whole number.
 
 
-class MetricsEvent(_Timed, _MetricsDetails):
+class MetricsEvent(_Timed, MetricsDetails):
     event: Literal["metrics"]
     rank: int
     step: int | None
     values: dict[str, Any]  # NaN and infinities are text.
+
+
+class StageEvent(_Timed):
+    """The chief has begun a training or a W&B run. The metrics that follow belong to it."""
+
+    event: Literal["stage"]
+    kind: Literal["training", "wandb"]
+    key: str  # The same in each attempt.
+
+
+class SavedEvent(_Timed):
+    """The chief has written a file after it had logged metrics. It may be a checkpoint of the code's own."""
+
+    event: Literal["saved"]
+    file: str
+
+
+class RestoredEvent(_Timed):
+    """The chief has read a file of a `saved` event of an earlier attempt, or else our checkpoint of this step."""
+
+    event: Literal["restored"]
+    file: str | None
+    step: int | None
 
 
 class ResourceUse(TypedDict):
@@ -295,6 +326,9 @@ Event = (
     | ParamsEvent
     | ParserEvent
     | MetricsEvent
+    | StageEvent
+    | SavedEvent
+    | RestoredEvent
     | UsageEvent
     | CheckpointEvent
     | SavingEvent

@@ -21,7 +21,14 @@ from hostler._core.protocol.framing import FrameDecoder, frame
 if TYPE_CHECKING:
     from typing_extensions import dataclass_transform
 
-    from hostler._core.protocol.events import ParserRecord, ResourceUse
+    from hostler._core.protocol.events import (
+        MetricsDetails,
+        ParserRecord,
+        ResourceUse,
+        RestoredEvent,
+        SavedEvent,
+        StageEvent,
+    )
     from hostler._core.protocol.specs import (  # noqa: F401
         DeviceUse,
         EnvironmentSpec,
@@ -401,6 +408,12 @@ class CheckpointSaved(WorkerMessage):
     step: int | None
 
 
+class MarkCurves(WorkerMessage):
+    """An event that tells which metrics belong together. It travels with them, since their order matters."""
+
+    event: StageEvent | SavedEvent | RestoredEvent
+
+
 class BackgroundSave(WorkerMessage):
     """A background save has begun, or has ended in any way."""
 
@@ -459,7 +472,7 @@ class LogMetrics(WorkerRequest[None]):
 
     step: int | None
     values: dict[str, Any]
-    captured: bool = False  # A hook took them from another library.
+    details: MetricsDetails | None = None  # If a hook took them from another library.
     nested_rank: int | None = None  # The sender's rank under a launcher that the worker is, such as torchrun.
 
 
@@ -651,6 +664,7 @@ WorkerToLauncher = (
     | TargetCalled
     | ParserRan
     | CheckpointSaved
+    | MarkCurves
     | BackgroundSave
     | WaitedForSave
     | TargetReturned

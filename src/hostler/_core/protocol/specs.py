@@ -31,6 +31,8 @@ class RuntimeSpec(TypedDict):
     ignores_sigterm: bool  # The scheduler signals every process, and the launcher is to decide.
     integrations: bool  # Hook into the libraries that the code uses.
     integration_states: dict[str, Any]  # What those hooks kept in earlier attempts, by key.
+    saved_files: list[str]  # The files of the latest `saved` events.
+    resume_args: list[str]  # The arguments that only later attempts have.
     agent_address: str | None  # Where a subprocess connects to the agent. The agent fills it in.
 
 
@@ -79,7 +81,6 @@ class WorkerSpec(TypedDict):
     job: dict[str, Any]  # From `Job.to_json`.
     is_command: bool  # The target is executed, and so runs none of our signal handlers.
     argv: Sequence[str] | None  # A script's arguments, in place of those that the job's params would give.
-    resume_args: Sequence[str]  # Added to the arguments in this attempt.
     serves: bool  # It is a TensorFlow server, and never runs the target.
     variables: dict[str, str]
     cpus: Sequence[int]  # To pin it to; none for no pinning.

@@ -10,7 +10,7 @@ from typing import Any
 
 from hostler._core.job.job import Job
 from hostler._core.job.values import to_json
-from hostler._core.protocol.events import ErrorRecord, Event, PlannedWorker, Status
+from hostler._core.protocol.events import WANDB_KEY_PREFIX, ErrorRecord, Event, PlannedWorker, Status
 from hostler._core.store.events import last_event, moved_events, read_events, unpack_metrics
 from hostler._core.store.files import replace_file, size_of
 from hostler._core.store.folder import Folder
@@ -22,6 +22,7 @@ _ERROR_FIELDS = ("rank", "host", "type", "message")
 _WAITING = ("detached", "submitted", "waiting")
 _SUMMARY_FILE = ".summary.json"
 _LAST_BYTES = 256
+_MOST_SAVED_FILES = 100  # They travel in an environment variable.
 
 
 @dataclass
@@ -76,6 +77,7 @@ class RunState:
     attempts: int = 0
     resumes: int = 0  # The attempts, other than the first, that a launcher began with. The rest are restarts.
     integration_states: dict[str, Any] = field(default_factory=dict)
+    saved_files: list[str] = field(default_factory=list)  # Of the latest `saved` events, which a worker is told of.
     changed_files: list[str] = field(default_factory=list)  # After the command, and read as they then were.
     error: ErrorRecord | None = None
     reason: str | None = None  # Why it was stopped.
@@ -97,7 +99,8 @@ class RunState:
             values = unpack_metrics(event["values"])
             if event["rank"] == 0:
                 self._from_chief.update(values)
-                self.step = event["step"]
+                if "source" not in event or event["step"] is not None:
+                    self.step = event["step"]
                 self.metrics |= values
             else:
                 self.metrics |= {name: value for name, value in values.items() if name not in self._from_chief}
@@ -113,7 +116,11 @@ class RunState:
             self.results = [None] * len(self.workers)
         elif event["event"] == "integration":
             self.integration_states[event["key"]] = event["state"]
+        elif event["event"] == "saved":
+            others = [name for name in self.saved_files if name != event["file"]]
+            self.saved_files[:] = [*others[1 - _MOST_SAVED_FILES :], event["file"]]
         elif event["event"] == "discarded":
+            self.saved_files.clear()
             self.attempts, self.step, self.metrics, self.integration_states = 0, None, {}, {}
             self._from_chief = set()
         elif event["event"] == "files-changed":
@@ -231,4 +238,4 @@ def starts_over(job: Job, folder: Folder, integration_states: Mapping[str, Any])
     """Tell whether the job is a script whose next attempt gets nothing to resume from."""
     if job.target.binds_arguments or job.settings.resume_args or job.init_from:
         return False
-    return not (integration_states or folder.checkpoints.latest())
+    return not (any(not key.startswith(WANDB_KEY_PREFIX) for key in integration_states) or folder.checkpoints.latest())

@@ -53,6 +53,7 @@ class RunContext:
     files: RunFiles
     on_write_error: Callable[[OSError], None]
     integration_states: dict[str, Any]  # Attempts add to it.
+    saved_files: list[str]  # It is kept up to date with the events.
 
 
 @dataclass(frozen=True)
@@ -156,6 +157,8 @@ class Attempt:
                 record({"event": "usage", "time": time.time(), "rank": message.rank, **message.usage})
             case messages.CheckpointSaved():
                 self._on_checkpoint(message.step)
+            case messages.MarkCurves():
+                record(message.event)
             case messages.BackgroundSave():
                 self._unfinished_saves[message.rank] += -1 if message.has_ended else 1
             case messages.WaitedForSave():
@@ -224,7 +227,12 @@ class Attempt:
 
     def start_workers(self, ports: Sequence[Sequence[int]]) -> None:
         specs = self._spec.worker_specs(
-            self._folder, ports, self._restarts, self._run.integration_states, self._run.files.specs
+            self._folder,
+            ports,
+            self._restarts,
+            self._run.integration_states,
+            self._run.files.specs,
+            self._run.saved_files,
         )
         terminals, stdin_rank = self._terminals(), None
         if self._run.console:
@@ -290,7 +298,9 @@ class Attempt:
     def _on_metrics(self, agent: AgentConnection, message: messages.LogMetrics) -> None:
         rank = message.rank if message.nested_rank is None else message.nested_rank
         # A sweep's pruner may stop the gang here.
-        self._run.on_metrics(Metrics(rank, message.step, message.values, "captured" if message.captured else "logged"))
+        self._run.on_metrics(
+            Metrics(rank, message.step, message.values, "captured" if message.details else "logged", message.details)
+        )
         if self._grows_after_step is not None and message.step is not None and message.step > self._grows_after_step:
             self.gang.cut_short(GROWING)
         if message.id:

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from hostler._core.cluster.event_loop import EventLoop
 from hostler._core.errors import UsageError
-from hostler._core.protocol.events import Event, MetricsEvent
+from hostler._core.protocol.events import Event, MetricsDetails, MetricsEvent
 from hostler._core.store.events import pack_metrics
 from hostler._core.store.tensorboard import TensorBoardWriter
 
@@ -38,6 +38,7 @@ class Metrics(NamedTuple):
     step: int | None
     values: dict[str, Any]
     source: Source
+    details: MetricsDetails | None = None  # Of captured ones.
 
 
 class MetricRecorder:
@@ -66,8 +67,10 @@ class MetricRecorder:
             "values": pack_metrics(values),
         }
         if metrics.source != "logged":
-            event["source"] = metrics.source
+            event = {**event, "source": metrics.source, **(metrics.details or {})}
         self._record(event)
+        if metrics.details and metrics.details["source"] == "summary":  # It is no point of a curve.
+            return
         if not self._tensorboard.has_unwritten:
             self._loop.post(self.flush)  # After the metrics that have arrived with these.
         self._tensorboard.add(metrics.rank, metrics.step, values)

@@ -105,6 +105,7 @@ class Supervisor(Controller):
             self.files,
             self._on_write_error,
             dict(earlier.integration_states),
+            earlier.saved_files,
         )
         self._state, self._events_since_summary = earlier, 0
         self._mirrors = RunMirrors(agents.loop, folder, spec.is_trial, self._say)

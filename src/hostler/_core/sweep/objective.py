@@ -70,7 +70,7 @@ class Objective:
             self._logged |= {name: self._kept(self._logged.get(name), v) for name, v in numbers.items()}
             if self._followed is None and not self.scrapers:
                 self._choose_or_keep(metrics, numbers)
-        if self._followed in numbers:
+        if self._followed in numbers and not (metrics.details and metrics.details["source"] == "summary"):
             self._report(metrics.source, metrics.step, numbers[self._followed])
 
     def follow(self, name: str) -> Curve:

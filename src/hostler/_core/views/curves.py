@@ -27,7 +27,8 @@ class Curve:
     It divides the points into buckets, and keeps the lowest and the highest of each, so that no spike is lost.
     """
 
-    def __init__(self, buckets: int = 1000) -> None:
+    def __init__(self, buckets: int = 1000, axis: str | None = None) -> None:
+        self.axis = axis  # The metric whose values its steps are, if it has one.
         self.count = 0
         self.not_finite = 0
         self.gaps: list[Gap] = []  # The first few.
@@ -54,19 +55,6 @@ class Curve:
         elif value > self._highs[-1][3]:
             self._highs[-1] = point
         self.count += 1
-
-    def rewind(self, step: float) -> None:
-        """Drop the last points that are at this step or past it, since they are about to be done again."""
-        self._rewind_gaps(step)
-        if self._last is None or self._last[1] < step:
-            return
-        if self._lows:  # The last bucket has that last point.
-            del self._lows[-1], self._highs[-1]
-        while self._lows and max(self._lows[-1][1], self._highs[-1][1]) >= step:
-            del self._lows[-1], self._highs[-1]
-        self.count = len(self._lows) * self._length
-        self._last = max(self._lows[-1], self._highs[-1]) if self._lows else None
-        self._first = self._first if self._lows else None
 
     def points(self) -> list[Point]:
         ends = [self._first, self._last] if self._first and self._last else []
@@ -108,20 +96,6 @@ class Curve:
         elif len(self.gaps) < _MOST_GAPS:
             self._open_gap = Gap((step, step), (time, time), str(value))
             self.gaps.append(self._open_gap)
-
-    def _rewind_gaps(self, step: float) -> None:
-        self._open_gap = None
-        if not self.gaps or self.gaps[-1].steps[1] < step:
-            return
-        self.gaps = [gap for gap in self.gaps if gap.steps[0] < step]
-        if self.gaps and (gap := self.gaps[-1]).steps[1] >= step:
-            # Only its ends are known, so its values are taken to be evenly spaced.
-            (first, last), (began, ended) = gap.steps, gap.times
-            kept = math.ceil((step - first) * (gap.count - 1) / (last - first))
-            share = (kept - 1) / (gap.count - 1)
-            gap.steps = (first, round(first + share * (last - first)))
-            gap.times, gap.count = (began, began + share * (ended - began)), kept
-        self.not_finite = sum(gap.count for gap in self.gaps)
 
 
 def _value(point: Point) -> float:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import time
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 from hostler._core.job.job import Job
@@ -18,10 +19,23 @@ from hostler._core.sweep.journal import SweepState, params_of
 from hostler._core.sweep.spaces import spaces_from_json, swept_names
 from hostler._core.sweep.spaces.relations import by_dotted_name
 from hostler._core.views.curves import Curve
+from hostler._core.views.metric_log import MetricLog, Series
 
 RESOURCES = ("cpu", "memory", "gpu", "gpu_memory")
 
 _LARGEST = 1e308  # Python's integers go further than floats do.
+_NOT_FINITE = ("NaN", "Infinity", "-Infinity")
+_EVENTS_PER_DRAWING = 5000
+
+
+@dataclass
+class _Drawn:
+    """A curve, and how much of which series it has."""
+
+    series: Series
+    revision: int
+    curve: Curve
+    rows: int = 0
 
 
 @dataclass
@@ -59,15 +73,17 @@ class History:
         self.state = RunState(folder, "pending")
         self.began: float | None = None
         self.launched: float | None = None  # The latest launch.
-        self.curves: dict[str, Curve] = {}
+        self.curves: dict[str, Curve] = {}  # Each metric's in the last stage that has it.
         self.usage: dict[str, dict[int, Curve]] = {name: {} for name in RESOURCES}
         self.checkpoints = Curve(100)
         self.worker_spans: list[WorkerSpan] = []
         self.current: dict[int, WorkerSpan] = {}  # Of the latest attempt, by rank.
         self.markers: list[Marker] = []
         self.recent_steps: deque[tuple[float, int]] = deque(maxlen=60)  # Times and steps, a second or more apart.
-        self._sources: dict[str, int] = {}  # The rank whose values a curve has.
-        self._from_earlier_attempts: set[str] = set()  # The curves that this attempt has not added to yet.
+        self._log, self._events = MetricLog(), 0
+        # A first attempt's values are forgotten once they are drawn, so that a long run takes little memory.
+        self._keeps_rows = False
+        self._drawn: dict[tuple[int, str], _Drawn] = {}  # By stage and name.
         self.is_stopping = False
         self._reader, self._moves = EventReader(folder.events), folder.moves()
         self.update()
@@ -91,11 +107,30 @@ class History:
         for event in moved_events(self._reader.new_events(), self._moves):
             self.take(event)
             self.state.take(event)
+        self._draw()
         if self.state.status == "lost":
             self._end_worker_spans("lost")
 
+    def curves_of_all_stages(self) -> dict[str, Curve]:
+        """Return the curves by name. If several stages have a metric, its names are such as `loss (stage 1)`."""
+        stages = sorted({stage for stage, _ in self._drawn})
+        counts = Counter(name for _, name in self._drawn)
+        return {
+            f"{name} (stage {stages.index(stage)})" if counts[name] > 1 else name: drawn.curve
+            for (stage, name), drawn in self._drawn.items()
+            if drawn.curve.count or drawn.curve.not_finite
+        }
+
     def take(self, event: Event) -> None:
         when = event["time"]
+        if event["event"] == "attempt" and self._log.series and not self._keeps_rows:
+            self._log, self._keeps_rows = MetricLog(), True
+            for earlier in islice(EventReader(self.folder.events).new_events(), self._events):
+                self._log.take(earlier)
+        self._log.take(event)
+        self._events += 1
+        if not self._keeps_rows and self._events % _EVENTS_PER_DRAWING == 0:
+            self._draw()
         if event["event"] == "metrics":
             self._take_metrics(event)
         elif event["event"] == "usage":
@@ -109,7 +144,7 @@ class History:
         elif event["event"] == "attempt":
             self._take_attempt(when)
         elif event["event"] == "discarded":
-            self.curves, self.checkpoints, self._sources = {}, Curve(100), {}
+            self.checkpoints, self._drawn = Curve(100), {}
         elif event["event"] == "checkpoint":
             self.checkpoints.add(event["step"], when, 0)
         elif event["event"] == "stopping":
@@ -129,24 +164,23 @@ class History:
             span.ended, span.ending = when, describe_status(event["status"])
             span.status = "stopped" if event["status"] or self.is_stopping else "succeeded"
 
+    def _draw(self) -> None:
+        """Bring the curves up to date with the log."""
+        for key, series in self._log.series.items():
+            drawn = self._drawn.get(key)
+            if drawn is None or drawn.series is not series or drawn.revision != series.revision:
+                drawn = self._drawn[key] = _Drawn(series, series.revision, Curve(axis=series.axis))
+            for _, step, when, value in series.rows[drawn.rows :]:
+                if value in _NOT_FINITE if isinstance(value, str) else abs(value) <= _LARGEST:
+                    drawn.curve.add(step, when, float(value) if isinstance(value, str) else value)
+            if not self._keeps_rows:
+                series.rows.clear()
+            drawn.rows = len(series.rows)
+        in_order = sorted(self._drawn.items(), key=lambda item: item[0][0])
+        self.curves = {name: each.curve for (_, name), each in in_order if each.curve.count or each.curve.not_finite}
+
     def _take_metrics(self, event: MetricsEvent) -> None:
         rank, step, when = event["rank"], event["step"], event["time"]
-        for name, value in event["values"].items():
-            if isinstance(value, str):
-                if value not in ("NaN", "Infinity", "-Infinity"):
-                    continue
-                value = float(value)
-            elif value is None or abs(value) > _LARGEST:
-                continue
-            source = self._sources.get(name)
-            if source is None or rank < source:  # The chief's values are the run's, if it logs any.
-                self._sources[name], self.curves[name] = rank, Curve()
-            elif rank > source:
-                continue
-            if step is not None and name in self._from_earlier_attempts:
-                self._from_earlier_attempts.remove(name)
-                self.curves[name].rewind(step)
-            self.curves[name].add(step, when, value)
         steps = self.recent_steps
         if rank == 0 and step is not None and (not steps or when - steps[-1][0] >= 1):
             if steps and step < steps[-1][1]:
@@ -167,7 +201,6 @@ class History:
             self.markers.append(Marker(when, kind, f"{kind}: attempt {self.state.attempts + 1}"))
         self._end_worker_spans("lost")
         self.current = {}
-        self._from_earlier_attempts = set(self.curves)
         self.recent_steps.clear()
 
     def _take_failure(self, event: FailureEvent) -> None:

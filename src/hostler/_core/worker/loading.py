@@ -44,7 +44,10 @@ def new_main_module() -> ModuleType:
 
 
 def run_as_main(target: Target) -> None:
+    spec = sys.modules["__main__"].__spec__
     main = new_main_module()
+    if target.kind == "notebook":  # Python cannot run its file again, as it does a script's for a new process.
+        main.__spec__ = spec
     if target.kind == "module":
         import runpy
 
@@ -59,7 +62,7 @@ def run_as_main(target: Target) -> None:
 
 
 def load_function(target: Target) -> Callable[..., Any]:
-    found: Any = _load_module(target)
+    found: Any = load_module(target)
     for name in str(target.function).split("."):
         if not hasattr(found, name):
             own = [key for key, value in vars(found).items() if callable(value) and not key.startswith("_")]
@@ -73,21 +76,32 @@ def load_function(target: Target) -> Callable[..., Any]:
 
 
 def load_call(path: str) -> tuple[Callable[..., Any], dict[str, Any]]:
-    """Return the function and the arguments that a Python caller pickled."""
+    """Return the function and the arguments that a Python caller pickled.
+
+    The caller's functions and classes are put in `__main__`, where plain pickle looks them up.
+    """
     import pickle
 
+    main = vars(sys.modules["__main__"])
     with open(path, "rb") as file:
-        function, params = pickle.load(file)
+        unpickler = pickle.Unpickler(file)
+        function, params = unpickler.load()
         for name, lines in pickle.load(file).items():
             remember_source(name, "".join(lines))
-    if getattr(function, "__module__", None) == "__main__":
-        # Plain pickle, as in a `multiprocessing.Pool`, looks the caller's functions and classes up there.
-        known = getattr(function, "__globals__", {})
-        vars(sys.modules["__main__"]).update({k: v for k, v in known.items() if not k.startswith("__")})
+        if getattr(function, "__module__", None) == "__main__":
+            main.update({k: v for k, v in getattr(function, "__globals__", {}).items() if not k.startswith("__")})
+        if file.peek(1):  # A folder of format 1 has only two pickles.
+            main.update(unpickler.load())
     return function, params
 
 
-def _load_module(target: Target) -> ModuleType:
+def module_name(target: Target) -> str:
+    """Return the name under which a file's or a notebook's function is about to be loaded."""
+    name = target.stem.replace(".", "_")  # Pickle would look for a package.
+    return name if name not in sys.modules else f"{name}_target"
+
+
+def load_module(target: Target, name: str | None = None) -> ModuleType:
     if target.kind == "module":
         try:
             return importlib.import_module(target.location)
@@ -95,7 +109,7 @@ def _load_module(target: Target) -> ModuleType:
             if f"{target.location}.".startswith(f"{error.name}."):
                 raise UsageError(f'there is no module "{error.name}"; check the name') from None
             raise
-    name = target.stem if target.stem not in sys.modules else f"{target.stem}_target"
+    name = name or module_name(target)
     loader = _loader(name, target)
     spec = spec_from_file_location(name, loader.path, loader=loader)
     assert spec is not None

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from hostler._core.files.installing import note_training
 from hostler._core.job.values import scores_in, to_json
 from hostler._core.protocol import messages
-from hostler._core.protocol.events import INITIAL_STATE_KEY
+from hostler._core.protocol.events import INITIAL_STATE_KEY, MetricsDetails, RestoredEvent, SavedEvent, StageEvent
 from hostler._core.store.checkpoints import Checkpoint, Checkpoints, Kind, serial_of
 from hostler._core.store.renaming import pinned, wait_for_folder
 from hostler._core.sync.remote_files import RemoteCheckpoints, RemoteFiles
@@ -49,6 +49,7 @@ class ManagedRuntime:
         self._is_nested = False  # It is one of the ranks of a launcher that the worker is, such as torchrun.
         if is_subprocess and spec["is_program"] and (nested := _nested_rank_info(self.rank_info)):
             self.rank_info, self._is_nested = nested, True
+        self.metrics_sent, self.resume_args = 0, spec["resume_args"]
         self.strategy: Any = None
         self.keep_checkpoints = spec["keep_checkpoints"]
         self.has_reported = False  # Starting the worker again cold would now repeat something.
@@ -66,7 +67,7 @@ class ManagedRuntime:
         self._pid = os.getpid()
         self._stop_calls = 0
         self._starting_state = Path(spec["starting_state"]) if spec["starting_state"] else None
-        self._has_saved_or_restored = False
+        self._has_saved_or_restored = self._has_saved = False
 
     def export(self) -> str:
         """Return the value of `WORKER_VARIABLE`, from which a subprocess builds its own runtime."""
@@ -90,6 +91,20 @@ class ManagedRuntime:
                 self._control_file.set_polling(True)
         return self._control_file
 
+    @property
+    def is_in_own_process(self) -> bool:
+        """Tell whether this is the process that made the runtime, and no fork of it."""
+        return self._pid == os.getpid()
+
+    @property
+    def _nested_rank(self) -> int | None:
+        """The rank of a process that a launcher or the code has started. Its metrics must not pass for the chief's."""
+        if not self.is_subprocess or self._is_nested:
+            return self.rank_info.rank if self._is_nested else None
+        own = {"RANK": self.rank_info.rank, "LOCAL_RANK": self.rank_info.local_rank}
+        ahead = [int(text) - number for name, number in own.items() if (text := os.environ.get(name, "")).isdecimal()]
+        return self.rank_info.rank + max([0, *ahead])
+
     def run_dir(self) -> Path:
         return Path(self._spec["run_dir"])
 
@@ -104,25 +119,26 @@ class ManagedRuntime:
     def state_to_restore(self) -> Path | None:
         self.uses.add("restore")
         if own := self._own_state():
-            return own
+            self.report_restored(own.step)
+            return own.path
         initial = self.initial_checkpoint("state")
         return initial.path if initial else None
 
-    def _own_state(self) -> Path | None:
+    def _own_state(self) -> Checkpoint | None:
         if self._has_saved_or_restored:
-            latest = self._checkpoints.latest_intact("state")
-            return latest.path if latest else None
+            return self._checkpoints.latest_intact("state")
         # A slow rank must begin from the same state as the chief, who may have saved again since.
         self._has_saved_or_restored = True
         if self._starting_state:
             first = self._checkpoints.latest_intact("state", up_to=serial_of(self._starting_state))
             first = first or self._checkpoints.latest_intact("state")  # A lone worker's subprocess may come that late.
             self._starting_state = first.path if first else None
-        return self._starting_state
+            return first
+        return None
 
     def note_checkpoint_call(self) -> None:
         self.uses.add("checkpoint")
-        self._has_saved_or_restored = self.has_reported = True
+        self._has_saved_or_restored = self._has_saved = self.has_reported = True
 
     def wait_for_all_ranks(self, digest: str) -> None:
         if self._connection:
@@ -145,7 +161,7 @@ class ManagedRuntime:
         self.uses.add("checkpoint")
         if self._connection is None or self._is_nested or (self.is_subprocess and not self._spec["is_program"]):
             raise RuntimeError("call hostler.checkpoint_folder in the worker itself, not in its subprocess")
-        self.has_reported = True
+        self._has_saved = self.has_reported = True
         self._wait_for_folder()
         draft = self._checkpoints.path / self._connection.ask(messages.EnterCheckpointFolder(step=step))
         try:
@@ -160,7 +176,7 @@ class ManagedRuntime:
     def log(self, step: int | None, values: dict[str, Any]) -> None:
         if self._connection is None:
             warnings.warn("hostler.log is not recorded from this subprocess, which cannot reach Hostler", stacklevel=3)
-        self._send_metrics(step, values, captured=False)
+        self._send_metrics(step, values, None)
 
     def should_stop(self) -> bool:
         if (control := self._control) is None:
@@ -175,9 +191,18 @@ class ManagedRuntime:
                 sigterm.ignore_unless_handled()
         return self._poll(control)
 
-    def capture(self, step: int | None, values: dict[str, Any]) -> None:
+    def capture(self, step: int | None, values: dict[str, Any], details: MetricsDetails | None = None) -> None:
         """Record numbers that the code gave to another library."""
-        self._send_metrics(step, values, captured=True)
+        self._send_metrics(step, values, {"source": "captured", **(details or {})})
+
+    def mark_curves(self, event: StageEvent | SavedEvent | RestoredEvent) -> None:
+        """Record an event between the chief's metrics. On other ranks it does nothing."""
+        if self.rank_info.is_chief and not self._nested_rank:
+            self.send(messages.MarkCurves(event=event))
+
+    def report_restored(self, step: int | None) -> None:
+        if not self._has_saved:  # Later it is this attempt's own checkpoint.
+            self.mark_curves({"event": "restored", "file": None, "step": step})
 
     def send(self, message: messages.WorkerToLauncher) -> None:
         if self._connection:
@@ -244,11 +269,11 @@ class ManagedRuntime:
         self._stop_calls += 1
         return control is not None and control.should_stop(self._stop_calls)
 
-    def _send_metrics(self, step: int | None, values: dict[str, Any], captured: bool) -> None:
+    def _send_metrics(self, step: int | None, values: dict[str, Any], details: MetricsDetails | None) -> None:
         self.has_reported = True
         note_training()
-        nested_rank = self.rank_info.rank if self._is_nested else None
-        message = messages.LogMetrics(step=step, values=values, captured=captured, nested_rank=nested_rank)
+        self.metrics_sent += 1
+        message = messages.LogMetrics(step=step, values=values, details=details, nested_rank=self._nested_rank)
         if self._connection and self._spec["awaits_pruner"] and self._pid == os.getpid():
             self._connection.ask(message)  # Waiting for the pruner makes a trial end at the same step every time.
         elif self._connection:

@@ -62,6 +62,9 @@ class Runtime(Protocol):
     def report_checkpoint(self, step: int | None) -> None:
         """Record that a checkpoint is complete, if it was saved otherwise than through the methods above."""
 
+    def report_restored(self, step: int | None) -> None:
+        """Record that the code is given the checkpoint of this step, so that curves can drop what came after it."""
+
     def report_background_save(self, has_ended: bool) -> None:
         """Record that a background save begins or ends. A process that exits in between has not succeeded."""
 
@@ -109,5 +112,7 @@ class Context(RankInfo):
         background.finish()
         saved = self._runtime.saved()
         latest = saved and (saved.latest_intact("folder") or saved.latest_intact())
+        if latest:
+            self._runtime.report_restored(latest.step)
         latest = latest or self._runtime.initial_checkpoint("folder") or self._runtime.initial_checkpoint(None)
         return latest.path if latest else None

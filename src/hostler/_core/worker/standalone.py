@@ -42,6 +42,7 @@ class StandaloneRuntime:
         self._root = Path(root or os.environ.get("HOSTLER_ROOT") or "runs").absolute()
         self._name = name
         self._folder: Folder | None = None
+        self._restored: Event | None = None  # Until the folder is opened.
         self._opening: dict[int, threading.RLock] = {}
         self._asked_to_stop = False
         self._pid = os.getpid()
@@ -60,7 +61,8 @@ class StandaloneRuntime:
 
     def state_to_restore(self) -> Path | None:
         saved = self.saved()
-        latest = saved and saved.latest_intact("state")
+        if latest := saved and saved.latest_intact("state"):
+            self.report_restored(latest.step)
         return latest.path if latest else None
 
     def note_checkpoint_call(self) -> None:
@@ -78,6 +80,12 @@ class StandaloneRuntime:
 
     def report_checkpoint(self, step: int | None) -> None:
         self._record({"event": "checkpoint", "step": step})
+
+    def report_restored(self, step: int | None) -> None:
+        if self._folder:
+            self._record({"event": "restored", "file": None, "step": step})
+        else:  # Reading alone is no attempt.
+            self._restored = {"event": "restored", "file": None, "step": step}
 
     def report_background_save(self, has_ended: bool) -> None:
         """Do nothing: a process that exits during a save records no ending, and so never counts as successful."""
@@ -136,6 +144,8 @@ class StandaloneRuntime:
         append_event(folder.events, {"event": "launched", "host": os.uname().nodename, "pid": os.getpid()})
         worker: PlannedWorker = {"rank": 0, "role": self.rank_info.role, "index": 0}
         append_event(folder.events, {"event": "attempt", "workers": [worker]})
+        if self._restored:
+            append_event(folder.events, self._restored)
         self._folder = folder
         atexit.register(self._close)
 

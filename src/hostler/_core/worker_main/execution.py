@@ -36,13 +36,7 @@ class Execution:
         return self.runtime.strategy
 
     def call(self, function: Callable[..., Any], argv: Sequence[str], params: Mapping[str, Any]) -> Any:
-        from hostler._core.worker.arguments import bind_arguments
-        from hostler._core.worker.parameters import read_signature
-
-        signature = read_signature(function)
-        typed = {name: text for name, text in self.job.spellings.items() if signature.takes_text(name)}
-        arguments = bind_arguments(signature, argv, {**params, **typed})
-        return self.call_bound(function, arguments)
+        return self.call_bound(function, bind(function, argv, params, self.job.spellings))
 
     def call_bound(self, function: Callable[..., Any], arguments: Arguments) -> Any:
         from hostler._core.worker_main.experiments import check_action, is_experiment, perform_action
@@ -72,6 +66,17 @@ class Execution:
 
     def scope(self) -> Any:
         return adapters.scope(self.runtime.strategy) if self.job.settings.strategy_scope else nullcontext()
+
+
+def bind(
+    function: Callable[..., Any], argv: Sequence[str], params: Mapping[str, Any], spellings: Mapping[str, str]
+) -> Arguments:
+    from hostler._core.worker.arguments import bind_arguments
+    from hostler._core.worker.parameters import read_signature
+
+    signature = read_signature(function)
+    typed = {name: text for name, text in spellings.items() if signature.takes_text(name)}
+    return bind_arguments(signature, argv, {**params, **typed})
 
 
 # Set in a worker, where `hostler.main` must call its function and not launch it again.

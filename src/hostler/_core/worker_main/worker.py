@@ -14,10 +14,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, Literal, NoReturn, TypeVar
 from urllib.parse import urlsplit
 
 from hostler._core import boot, integrations
+from hostler._core.errors import UsageError
 from hostler._core.files import installing
 from hostler._core.files.programs import FILES_VARIABLE
 from hostler._core.frameworks import adapters
@@ -37,7 +38,7 @@ from hostler._core.worker.connection import WorkerConnection
 from hostler._core.worker.control_file import ControlFile
 from hostler._core.worker.managed import WORKER_VARIABLE, ManagedRuntime
 from hostler._core.worker.stack_dumps import dump_stacks_to
-from hostler._core.worker_main import execution
+from hostler._core.worker_main import execution, stand_in
 from hostler._core.worker_main.exit import (
     describe_failure,
     exit_worker,
@@ -49,7 +50,7 @@ from hostler._core.worker_main.signals import HELD_SIGNALS, run_interruptibly
 
 T = TypeVar("T")
 
-# Past this, starting again would repeat real work, so a lost setting is only warned of.
+# Past this, starting again would repeat real work, so a lost setting fails the attempt.
 _RESTARTABLE_SECONDS = 30
 _MOST_RESULT_BYTES = 8 * 1024 * 1024  # In the events, which every command reads.
 
@@ -178,6 +179,8 @@ class WorkerProcess:
             read_terminal_in_debugger(self._spec["debugger_input"])
         os.environ.update(self._variables_for_subprocesses(os.environ))
         loading.new_main_module()
+        if target.binds_arguments or target.kind == "notebook":
+            stand_in.offer(job, self._spec["call_file"], self._replacements())
         adapters.configure(running.setup)
         if self._spec["runtime"]["integrations"]:
             integrations.install()
@@ -202,17 +205,21 @@ class WorkerProcess:
                 loading.run_as_main(target)
 
     def _filled(self, value: T) -> T:
-        replacements = {
+        return placeholders.filled(value, self._replacements(), partial(installing.with_actual_paths, self._files))
+
+    def _replacements(self) -> dict[str, str]:
+        return {
             placeholders.RUN_DIR: str(self._runtime.run_dir()),
             placeholders.NAME: self._spec["variables"]["HOSTLER_RUN_NAME"],
             placeholders.SEED: str(self._job.settings.seed or 0),
         }
-        return placeholders.filled(value, replacements, partial(installing.with_actual_paths, self._files))
 
     def _filled_job(self) -> Job:
         """Return the job with the arguments of this very attempt."""
         job = self._job
-        args, params, spellings = self._filled(((*self._args(), *self._spec["resume_args"]), job.params, job.spellings))
+        args, params, spellings = self._filled(
+            ((*self._args(), *self._spec["runtime"]["resume_args"]), job.params, job.spellings)
+        )
         return dataclasses.replace(job, args=args, params=params, spellings=spellings)
 
     def _args(self) -> tuple[str, ...]:
@@ -239,7 +246,7 @@ class WorkerProcess:
             # A program's first arguments may be a subcommand, or a launcher's own.
             given, args = script_argv(job.params), self._args()
             argv = (*args, *given) if job.target.is_program else (*given, *args)
-        return self._filled([*argv, *self._spec["resume_args"]])
+        return self._filled([*argv, *self._spec["runtime"]["resume_args"]])
 
     def _variables_for_subprocesses(self, environment: Mapping[str, str]) -> dict[str, str]:
         """Return what gives the Pythons that this worker starts its view, and its hooks if it is a program."""
@@ -248,8 +255,10 @@ class WorkerProcess:
             from hostler._core.files.working_copy import variables_in
 
             variables = variables_in(copy, self._files["top"], self._job.cwd, dict(environment))
-        has_hooks = self._job.target.is_program and self._spec["runtime"]["integrations"]
-        variables |= variables_for_subprocesses({**environment, **variables}, only_freezes=not has_hooks)
+        only_freezes: Literal["", "always", "unless-spawned"] = "" if self._job.target.is_program else "unless-spawned"
+        if not self._spec["runtime"]["integrations"]:
+            only_freezes = "always"
+        variables |= variables_for_subprocesses({**environment, **variables}, only_freezes)
         return variables | {FILES_VARIABLE: json.dumps(self._files)}
 
     def _on_script_begin(self) -> None:
@@ -311,10 +320,16 @@ class WorkerProcess:
     def _on_stale(self, reason: str) -> None:
         young = time.monotonic() - self._born < _RESTARTABLE_SECONDS
         has_descriptors = self._connection.has_first_socket and self._control.is_open()
+        self._connection.send(messages.TemplateIsStale(reason=reason))
         if young and has_descriptors and not self._runtime.has_reported and os.getpid() == self._pid:
-            self._connection.send(messages.TemplateIsStale(reason=reason))
             self._go_cold(reason)
-        print(f"hostler: warning: {reason}, too late for a warm worker; use --cold", file=sys.stderr)
+        # Raising would not do: code often catches an import's errors, and would go on without its setting.
+        problem = f"{reason}, too late for a warm worker; use --cold, or set variables with --env"
+        if os.getpid() != self._pid:
+            print(f"error: {problem}", file=sys.stderr, flush=True)
+        else:
+            self._report_failure(_after_saves(UsageError(problem)))
+        os._exit(1)
 
     def _go_cold(self, reason: str) -> NoReturn:
         self._connection.send(messages.StartMode(warm=False, reason=reason))

@@ -183,7 +183,7 @@ class Outcome:
         if self.status == "lost":
             return 1
         if not self.stop:
-            return 0
+            return 0 if self.is_recorded else 1  # A script must not go on to read results that are not there.
         return self.stop.exit_status or (128 + self.signals[0] if self.signals else 0)
 
     def event(self) -> EndedEvent:

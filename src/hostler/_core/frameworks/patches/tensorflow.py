@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import signal
+import sys
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -209,3 +210,57 @@ def patch_tpu_resolver(
         replace(client_class, _fetch_cloud_tpu_metadata)
 
     return undo
+
+
+_SUMMARY_OPS = "tensorflow.python.ops.summary_ops_v2"
+# Under the others a function may run in another process or on a TPU, where Python cannot be called.
+_IN_THIS_PROCESS = (
+    "_DefaultDistributionStrategy",
+    "OneDeviceStrategy",
+    "MirroredStrategy",
+    "CollectiveAllReduceStrategy",
+    "MultiWorkerMirroredStrategy",
+)
+
+SUMMARY_SCALARS = FrameworkPatch(
+    "tf-summary-scalars",
+    "tf.summary has no callback, so its scalars would not be recorded",
+    "tensorflow",
+    ("2.21.0",),
+    (
+        Target(_SUMMARY_OPS, "gen_summary_ops.write_summary", accepts=("step", "tensor", "tag", "summary_metadata")),
+        Target(_SUMMARY_OPS, "gen_summary_ops.create_summary_file_writer", accepts=("writer", "logdir")),
+    ),
+)
+
+
+def observe_scalars(recorder: Callable[[str, str], Callable[[Any, Any], None] | None]) -> None:
+    """Ask `recorder`, with a scalar's tag and folder, for a function to give its step and its value to.
+
+    This wraps the operation and not `tf.summary.scalar`, since only that comes after `record_if` and the default step.
+    """
+    if not SUMMARY_SCALARS.applies():
+        return
+    tf, operations = sys.modules["tensorflow"], sys.modules[_SUMMARY_OPS].gen_summary_ops
+    original, original_create = operations.write_summary, operations.create_summary_file_writer
+    folders: dict[int, str] = {}  # By the writer's id, since a tensor has no hash.
+
+    def create_summary_file_writer(writer: Any, logdir: Any, *args: Any, **kwargs: Any) -> Any:
+        folder = tf.get_static_value(logdir)
+        folders[id(writer)] = folder.decode(errors="replace") if isinstance(folder, bytes) else ""
+        return original_create(writer, logdir, *args, **kwargs)
+
+    def write_summary(writer: Any, step: Any, tensor: Any, tag: Any, summary_metadata: Any, name: Any = None) -> Any:
+        written = original(writer, step, tensor, tag, summary_metadata, name=name)
+        if not (isinstance(tag, str) and isinstance(summary_metadata, bytes)):
+            return written
+        if tf.compat.v1.SummaryMetadata.FromString(summary_metadata).plugin_data.plugin_name != "scalars":
+            return written
+        if record := recorder(tag, folders.get(id(writer), "")):
+            if tf.executing_eagerly():
+                record(step, tensor)
+            elif tf.inside_function() and type(tf.distribute.get_strategy()).__name__ in _IN_THIS_PROCESS:
+                return tf.group(written, tf.numpy_function(record, [step, tensor], []))
+        return written
+
+    operations.write_summary, operations.create_summary_file_writer = write_summary, create_summary_file_writer

@@ -19,7 +19,9 @@ def _install_hooks() -> None:
         if "HOSTLER_FILES" in os.environ:
             when_imported = importlib.import_module("hostler._core.frameworks.import_hooks").when_imported
             importlib.import_module("hostler._core.files.installing").install_in_subprocess(when_imported)
-        if not os.environ.get("HOSTLER_ONLY_FREEZES"):
+        # A process that `multiprocessing` spawns goes on with its parent's work, as a fork would.
+        only_freezes = os.environ.get("HOSTLER_ONLY_FREEZES")
+        if not only_freezes or (only_freezes == "unless-spawned" and "--multiprocessing-fork" in sys.argv):
             importlib.import_module("hostler._core.integrations").install()
             importlib.import_module("hostler._core.worker.stack_dumps").offer_stacks()
     finally:

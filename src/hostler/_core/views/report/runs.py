@@ -133,7 +133,7 @@ def _run(history: History, row: Row, share: float) -> dict[str, Any]:
         "params": param_pairs(row.params),
         "metrics": [[name, brief(value)] for name, value in state.metrics.items() if value is not None],
         "values": metric_pairs(state.metrics),
-        "curves": [[name, curve_data(curve, began, buckets)] for name, curve in history.curves.items()],
+        "curves": [[name, curve_data(curve, began, buckets)] for name, curve in history.curves_of_all_stages().items()],
         "usage": {
             name: [[rank, curve_data(curve, began, buckets)] for rank, curve in sorted(curves.items())]
             for name, curves in history.usage.items()
@@ -245,4 +245,4 @@ def curve_data(curve: Curve, began: float | None, buckets: int | None = None) ->
         "count": curve.count,
         "notFinite": curve.not_finite,
         "gaps": gaps,
-    }
+    } | ({"axis": curve.axis} if curve.axis else {})

@@ -170,7 +170,8 @@ def trials_data(history: SweepHistory, ranked: Sequence[int]) -> dict[str, Any]:
                 "from": folders[number].name if entry.is_elsewhere else None,
                 "metrics": metric_pairs(entry.metrics or (own.state.metrics if own else {})),
                 "curve": _thinned(points, most_points),
-                "curves": own and [[name, curve_data(each, None, _BUCKETS)] for name, each in own.curves.items()],
+                "curves": own
+                and [[name, curve_data(each, None, _BUCKETS)] for name, each in own.curves_of_all_stages().items()],
                 "traceback": entry.error and places.get(_traceback(entry.error)),
                 "log": _log_end(folders[number], entry, max(_LOG_CHARACTERS // len(folders), 200)),
             }

@@ -1,7 +1,7 @@
 // Charts of metrics: a line for each run, or a mean and a band for each group of runs.
 
 const DASHES = ["solid", "dash", "dot", "dashdot", "longdash"];
-const SPLIT = /^(train|training|eval|val|valid|validation|test)[_/.-]|[_/.-](train|training|eval|val|valid|validation|test)$/i;
+const SPLIT = /^(train|training|eval|val|valid|validation|test)[_/.-]|[_/.-](train|training|eval|val|valid|validation|test)(?=$| \(stage \d+\)$)/i;
 const MOST_BAND_POINTS = 600;
 
 // Metrics that differ only in their split, such as `loss` and `eval_loss`, under the title of their shared chart.
@@ -20,7 +20,7 @@ function metricCard(key, title, names, seriesOf, settings, height, isAlone) {
       curves: series.members.map((member) => member.get(name)).filter(Boolean),
     }))).filter((line) => line.curves.length);
     const curves = lines.flatMap((line) => line.curves), along = settings.byTime ? "time" : "step";
-    const [unit, size] = settings.byTime ? timeUnit(extent(curves.map((curve) => curve.time.at(-1)))[1]) : ["step", 1];
+    const [unit, size] = settings.byTime ? timeUnit(extent(curves.map((curve) => curve.time.at(-1)))[1]) : [plain(unique(curves.map((curve) => curve.axis ?? "step")).join(" or ")) || "step", 1];
     const traces = lines.flatMap((line) => {
       const points = line.curves.map((curve) => [curve[along].map((each) => each / size), curve.value]);
       return points.length > 1 ? bandTraces(line, points.map(([x, y]) => [x, smoothed(y, settings.smoothing)])) : lineTraces(line, ...points[0], settings.smoothing);

@@ -45,7 +45,7 @@ function runHeader(run) {
 
 // Losses and accuracies first, since a script may log many other things before them.
 function mainMetricsFirst(names) {
-  const rank = (name) => (/(^|[_/.-])(loss|acc|accuracy)$/i.test(name) ? 0 : 1);
+  const rank = (name) => (/(^|[_/.-])(loss|acc|accuracy)( \(stage \d+\))?$/i.test(name) ? 0 : 1);
   return [...names].sort((a, b) => rank(a) - rank(b));
 }
 
