@@ -98,6 +98,24 @@ def test_any_variable_that_a_preloaded_library_read_is_watched(project):
     )
 
 
+def test_a_worker_that_has_logged_fails_rather_than_lose_a_variable(project):
+    options = install(project, "library", LIBRARY)
+    project.write(
+        "train.py",
+        """
+        import os, hostler
+        hostler.log(x=1)
+        os.environ["LIBRARY_MODE"] = "mine"
+        try:
+            import library
+        finally:
+            print("went on")
+        """,
+    )
+    done = project.hostler("run", *options, "train.py", status=2)
+    assert "LIBRARY_MODE" in done.stderr and "use --cold" in done.stderr and "went on" not in done.stdout
+
+
 def test_what_the_code_printed_before_it_turned_out_stale_is_all_that_repeats(project):
     options = install(project, "library", LIBRARY)
     project.write(
