@@ -23,29 +23,30 @@ from hostler._core.job.target import Target, module_files
 def pickle_call(function: Callable[..., Any], params: Mapping[str, Any]) -> tuple[Target, bytes]:
     inner = getattr(function, "func", function)
     name = str(getattr(inner, "__name__", type(inner).__name__))
-    data, modules, identifiers = pickle_for_workers((function, dict(params)), inner, f"{name} or its arguments")
+    call = (function, dict(params), _FromMain())
+    data, modules, identifiers = pickle_for_workers(call, inner, f"{name} or its arguments")
     search_path = tuple(os.path.abspath(folder) for folder in sys.path)
     return Target("call", name, modules=tuple(modules), words=tuple(sorted(identifiers)), sys_path=search_path), data
 
 
 def pickle_for_workers(value: Any, owner: Any, description: str) -> tuple[bytes, list[str], set[str]]:
-    """Return the pickle and two that follow it, the modules that it needs, and the names in its code.
-
-    The second pickle has source text. The third has the caller's functions and classes that the first holds, by name.
-    """
+    """Return the pickle (one of source text follows it), the modules that it needs, and the names in its code."""
     buffer = io.BytesIO()
     pickler = _NotingPickler(buffer)
     try:
         with _by_value_unless_importable(getattr(owner, "__module__", None)):
             pickler.dump(value)
             pickle.dump(pickler.sources, buffer)
-            pickler.dump(dict(pickler.from_main))
     except Exception as error:
         raise UsageError(
             f"cannot send {description} to another process: {error}; "
             "make that object inside the function, not outside it"
         ) from None
     return buffer.getvalue(), list(pickler.modules), pickler.identifiers
+
+
+class _FromMain:
+    """Is unpickled as a dict of the functions and classes of the caller's `__main__` that were pickled before it."""
 
 
 class _NotingPickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -60,6 +61,8 @@ class _NotingPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.sources: dict[str, list[str]] = {}
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, _FromMain):
+            return dict, (dict(self.from_main),)
         if isinstance(value, types.CodeType):
             self._note_code(value)
             # Newer cloudpickles drop the file's name, which tracebacks need.

@@ -82,16 +82,14 @@ def load_call(path: str) -> tuple[Callable[..., Any], dict[str, Any]]:
     """
     import pickle
 
-    main = vars(sys.modules["__main__"])
     with open(path, "rb") as file:
-        unpickler = pickle.Unpickler(file)
-        function, params = unpickler.load()
+        function, params, *from_main = pickle.load(file)  # A folder of format 1 has only the first two.
         for name, lines in pickle.load(file).items():
             remember_source(name, "".join(lines))
-        if getattr(function, "__module__", None) == "__main__":
-            main.update({k: v for k, v in getattr(function, "__globals__", {}).items() if not k.startswith("__")})
-        if file.peek(1):  # A folder of format 1 has only two pickles.
-            main.update(unpickler.load())
+    main = vars(sys.modules["__main__"])
+    if getattr(function, "__module__", None) == "__main__":
+        main.update({k: v for k, v in getattr(function, "__globals__", {}).items() if not k.startswith("__")})
+    main.update(*from_main)
     return function, params
 
 
