@@ -1,5 +1,6 @@
 import pytest
 
+import hostler
 from integrations.runs import RATES, check_pruned_sweep, curve, names
 
 LOSSES = [[step, 1 / 3 / (1 + 0.01 * step)] for step in (10, 20, 30)]
@@ -72,3 +73,24 @@ def test_tensorflows_scalars_are_recorded_also_in_a_compiled_function(project):
         "loss": [[0, 0], [1, 0.5], [2, 1]],
         "test/loss": [[0, 5], [1, 6], [2, 7]],
     }
+
+
+@pytest.mark.slow
+@pytest.mark.release
+def test_keras_has_a_stage_for_each_model_and_its_tensorboard_callback_adds_no_copies(project):
+    project.write(
+        "a.py",
+        """
+        import keras, numpy
+        for fold in range(2):
+            model = keras.Sequential([keras.layers.Dense(1)])
+            model.compile("sgd", "mse")
+            for epoch in range(2):
+                board = keras.callbacks.TensorBoard("board")
+                model.fit(numpy.ones((2, 1)), numpy.ones(2), initial_epoch=epoch, epochs=epoch + 1, callbacks=[board])
+        """,
+    )
+    project.hostler("run", "--name=a", "a.py", env={"KERAS_BACKEND": "tensorflow"})
+    assert names(project, "a") <= {"loss", "learning_rate"}
+    rows = hostler.Run(project / "runs/a").history()
+    assert [(row["stage"], row["step"]) for row in rows] == [(0, 0), (0, 1), (1, 0), (1, 1)]

@@ -130,3 +130,21 @@ def test_ranks_that_the_script_spawns_are_hooked_and_kept_apart(project):
     )
     assert project.json("run", "--name=a", "a.py", env={"WANDB_MODE": "disabled"})["metrics"] == {"loss": 0.5}
     assert [event["rank"] for event in project.events("a", "metrics")] == [0, 1]
+
+
+@pytest.mark.slow
+def test_a_continued_run_may_set_what_the_server_has_of_its_config(project):
+    # Only W&B's server says that a run is resumed, and sends its config. Here the script stands in for it.
+    project.write(
+        "a.py",
+        """
+        import hostler, wandb
+        attempt = hostler.context().restarts
+        wandb.sdk.wandb_run.Run.resumed = bool(attempt)
+        run = wandb.init(config={"folder": "out-0"})
+        run.config.folder = f"out-{attempt}"
+        assert attempt
+        print(run.config.folder)
+        """,
+    )
+    assert "out-1" in project.hostler("run", "--restarts=1", "a.py").stdout.splitlines()

@@ -138,3 +138,24 @@ def test_a_failed_run_is_not_in_its_groups_mean(project, report):
         project.hostler("run", f"--name=r{x}", "f.py:fit", f"--x={x}", status=None)
     drawn = {trace["name"]: trace["y"] for trace in traces(report(project, "--group-by=lr"), "loss")}
     assert (drawn["lr=1 (2)"], drawn["r9"]) == ([1.5], [9])
+
+
+@pytest.mark.release
+def test_each_stage_has_a_chart_of_its_own_on_the_axis_that_wandb_was_given(project, report):
+    project.write(
+        "a.py",
+        """
+        import wandb
+        for stage in (0, 1):
+            with wandb.init(mode="disabled") as run:
+                run.define_metric("loss", step_metric="tokens")
+                for tokens in (100, 200):
+                    run.log({"loss": stage + tokens, "tokens": tokens})
+        """,
+    )
+    project.hostler("run", "--name=a", "a.py", env={"WANDB_ERROR_REPORTING": "false"})
+    page = report(project, "a")
+    for stage in (0, 1):
+        [trace] = traces(page, f"loss (stage {stage})")
+        assert (trace["x"], trace["y"]) == ([100, 200], [stage + 100, stage + 200])
+    assert "tokens" in card(page, "loss (stage 1)").text_content()

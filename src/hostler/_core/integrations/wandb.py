@@ -274,5 +274,9 @@ def _allow_new_values(config: Any) -> None:
 
     W&B would raise at a value that differs, and the code did not ask to resume.
     """
-    original = config._sanitize
-    object.__setattr__(config, "_sanitize", lambda key, val, allow_val_change=None: original(key, val, True))
+    original, reference = type(config)._sanitize, weakref.ref(config)
+
+    def sanitize(self: Any, key: Any, val: Any, allow_val_change: Any = None) -> Any:
+        return original(self, key, val, self is reference() or allow_val_change)
+
+    type(config)._sanitize = sanitize

@@ -14,7 +14,14 @@ from typing import TYPE_CHECKING, Any, Literal
 from hostler._core.files.installing import note_training
 from hostler._core.job.values import scores_in, to_json
 from hostler._core.protocol import messages
-from hostler._core.protocol.events import INITIAL_STATE_KEY, MetricsDetails, RestoredEvent, SavedEvent, StageEvent
+from hostler._core.protocol.events import (
+    INITIAL_STATE_KEY,
+    WANDB_KEY_PREFIX,
+    MetricsDetails,
+    RestoredEvent,
+    SavedEvent,
+    StageEvent,
+)
 from hostler._core.store.checkpoints import Checkpoint, Checkpoints, Kind, serial_of
 from hostler._core.store.renaming import pinned, wait_for_folder
 from hostler._core.sync.remote_files import RemoteCheckpoints, RemoteFiles
@@ -245,7 +252,7 @@ class ManagedRuntime:
 
     def keep_state(self, key: str, state: Any) -> None:
         """Write a small JSON value into the run's events, and wait until it is there."""
-        self.has_reported = True
+        self.has_reported |= not key.startswith(WANDB_KEY_PREFIX)  # After `wandb.init` alone it may still start cold.
         if self._connection:
             self._connection.ask(messages.KeepIntegrationState(key=key, state=state))
 
