@@ -33,8 +33,8 @@ TRAIN = """
         while not hostler.should_stop():
             time.sleep(0.05)
 """
-# The tests of the integrations and of files check these, since they need a library, an edit or another trial's file.
-EVENTS_TESTED_ELSEWHERE = ("parser", "integration", "files-changed", "discarded")
+# Other tests check these, since they need a library, a restart, an edit or another trial's file.
+EVENTS_TESTED_ELSEWHERE = ("parser", "integration", "stage", "saved", "files-changed", "discarded")
 
 
 def keys(value, prefix=""):
