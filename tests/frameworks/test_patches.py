@@ -57,8 +57,10 @@ WITHOUT_TARGETS = """
         lightning.observe_metrics("lightning.pytorch", None)
         os.environ["SLURM_JOB_ID"] = "1"
         lightning.number_logs_as_elsewhere("lightning.pytorch")
-        assert not lightning.add_events("lightning.pytorch", None, None)
-        transformers.loss_sum(None)
+        assert not lightning.add_events("lightning.pytorch", None)
+        assert not transformers.LOOP.applies() and not keras.EPOCH_ITERATOR.applies()
+        with torch.skipping_loading(1):
+            pass
         transformers.add_default_callback(None, None)
         with contextlib.suppress(RuntimeError):
             transformers.save_into(None, None)

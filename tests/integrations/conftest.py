@@ -1,3 +1,4 @@
+import os
 import shutil
 from pathlib import Path
 
@@ -26,4 +27,4 @@ def project(project):
 def without_tensorflow(project):
     """As in most of PyTorch's environments. TensorBoard would else import it, for seconds in each process."""
     hidden = project.write("site-packages/tensorflow.py", "raise ModuleNotFoundError(name='tensorflow')")
-    project.env["PYTHONPATH"] = str(hidden.parent)
+    project.env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(hidden.parent), os.environ.get("PYTHONPATH")]))

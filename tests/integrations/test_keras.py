@@ -67,9 +67,8 @@ def test_two_workers_share_the_folder_of_backup_and_restore(project):
     text = said(
         project.hostler("run", "--name", "a", *TWO_WORKERS, "--backup", env={"SIGKILL_AT": "14", **ON_TENSORFLOW})
     )
-    assert "BackupAndRestore saves and resumes" in text
-    assert len(result(project)["history"]["loss"]) == 3
-    assert not (project / "runs/a/library-checkpoints").exists()
+    assert "resumes from step 12," in text
+    assert len(result(project)["history"]["loss"]) == 6
 
 
 @pytest.mark.slow

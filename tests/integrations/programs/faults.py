@@ -1,6 +1,7 @@
 """Lets a test pause or kill a program at a step, by variables."""
 
 import atexit
+import json
 import os
 import signal
 import time
@@ -31,3 +32,16 @@ def at_step(step):
     for name in ("SIGKILL", "SIGTERM"):
         if str(step) in os.environ.get(f"{name}_AT", "").split() and once(f"{name}-{step}"):
             os.kill(os.getpid(), signal.Signals[name])
+
+
+def break_at(moment):
+    """Pause for a stop, or die, if `BREAKS` has this moment for this rank. Each happens once."""
+    kind, rank = json.loads(os.environ.get("BREAKS", "{}")).get(str(moment), (None, None))
+    if rank != int(os.environ.get("RANK", 0)) or not once(f"break-{moment}"):
+        return
+    if kind == "kill":
+        os.kill(os.getpid(), signal.SIGKILL)
+    Path("paused").touch()
+    while Path("paused").exists():
+        time.sleep(0.01)
+    time.sleep(0.5)  # For the stop's way from the launcher.

@@ -45,6 +45,8 @@ class RunKeywords(TypedDict, total=False):
     start_timeout: Duration | None
     stall_timeout: Duration | None
     keep_checkpoint_max: int | None
+    save_checkpoints_steps: int | None
+    save_checkpoints_secs: Duration | None
     track: str | None
     integrations: bool | None
     resume_args: str | None
@@ -109,8 +111,6 @@ class RunKeywords(TypedDict, total=False):
     mixed_precision: str | None
     clip_grad_norm: float | None
     loader_workers: int | None
-    save_checkpoints_steps: int | None
-    save_checkpoints_secs: Duration | None
     background_saves: bool | None
     save_summary_steps: int | None
     log_step_count_steps: int | None

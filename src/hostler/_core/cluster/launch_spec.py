@@ -249,6 +249,8 @@ class LaunchSpec:
                 "starting_state": on_node(state.path) if state else None,
                 "initial_run_dir": str(top) if job.init_from else None,
                 "keep_checkpoints": job.settings.keep_checkpoint_max,
+                "save_steps": job.settings.save_checkpoints_steps,
+                "save_seconds": job.settings.save_checkpoints_secs,
                 "awaits_pruner": self.awaits_pruner,
                 "is_program": job.target.is_program,
                 "is_trial": self.is_trial,

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from hostler._core.errors import UsageError
 from hostler._core.options.durations import parse_duration
-from hostler._core.options.fields import as_flag, names, one_of, option, switch, text, whole_number
+from hostler._core.options.fields import names, one_of, option, switch, text, whole_number
 
 _MODES = ("train", "eval", "infer")
 _COUNT, _POSITIVE = whole_number(0, 10**18), whole_number(1, 10**18)
@@ -47,8 +47,6 @@ class ActionSettings:
     )
     clip_grad_norm: float | None = option(None, _norm, "X", "limit the gradients' global norm; 0 for no limit")
     loader_workers: int | None = option(None, whole_number(0, 256), "N", "processes of a worker that read a dataset")
-    save_checkpoints_steps: int | None = option(None, _POSITIVE, "N", "steps between checkpoints")
-    save_checkpoints_secs: float | None = option(None, parse_duration, "T", "time between checkpoints; else 10m")
     background_saves: bool = switch(True, "write checkpoints while the training goes on")
     save_summary_steps: int = option(100, _COUNT, "N", "steps between logged training metrics; 0 for none")
     log_step_count_steps: int = option(100, _COUNT, "N", "steps between reports of speed; 0 for none")
@@ -81,9 +79,8 @@ class ActionSettings:
     force_confirm: bool = switch(False, "clean without asking")
 
     def __post_init__(self) -> None:
-        for stem in ("save_checkpoints", "eval_every"):
-            if getattr(self, f"{stem}_steps") is not None and getattr(self, f"{stem}_secs") is not None:
-                raise UsageError(f"give {as_flag(stem)}-steps or {as_flag(stem)}-secs, not both")
+        if self.eval_every_steps is not None and self.eval_every_secs is not None:
+            raise UsageError("give --eval-every-steps or --eval-every-secs, not both")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,6 +88,8 @@ class EffectiveSettings(ActionSettings):
     """What an action gets in a worker: its own options, and those of the launcher's that concern it."""
 
     keep_checkpoint_max: int = 5
+    save_checkpoints_steps: int | None = None
+    save_checkpoints_secs: float | None = None
 
 
 Settings = EffectiveSettings  # Its name in the pickles of format 1.

@@ -40,6 +40,7 @@ class Setup:
     is_alone: Callable[[], bool] | None = None
     address: str | None = None  # The address at which the other workers reach this one.
     frameworks: Sequence[str] = ()  # Those that the target's source imports.
+    drawn_seed: int | None = None  # Stands in for `--seed`, without making anything else deterministic.
 
     @property
     def has_gpu(self) -> bool:
@@ -79,7 +80,7 @@ def configure(setup: Setup) -> None:
     # Not from TensorFlow's adapter: that may run in the middle of `import keras`, before there is a `Model`.
     when_imported("keras", partial(_patch_keras, setup))
     seed_generators(
-        setup.settings.seed,
+        setup.drawn_seed if setup.settings.seed is None else setup.settings.seed,
         SAFE_PACKAGES | TRIED_PACKAGES | {name.partition(".")[0] for name in setup.settings.preload},
     )
 

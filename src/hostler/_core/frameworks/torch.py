@@ -17,10 +17,10 @@ from hostler._core.job.environment import LOOPBACK
 
 def configure(setup: Setup) -> None:
     settings = setup.settings
-    if settings.seed is None:
+    if (seed := setup.drawn_seed if settings.seed is None else settings.seed) is None:
         torch.default_generator.seed()
     else:
-        torch.manual_seed(settings.seed)
+        torch.manual_seed(seed)
     if settings.deterministic:
         torch.use_deterministic_algorithms(True)
     if settings.framework_log_level:

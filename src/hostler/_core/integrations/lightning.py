@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -15,13 +15,17 @@ from typing import Any
 
 from hostler._core.files.installing import note_best_checkpoint
 from hostler._core.frameworks.patches import lightning as patches
-from hostler._core.integrations import variables_for_subprocesses
+from hostler._core.integrations import generators, identity, variables_for_subprocesses
+from hostler._core.integrations.attributes import Attributes, Root, is_users_class, names_used_by, numbered
 from hostler._core.integrations.capturing import capture_from_trainer
+from hostler._core.integrations.data_order import DataOrder, Probe, probe
 from hostler._core.integrations.hooking import guarded, hooked_runtime
-from hostler._core.integrations.identity import numbers_in, torch_layers
+from hostler._core.integrations.identity import Facts, as_facts, numbers_in, torch_layers
+from hostler._core.integrations.save_places import pattern_in
 from hostler._core.integrations.stages import begin_training
 from hostler._core.integrations.training import (
     Group,
+    Plan,
     Training,
     capture_only,
     has_own_sigterm_handler,
@@ -32,6 +36,12 @@ from hostler._core.job.variables import temporarily
 
 _LIBRARY = "Lightning"
 _FILE = "model.ckpt"
+_SHARDED = ("FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy")
+_SETTINGS = (
+    *("max_epochs", "max_steps", "min_epochs", "min_steps", "accumulate_grad_batches", "precision"),
+    *("gradient_clip_val", "limit_train_batches", "limit_val_batches", "val_check_interval", "check_val_every_n_epoch"),
+)
+_NO_PARAMETERS = ("pin_memory", "persistent_workers", "resume")
 _OUR_CALLBACK = "hostler._core.frameworks.experiments.lightning_callback"
 
 
@@ -43,7 +53,7 @@ def hook(module: ModuleType) -> None:
     package = module.__name__.removesuffix(".trainer.trainer")
     patches.observe_metrics(package, _on_metrics)
     patches.number_logs_as_elsewhere(package)
-    can_resume = patches.add_events(package, _choose_checkpoint, _after_epoch)
+    can_resume = patches.add_events(package, _fit_of)
     original = module.Trainer.fit
 
     @functools.wraps(original)
@@ -56,9 +66,8 @@ def hook(module: ModuleType) -> None:
                 if where := obstacle() or _obstacle_in(self):
                     capture_only(_LIBRARY, where, self.is_global_zero)
                 else:
-                    names_checkpoint = bool(args[4] if len(args) > 4 else kwargs.get("ckpt_path"))
                     training = Training(runtime, _LIBRARY, "after each epoch and at a stop")
-                    callback = _callback_class(package)(training, names_checkpoint)
+                    callback = _callback_class(package)(self, training)
         if runtime is None:
             return original(self, *args, **kwargs)
         with _sigterm_is_no_success(), _hooks_in_new_ranks(self), _noting_best(self):
@@ -82,13 +91,26 @@ def _noting_best(trainer: Any) -> Iterator[None]:
 
 
 class _Fit:
-    """The callback of one `fit`, which saves, resumes and stops it. `_callback_class` adds Lightning's base."""
+    """The callback of one `fit`, which saves, resumes and stops it. `_callback_class` adds Lightning's base.
 
-    def __init__(self, training: Training, names_checkpoint: bool) -> None:
-        self._training, self._names_checkpoint = training, names_checkpoint
-        self._is_resuming = False
-        self._rate_factors: list[float] = []
+    It loads a checkpoint only when the first batch is next. Up to there every attempt does the same, and the
+    optimizers and the data can be seen as the code has built them. The methods that take an `original` are the events
+    of `patches.add_events`.
+    """
+
+    def __init__(self, trainer: Any, training: Training) -> None:
+        self._trainer, self._training = trainer, training
         self._handles_sigterm = has_own_sigterm_handler()
+        self._order = DataOrder(self._check_for_stop)
+        self._attributes = Attributes(self._roots, None)
+        self._probe = Probe()
+        self._description: object = None
+        self._named: str | None = None  # The checkpoint that the code asks for.
+        self._restore: Callable[..., None] = _ignore
+        self._has_loaded_named = self._is_resuming = self._has_validated = False
+        self._is_in_epoch = self._goes_on_in_epoch = self._has_own_save = False
+        self._removals: list[Callable[[], None]] = []
+        training.write_progress = self._progress
 
     @contextmanager
     def attached_to(self, trainer: Any) -> Iterator[None]:
@@ -102,16 +124,74 @@ class _Fit:
             raise SystemExit(0) if is_started_rank else KeyboardInterrupt from None
         finally:
             trainer.callbacks[:] = [each for each in trainer.callbacks if each is not self]
+        self._remove_old_checkpoints()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         """Be pickled and copied as a plain callback, since code may copy a model, and with it its trainer."""
         return type(self).__bases__[-1], ()
 
-    def choose_checkpoint(self, trainer: Any, own_checkpoint: Any) -> Path | None:
-        group = torch_group(trainer.strategy.root_device) if trainer.world_size > 1 else Group()
-        found = self._training.begin(group, lambda: _describe(trainer), self._names_checkpoint or bool(own_checkpoint))
-        self._is_resuming = found is not None
-        return found / _FILE if found else None
+    def load_named_checkpoint(self, original: Callable[..., None], path: Any = None, *args: Any, **kwargs: Any) -> None:
+        """Leave out one that an earlier attempt has saved. It may be half written, or older than ours."""
+        self._restore, self._named = original, str(path) if path else None
+        with guarded(f"{_LIBRARY}: telling this training from others"):
+            self._description = _describe(self._trainer)  # Before the code's hooks can change its attributes.
+        is_own = bool(path) and self._group().from_chief(self._training.is_from_earlier_attempt(self._named))
+        self._has_loaded_named = bool(path) and not is_own
+        original(None if is_own else path, *args, **kwargs)
+
+    def start_training(self, original: Callable[[], None]) -> None:
+        trainer, training = self._trainer, self._training
+        self._attributes = Attributes(self._roots, trainer.lightning_module)
+        folders = {each.dirpath for each in trainer.checkpoint_callbacks if getattr(each, "dirpath", None)}
+        patterns = [pattern_in(each, "*.ckpt") for each in sorted(folders, key=str)]
+        plan = Plan(lambda: self._description, self._facts, patterns, self._named, ("max_epochs", "max_steps"))
+        found, factors = training.begin(self._group(), plan), []
+        with guarded(f"{_LIBRARY}: reading the learning rates"):
+            groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+            factors = training.rate_factors([float(each.get("initial_lr", each["lr"]) or 0) for each in groups])
+        self._is_resuming = training.saved_step is not None
+        if found and (self._is_resuming or not self._has_loaded_named):
+            patches.load_checkpoint(trainer, f"{found}/{_FILE}" if self._is_resuming else found, self._restore)
+            patches.forget_restart(trainer) if training.progress else patches.restart_as_lightning_does(trainer)
+        if any(factor != 1 for factor in factors):
+            with guarded(f"{_LIBRARY}: setting the learning rates after --init-from"):
+                _scale_rates(trainer, factors)
+        original()
+        if not self._handles_sigterm:
+            training.start_polling()
+        if not training.is_resumable:
+            return
+        loaders = patches.train_loaders(trainer), patches.validation_loaders(trainer)
+        self._order = DataOrder(self._check_for_stop, *loaders)
+        with guarded(f"{_LIBRARY}: reading the callbacks' state"):
+            self._attributes.start()
+        if training.progress:
+            self._resume(training.progress)
+
+    def _resume(self, progress: Mapping[str, Any]) -> None:
+        trainer, training, order = self._trainer, self._training, self._order
+        order.load(progress["order"])
+        self._goes_on_in_epoch, self._has_validated = progress["is_in_epoch"], progress["has_validated"]
+        loading = self._probe.needs(progress["stream"])
+        if loading != "history":
+            self._attributes.restore(progress["attributes"], "data")
+        if not (self._goes_on_in_epoch and patches.restore_loaders(trainer)):
+            for epoch in order.epochs:
+                with order.skipping(epoch, self._goes_on_in_epoch and epoch is order.epochs[-1], loading):
+                    order.go_to(epoch, "start")
+                    before_iterating = functools.partial(order.go_to, epoch, "iterator")
+                    is_first = epoch is order.epochs[0]
+                    iterates = not is_first or "iterator" in epoch.marks
+                    take = patches.open_epoch(trainer, epoch.number, is_first, before_iterating if iterates else None)
+                    order.take_batches(epoch, take)
+        for each in patches.validation_loaders(trainer) if self._has_validated else ():
+            if getattr(each, "persistent_workers", False):
+                iter(each)  # It draws a seed only the first time.
+        self._attributes.restore(progress["attributes"])
+        patches.restore_logged_values(trainer, progress["logged"])
+        trainer.should_stop = progress["should_stop"] and not training.is_from_other_run
+        if training.has_own_progress:
+            generators.restore(progress["generators"], order.own_generators)
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         """Have each `ModelCheckpoint` keep its best model, which it forgets if its folder has changed.
@@ -124,46 +204,142 @@ class _Fit:
                 if state.get("best_k_models") and all(map(os.path.exists, state["best_k_models"])):
                     state["dirpath"] = each.dirpath
 
-    def on_fit_start(self, trainer: Any, module: Any) -> None:
-        """Note the learning rates as the code has built them, before a checkpoint replaces them."""
-        with guarded(f"{_LIBRARY}: reading the learning rates"):
-            groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
-            self._rate_factors = self._training.rate_factors([float(g.get("initial_lr", g["lr"]) or 0) for g in groups])
+    def start_epoch(self, original: Callable[[], None]) -> None:
+        self._is_in_epoch = True
+        if not self._goes_on_in_epoch:
+            self._order.begin_epoch(self._trainer.current_epoch)
+            self._order.mark("start")
+            original()
 
-    def on_train_start(self, trainer: Any, module: Any) -> None:
-        if any(factor != 1 for factor in self._rate_factors):
-            with guarded(f"{_LIBRARY}: setting the learning rates after --init-from"):
-                _scale_rates(trainer, self._rate_factors)
-        if not self._handles_sigterm:
-            self._training.start_polling()
+    def reset_epoch(self, original: Callable[[], None]) -> None:
+        if not self._goes_on_in_epoch:
+            original()
 
-    def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, index: int) -> None:
-        if not self._training.should_stop() or patches.is_accumulating(trainer):
+    def start_data(self, original: Callable[[Any], None], data_fetcher: Any) -> None:
+        if self._goes_on_in_epoch:
+            self._goes_on_in_epoch = False
+            patches.go_on_with_data(self._trainer)
+        else:
+            self._order.mark("iterator")
+            before = patches.current_iterator(self._trainer)
+            original(data_fetcher)
+            if patches.current_iterator(self._trainer) is before:
+                del self._order.epochs[-1].marks["iterator"]
+
+    def run_batch(self, original: Callable[[Any], None], data_fetcher: Any) -> None:
+        if not patches.takes_own_batches(self._trainer):
+            self._order.before_batch()
+        original(data_fetcher)
+
+    def end_batch(self, original: Callable[..., None], *args: Any) -> None:
+        """This comes after a validation that is due. At an epoch's last batch, its end is soon to come."""
+        original(*args)
+        trainer, training = self._trainer, self._training
+        must_stop = training.should_stop()
+        if patches.is_accumulating(trainer) or patches.is_epoch_over(trainer) or _is_finished(trainer):
             return
-        # Resumed from here, Lightning would skip a validation or the epoch's end that is due. So those come first.
-        interval = trainer.val_check_batch
-        count = index if trainer.check_val_every_n_epoch else trainer.fit_loop.total_batch_idx
-        if (
-            not trainer.is_last_batch
-            and not _is_finished(trainer)
-            and (interval == 1 or not interval or (count + 1) % interval)
-        ):
-            self._stop(trainer)
+        can_save = not patches.takes_own_batches(trainer)
+        if must_stop:
+            self._stop(can_save)
+        if can_save and training.is_resumable and (self._has_own_save or training.is_save_due(trainer.global_step)):
+            self._save()
+
+    def end_epoch(self, original: Callable[[], None]) -> None:
+        original()
+        self._is_in_epoch = False
+        if self._training.is_resumable and not self._is_pruned():
+            self._save()
+        if not _is_finished(self._trainer) and self._training.should_stop():
+            self._stop(can_save=False)
+
+    def save_own_checkpoint(self, original: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any) -> None:
+        """One of ours follows. The code's is from the middle of a step, and lacks the place in the data."""
+        self._training.before_own_save(filepath)
+        original(filepath, *args, **kwargs)
+        self._has_own_save = True
+
+    def remove_own_checkpoint(self, original: Callable[[Any, Any], None], trainer: Any, filepath: Any) -> None:
+        """Wait for our next checkpoint, since the last may name this one as the best."""
+        self._removals.append(functools.partial(original, trainer, filepath))
+        if not self._training.is_resumable or len(self._removals) > len(trainer.checkpoint_callbacks):
+            self._remove_old_checkpoints()
 
     def on_validation_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
-        if self._training.group.size == 1:  # Otherwise the ranks may have unequal numbers of batches.
-            self._training.should_stop()  # It shows progress.
+        self._has_validated = True
+        self._training.show_progress()
 
-    def after_epoch(self, trainer: Any) -> None:
-        is_last = _is_finished(trainer)  # Resumed from there, `fit` would return at once, and with no metrics.
-        if not is_last and self._training.should_stop():
-            self._stop(trainer)
-        if self._training.is_resumable:
-            self._training.save(trainer.global_step, functools.partial(_write, trainer), is_last)
+    def _save(self) -> None:
+        self._training.save(self._trainer.global_step, functools.partial(_write, self._trainer))
+        self._has_own_save = False
+        self._remove_old_checkpoints()
 
-    def _stop(self, trainer: Any) -> None:
-        self._training.stop(trainer.global_step, functools.partial(_write, trainer))
+    def _stop(self, can_save: bool) -> None:
+        self._training.stop(self._trainer.global_step, functools.partial(_write, self._trainer) if can_save else None)
+        self._remove_old_checkpoints()
         raise _Stopped
+
+    def _check_for_stop(self) -> None:
+        if self._training.should_stop():
+            raise _Stopped
+
+    def _is_pruned(self) -> bool:
+        return self._training.should_stop() and self._training.is_pruned
+
+    def _remove_old_checkpoints(self) -> None:
+        while self._removals:
+            self._removals.pop(0)()
+
+    def _group(self) -> Group:
+        return torch_group(self._trainer.strategy.root_device) if self._trainer.world_size > 1 else Group()
+
+    def _progress(self) -> dict[str, Any]:
+        return {
+            "is_in_epoch": self._is_in_epoch,
+            "has_validated": self._has_validated,
+            "should_stop": self._trainer.should_stop,
+            "logged": patches.logged_values(self._trainer),
+            "order": self._order.state(),
+            "stream": self._probe.stream,
+            "attributes": self._attributes.changes(),
+            "generators": generators.all_states(self._order.own_generators),
+        }
+
+    def _roots(self) -> Iterator[Root]:
+        trainer = self._trainer
+        package = sys.modules[type(trainer.fit_loop).__module__.removesuffix(".loops.fit_loop")]
+        yield "model", trainer.lightning_module, names_used_by(package.LightningModule) - {"training"}
+        if is_users_class(type(data := getattr(patches.train_loaders(trainer)[0], "dataset", None))):
+            yield "data", data, ()
+        yield "datamodule", trainer.datamodule, names_used_by(package.LightningDataModule)
+        for name, each in numbered(trainer.callbacks):
+            if is_users_class(type(each)):
+                library = next(kind for kind in type.mro(type(each)) if not is_users_class(kind))
+                yield name, each, names_used_by(library)
+
+    def _facts(self) -> Facts:
+        trainer, model = self._trainer, self._trainer.lightning_module
+        loaders = patches.train_loaders(trainer)
+        self._probe = probe([(getattr(each, "dataset", None), getattr(each, "collate_fn", None)) for each in loaders])
+        facts = as_facts({name: getattr(trainer, name, None) for name in _SETTINGS}, with_texts=True)
+        for owner in (model, trainer.datamodule):
+            hparams = {k: v for k, v in dict(getattr(owner, "hparams", {})).items() if k not in _NO_PARAMETERS}
+            facts |= as_facts(hparams, with_texts=True)
+        for name, each in numbered(trainer.early_stopping_callbacks):
+            facts |= as_facts({k: getattr(each, k) for k in ("patience", "min_delta", "mode")}, f"{name}.", True)
+        if batch_size := getattr(loaders[0], "batch_size", None):
+            facts["the batch size"] = batch_size * trainer.world_size
+        facts |= identity.settings_read_by(model)
+        if self._probe.examples:
+            facts[identity.DATA] = self._probe.examples
+        if not self._has_loaded_named:  # Else that checkpoint stands for them.
+            schedulers = [each.scheduler for each in trainer.lr_scheduler_configs]
+            facts |= identity.optimizer_facts(trainer.optimizers, schedulers)
+            facts[identity.WEIGHTS] = identity.torch_weights([model])
+        return facts
+
+
+def _ignore(*_: Any, **__: Any) -> None:
+    pass
 
 
 @functools.cache
@@ -175,16 +351,6 @@ def _fit_of(trainer: Any) -> _Fit | None:
     if trainer.state.fn != "fit":
         return None
     return next((each for each in trainer.callbacks if isinstance(each, _Fit)), None)
-
-
-def _choose_checkpoint(trainer: Any, own_checkpoint: Any) -> Path | None:
-    fit = _fit_of(trainer)
-    return fit.choose_checkpoint(trainer, own_checkpoint) if fit else None
-
-
-def _after_epoch(trainer: Any) -> None:
-    if fit := _fit_of(trainer):
-        fit.after_epoch(trainer)
 
 
 def _on_metrics(trainer: Any, metrics: Mapping[str, Any], step: Any) -> None:
@@ -215,7 +381,7 @@ def _scale_rates(trainer: Any, factors: Sequence[float]) -> None:
 
 
 def _write(trainer: Any, folder: Path) -> Path:
-    patches.save_checkpoint(trainer, folder / _FILE)
+    patches.save_checkpoint(trainer, folder / _FILE, is_sharded=_strategy_kind(trainer) in _SHARDED)
     return folder
 
 
@@ -237,7 +403,7 @@ def _has_our_callback(trainer: Any) -> bool:
 def _obstacle_in(trainer: Any) -> str | None:
     strategy = trainer.strategy
     kinds = {kind.__name__ for each in trainer.callbacks for kind in type.mro(type(each))}
-    if type(strategy).__name__ not in ("SingleDeviceStrategy", "DDPStrategy"):
+    if _strategy_kind(trainer) not in ("SingleDeviceStrategy", "DDPStrategy", *_SHARDED):
         return f"under {type(strategy).__name__}"
     if strategy.launcher is not None and not _starts_ranks(trainer):
         return "under ddp_spawn or ddp_fork"
@@ -250,6 +416,12 @@ def _obstacle_in(trainer: Any) -> str | None:
     if trainer.fast_dev_run:
         return "a fast_dev_run"
     return None
+
+
+def _strategy_kind(trainer: Any) -> str:
+    """Return the name of the strategy's class. A sharded one saves by its own methods, and so may be a subclass."""
+    names = [kind.__name__ for kind in type.mro(type(trainer.strategy))]
+    return next((name for name in names if name in _SHARDED), names[0])
 
 
 def _starts_ranks(trainer: Any) -> bool:

@@ -135,6 +135,8 @@ class _SupervisionSettings:
         None, parse_duration, "T", "after T without progress, show all stacks and fail"
     )
     keep_checkpoint_max: int = option(5, whole_number(0), "N", "checkpoints to keep; 0 keeps all")
+    save_checkpoints_steps: int | None = option(None, whole_number(1, 10**18), "N", "steps between checkpoints")
+    save_checkpoints_secs: float | None = option(None, parse_duration, "T", "time between checkpoints")
     track: str = option("none", one_of(TRACKERS), "NAME", "also send the metrics to: mlflow", choices=TRACKERS)
 
 
@@ -205,6 +207,8 @@ class Settings(
     def __post_init__(self) -> None:
         for name in ("include", "link"):  # A resume may be given in another folder.
             object.__setattr__(self, name, tuple(dict.fromkeys(map(os.path.abspath, getattr(self, name)))))
+        if self.save_checkpoints_steps is not None and self.save_checkpoints_secs is not None:
+            raise UsageError("give --save-checkpoints-steps or --save-checkpoints-secs, not both")
 
     @property
     def least_workers(self) -> int:

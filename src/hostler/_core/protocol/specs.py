@@ -25,6 +25,8 @@ class RuntimeSpec(TypedDict):
     starting_state: str | None  # The checkpoint that every rank of this attempt restores first.
     initial_run_dir: str | None  # The run or sweep whose folder has the checkpoints of `--init-from`.
     keep_checkpoints: int
+    save_steps: int | None  # Between periodic checkpoints.
+    save_seconds: float | None
     awaits_pruner: bool  # Logging a metric waits until the pruner has seen it.
     is_program: bool  # The target is a command or a console script, so its Python subprocesses stand for the worker.
     is_trial: bool

@@ -27,13 +27,17 @@ Locate = Callable[[Folder, str], str]
 _KINDS: tuple[Kind, ...] = ("state", "folder")
 
 
-class LibraryCheckpoint(TypedDict):
+class _WithProgress(TypedDict, total=False):
+    progress: LibraryCheckpoint  # For one that the code has saved: our folder with what the library does not save.
+
+
+class LibraryCheckpoint(_WithProgress):
     """A checkpoint of Trainer, Lightning or Keras that all ranks were seen to complete, as a run's events hold it."""
 
     path: str  # From the run folder if it is within it, since that may move.
     step: int
     fingerprint: str
-    note: str  # What the library's own format lacks.
+    note: str  # What `--init-from` needs, and the library's own format lacks.
 
 
 @dataclass(frozen=True)
@@ -112,6 +116,7 @@ def has_checkpoint(folder: Folder, locate: Locate) -> bool:
 def read_library_checkpoint(initial: Checkpoints, library: str) -> LibraryCheckpoint:
     """Return what `copy_into` has kept of a library's checkpoint. The caller must have both its files."""
     saved: LibraryCheckpoint = json.loads((initial.path / f"{library}.json").read_bytes())
+    saved.pop("progress", None)  # It stays with the other run.
     return {**saved, "path": str(initial.path / library)}
 
 

@@ -6,7 +6,7 @@ import dataclasses
 import json
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -59,6 +59,7 @@ class ManagedRuntime:
         self.metrics_sent, self.resume_args = 0, spec["resume_args"]
         self.strategy: Any = None
         self.keep_checkpoints = spec["keep_checkpoints"]
+        self.save_period = spec["save_steps"], spec["save_seconds"]
         self.has_reported = False  # Starting the worker again cold would now repeat something.
         self._spec, self._connection, self._control_file = spec, connection, control
         self.remote_files: RemoteFiles | None = None
@@ -249,6 +250,9 @@ class ManagedRuntime:
     def earlier_state(self, key: str) -> Any:
         """Return what `keep_state` was last given for this key in an earlier attempt of this run, or None."""
         return self._spec["integration_states"].get(key)
+
+    def earlier_states(self) -> Mapping[str, Any]:
+        return self._spec["integration_states"]
 
     def keep_state(self, key: str, state: Any) -> None:
         """Write a small JSON value into the run's events, and wait until it is there."""

@@ -52,7 +52,9 @@ class Execution:
             raise UsageError(f"{arguments.signature.name} is no subclass of hostler.Experiment, and so has no actions")
         strategy, self.defaults = self.build_strategy(), arguments.signature.plain_defaults()
         if performs:  # Its engine enters the strategy's scope, where its framework needs that.
-            self.result, self.objective = perform_action(request, function, arguments, self.runtime, self.on_begin)
+            self.result, self.objective = perform_action(
+                request, function, arguments, self.runtime, self.job.settings, self.on_begin
+            )
             return self.result
         self.on_begin(arguments.given)
         with self.scope():

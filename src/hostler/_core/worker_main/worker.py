@@ -25,6 +25,7 @@ from hostler._core.frameworks import adapters
 from hostler._core.frameworks.adapters import Setup
 from hostler._core.frameworks.import_hooks import when_imported
 from hostler._core.integrations import variables_for_subprocesses
+from hostler._core.integrations.generators import draw_seed
 from hostler._core.job import placeholders
 from hostler._core.job.job import Job
 from hostler._core.job.values import is_too_large_for_json, scores_in, script_argv, script_params, to_json
@@ -148,6 +149,7 @@ class WorkerProcess:
             self._control.is_last,
             self._spec["address"],
             self._spec["frameworks"],
+            draw_seed(self._runtime.earlier_states(), str(self._runtime.rank_info.rank)),
         )
         running = execution.active = execution.Execution(self._filled_job(), setup, self._runtime, self._on_begin)
         try:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import os
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -182,6 +183,68 @@ def set_initial_epoch(model: Any, epoch: int) -> None:
 def clear_initial_epoch(model: Any) -> None:
     if hasattr(model, "_initial_epoch"):
         model._initial_epoch = None
+
+
+EPOCH_ITERATOR = FrameworkPatch(
+    "keras-epoch-iterator",
+    "fit has no public way to pass over batches, so a resumed one would get other data than an unbroken one",
+    "keras",
+    _TESTED,
+    (Target("keras.src.trainers.epoch_iterator", "EpochIterator._enumerate_iterator", ()),),
+)
+
+
+class TrainingData:
+    """The data of the `fit` that is running. `steps` yields once for each step of the next epoch."""
+
+    def __init__(self) -> None:
+        frame: Any = sys._getframe()
+        while frame.f_code.co_name != "fit" or "epoch_iterator" not in frame.f_locals:
+            frame = frame.f_back
+        self._iterator = frame.f_locals["epoch_iterator"]
+        self.steps: Callable[[], Iterator[Any]] = self._iterator._enumerate_iterator
+        adapter = self._iterator.data_adapter
+        self.kind = type(adapter).__name__.removesuffix("Adapter")
+        self.spans_epochs = self._iterator.steps_per_epoch is not None  # An epoch goes on where the last has ended.
+        self.has_length = self.spans_epochs or adapter.num_batches is not None
+        self.last_batch: Any = None
+        is_stacked = type(self._iterator).__name__.startswith("JAX") and (
+            "super_batch" in inspect.signature(adapter.get_jax_iterator).parameters
+        )
+        self._batches_a_step = 1 if is_stacked else self._iterator.steps_per_execution
+
+    def replace_steps(self, steps: Callable[[], Iterator[Any]]) -> None:
+        self._iterator._enumerate_iterator = steps
+
+    def load(self, step: Any) -> None:
+        """Take a step's batches, as the training function does."""
+        for _ in range(self._batches_a_step):
+            self.last_batch = next(step[-1])
+
+    def ending_with_the_data(self) -> Any:
+        """Return the context in which `StopIteration` ends an epoch."""
+        return self._iterator.catch_stop_iteration()
+
+
+def seed_state() -> Any:
+    """Return the variable from which `keras.random` draws when it is given no seed, if it has done so."""
+    generator = sys.modules["keras.src.backend.common.global_state"].get_global_attribute("global_seed_generator")
+    return generator and generator.state
+
+
+def set_seed_state(value: Any) -> None:
+    sys.modules["keras.src.random.seed_generator"].global_seed_generator().state.assign(value)
+
+
+def has_global_seed() -> bool:
+    """Tell whether TensorFlow's random operations give the same numbers in each attempt."""
+    return sys.modules["tensorflow.python.eager.context"].global_seed() is not None
+
+
+def tensors_in(dataset: Any) -> list[Any]:
+    """Return the arrays or file names that a `tf.data.Dataset` was made from."""
+    own = [each.numpy() for each in getattr(dataset, "_tensors", ()) if each.dtype.name not in ("variant", "resource")]
+    return own + [each for source in dataset._inputs() for each in tensors_in(source)]
 
 
 HIDE_OPTIMIZER = FrameworkPatch(

@@ -6,7 +6,8 @@ import functools
 import inspect
 import socket
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from hostler._core.frameworks.patches.base import FrameworkPatch, Target
@@ -148,3 +149,49 @@ AFTER_BACKWARD = FrameworkPatch(
 def call_after_backward(callback: Callable[[], None]) -> None:
     """From within a gradient's hook, have a function called when all gradients are ready, as DDP itself does."""
     sys.modules["torch.autograd"].Variable._execution_engine.queue_callback(callback)
+
+
+SKIP_LOADING = FrameworkPatch(
+    "torch-skip-loading",
+    "a DataLoader cannot pass over batches, so a resumed training would load all of its earlier ones again",
+    "torch",
+    _TESTED,
+    (
+        Target("torch.utils.data.dataloader", "_BaseDataLoaderIter._next_index", ()),
+        Target("torch.utils.data._utils.fetch", "_MapDatasetFetcher.fetch"),
+    ),
+)
+_SKIPPED = "hostler: skipped"  # In place of a batch's indices.
+
+
+def can_skip_loading(loader: Any) -> bool:
+    """Tell whether this is a DataLoader over indexed data, whose workers would inherit `skipping_loading`."""
+    data, loader = sys.modules["torch"].utils.data, getattr(loader, "base_dataloader", loader)  # Accelerate's.
+    if not isinstance(loader, data.DataLoader) or isinstance(loader.dataset, data.IterableDataset):
+        return False
+    context = loader.multiprocessing_context or sys.modules["torch"].multiprocessing
+    method = context.get_start_method(allow_none=True) or context.get_all_start_methods()[0]
+    return not loader.num_workers or method == "fork"
+
+
+@contextmanager
+def skipping_loading(batches: int) -> Iterator[None]:
+    """Have DataLoaders give None for this many of their next batches. Their samplers go on as usual."""
+    if not SKIP_LOADING.applies():
+        yield
+        return
+    iterator = sys.modules["torch.utils.data.dataloader"]._BaseDataLoaderIter
+    fetcher = sys.modules["torch.utils.data._utils.fetch"]._MapDatasetFetcher
+    next_index, fetch, left = iterator._next_index, fetcher.fetch, batches
+
+    def next_or_skipped(self: Any) -> Any:
+        nonlocal left
+        index, left = next_index(self), left - 1
+        return _SKIPPED if left >= 0 else index
+
+    iterator._next_index = next_or_skipped
+    fetcher.fetch = lambda self, index: None if isinstance(index, str) and index == _SKIPPED else fetch(self, index)
+    try:
+        yield
+    finally:
+        iterator._next_index, fetcher.fetch = next_index, fetch

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
+import functools
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -11,7 +13,7 @@ from typing import Any
 
 from hostler._core.frameworks.patches.base import FrameworkPatch, Target
 
-_TESTED = ("5.27.1",)
+_TESTED = ("4.57.6", "5.5.4", "5.27.1")
 _TRAINER = "transformers.trainer"
 
 DEFAULT_CALLBACKS = FrameworkPatch(
@@ -49,7 +51,7 @@ def save_into(trainer: Any, folder: Path) -> Path:
     args.save_only_model = args.push_to_hub = False
     trainer._get_output_dir = lambda trial: str(folder)
     try:
-        trainer._save_checkpoint(trainer.model_wrapped, trial=None)
+        type(trainer)._save_checkpoint(trainer, trainer.model_wrapped, trial=None)
     finally:
         del trainer._get_output_dir
         args.save_only_model, args.push_to_hub = before
@@ -60,38 +62,80 @@ def save_into(trainer: Any, folder: Path) -> Path:
     return saved
 
 
-MEAN_LOSS = FrameworkPatch(
-    "transformers-mean-loss",
-    "a resumed Trainer's train_loss covers only the steps since, so a trial that was interrupted would look better",
+LOOP = FrameworkPatch(
+    "transformers-loop",
+    "a resumed Trainer forgets its losses, its place in the data and the end of an epoch",
     "transformers",
     _TESTED,
-    (Target(_TRAINER, "Trainer._finalize_training"),),
+    (
+        Target(_TRAINER, "Trainer._maybe_log_save_evaluate", accepts=("tr_loss", "grad_norm", "epoch", "start_time")),
+        Target(_TRAINER, "Trainer.get_batch_samples", accepts=("epoch_iterator",)),
+        Target(_TRAINER, "Trainer._save_checkpoint"),
+        Target(_TRAINER, "Trainer._load_rng_state", ("checkpoint",)),
+        Target(_TRAINER, "Trainer._evaluate"),
+        Target(_TRAINER, "speed_metrics", accepts=("split", "start_time")),
+    ),
 )
 
 
-def loss_sum(trainer: Any) -> float:
-    """Return the sum of the steps' losses in this call of `train`, or NaN if it cannot be read."""
-    if not MEAN_LOSS.applies_to(trainer, "_total_loss_scalar", "_tr_loss"):
-        return math.nan
-    return float(trainer._total_loss_scalar + trainer._tr_loss.item())
-
-
 @contextmanager
-def counting_earlier_steps(trainer: Any, steps: int, earlier_sum: float) -> Iterator[None]:
-    """Make `train_loss` the mean over all steps, for a call of `train` that resumes after this many."""
-    if not (steps and math.isfinite(earlier_sum) and MEAN_LOSS.applies()):
-        yield
-        return
-    original = trainer._finalize_training
-
-    def finalize(*args: Any, **kwargs: Any) -> Any:
-        # The Trainer divides its sum by the steps of this call.
-        own_sum, all_steps = loss_sum(trainer), trainer.state.global_step
-        trainer._total_loss_scalar += (earlier_sum + own_sum) / all_steps * (all_steps - steps) - own_sum
-        return original(*args, **kwargs)
-
-    trainer._finalize_training = finalize
+def replaced(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]:
+    """Within the block, calls of an object's or a module's function go to `around`, with the original first."""
+    original, had_own = getattr(owner, name), name in vars(owner)
+    setattr(owner, name, functools.partial(around, original))
     try:
         yield
     finally:
-        del trainer._finalize_training
+        setattr(owner, name, original) if had_own else delattr(owner, name)
+
+
+@contextmanager
+def rotating_afterwards(trainer: Any) -> Iterator[None]:
+    """Put off the deletion of old checkpoints until the end of the block."""
+    calls: list[Callable[[], object]] = []
+    is_method = hasattr(trainer, "_rotate_checkpoints")  # In Transformers 4.
+    owner, name = (trainer, "_rotate_checkpoints") if is_method else (sys.modules[_TRAINER], "rotate_checkpoints")
+    with replaced(owner, name, lambda call, *args, **kwargs: calls.append(lambda: call(*args, **kwargs))):
+        yield
+    for call in calls:
+        call()
+
+
+def _running_loss(trainer: Any) -> Any:
+    """Return the tensor in which the losses since the last log are summed."""
+    if (own := getattr(trainer, "_tr_loss", None)) is not None:
+        return own
+    frame: Any = sys._getframe()  # Transformers 4 has it in a variable.
+    while frame.f_code.co_name != "_inner_training_loop" or "tr_loss" not in frame.f_locals:
+        frame = frame.f_back
+    return frame.f_locals["tr_loss"]
+
+
+_SUMS = ("_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step")
+
+
+def loss_sums(trainer: Any) -> dict[str, float]:
+    """Return what the next `loss` and the final `train_loss` are computed from. Call this within `train`."""
+    sums = {name: getattr(trainer, name) for name in _SUMS if hasattr(trainer, name)}
+    return {**sums, "running": _running_loss(trainer).item()}
+
+
+def set_loss_sums(trainer: Any, sums: Mapping[str, float]) -> None:
+    _running_loss(trainer).fill_(sums["running"])
+    vars(trainer).update({name: sums[name] for name in _SUMS if name in sums and hasattr(trainer, name)})
+
+
+def loss_total(trainer: Any) -> float:
+    sums = loss_sums(trainer)
+    return sums["_total_loss_scalar"] + sums["running"]
+
+
+def set_loss_total(trainer: Any, total: float) -> None:
+    set_loss_sums(trainer, {"running": 0.0, "_total_loss_scalar": total, "_initial_global_step": 0})
+
+
+def end_epoch(trainer: Any, epoch: int, grad_norm: float | None, learning_rate: float | None) -> None:
+    """Do what a Trainer does after an epoch's last step. Resumed from that step, it would go on to the next epoch."""
+    trainer.control = trainer.callback_handler.on_epoch_end(trainer.args, trainer.state, trainer.control)
+    arguments = (_running_loss(trainer), grad_norm, trainer.model_wrapped, None, epoch, None, time.time())
+    trainer._maybe_log_save_evaluate(*arguments, learning_rate=learning_rate)

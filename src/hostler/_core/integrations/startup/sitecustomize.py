@@ -23,6 +23,7 @@ def _install_hooks() -> None:
         only_freezes = os.environ.get("HOSTLER_ONLY_FREEZES")
         if not only_freezes or (only_freezes == "unless-spawned" and "--multiprocessing-fork" in sys.argv):
             importlib.import_module("hostler._core.integrations").install()
+            importlib.import_module("hostler._core.integrations.generators").seed_subprocess()
             importlib.import_module("hostler._core.worker.stack_dumps").offer_stacks()
     finally:
         sys.path.remove(folder)
