@@ -116,6 +116,8 @@ def test_a_broken_training_ends_as_an_unbroken_one(project, request, command):
     if "--sharded=deepspeed" in command:
         require_package("deepspeed")
     check_breaks(project, command)
+    if any("--sharded" in str(each) for each in command):
+        assert [*project.path.glob("out/**/__1_0.distcp"), *project.path.glob("out/**/*zero_pp_rank_1_*")]
 
 
 @pytest.mark.release

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import noisy_data
 import torch
-from accelerate.state import AcceleratorState, DistributedType
+from accelerate.state import AcceleratorState, DistributedType, PartialState
 from faults import break_at
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_utils import get_last_checkpoint
@@ -30,6 +30,11 @@ class Counting(TrainerCallback):
 
     def on_step_end(self, args, state, control, **_):
         break_at(state.global_step)
+
+    def on_evaluate(self, args, state, control, **_):
+        # Under FSDP each rank looks for the best checkpoint's folder while another may be making it.
+        if options.sharded == "fsdp" and control.should_save:
+            os.makedirs(f"out/checkpoint-{state.global_step}", exist_ok=True)
 
     def on_epoch_end(self, args, state, control, **_):
         self.epochs += 1
@@ -65,6 +70,8 @@ if options.sharded == "fsdp":
     allow_fsdp_on_cpus()
     settings |= {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": "SHARDED_STATE_DICT"}}
 elif options.sharded:
+    # Accelerate would take DeepSpeed without an accelerator for one process.
+    PartialState._prepare_backend = lambda *_, **__: ("gloo", DistributedType.MULTI_CPU)
     config = {"zero_optimization": {"stage": 2}, "zero_allow_untested_optimizer": True}
     config |= dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_accumulation_steps"), "auto")
     settings |= {"deepspeed": config, "use_cpu": False, "optim": "adamw_torch"}

@@ -136,7 +136,11 @@ class _Fit(_Metrics):
             sizes = {} if self.training.is_from_other_run else (self.training.progress or {}).get("log sizes", {})
             for name, each in self._csv_loggers():
                 each.append = True  # It would empty its file, and the earlier epochs do not come again.
-                if self._is_chief and os.path.isfile(each.filename) and os.path.getsize(each.filename) > sizes.get(name, math.inf):
+                if (
+                    self._is_chief
+                    and os.path.isfile(each.filename)
+                    and os.path.getsize(each.filename) > sizes.get(name, math.inf)
+                ):
                     os.truncate(each.filename, sizes[name])  # An epoch's row is written before its checkpoint.
 
     def _csv_loggers(self) -> list[tuple[str, Any]]:

@@ -182,6 +182,9 @@ def save_checkpoint(trainer: Any, path: Path, is_sharded: bool) -> None:
 def load_checkpoint(trainer: Any, path: str, restore: Callable[..., None]) -> None:
     """Load a checkpoint into a trainer that is about to take its first batch. `restore` is Lightning's first half."""
     connector = trainer._checkpoint_connector
+    for each in trainer.lightning_module.modules():
+        if hasattr(each, "reshard"):  # The sanity check leaves the outermost of FSDP2's modules gathered.
+            each.reshard()
     # The run wrote the file itself, and its hyperparameters may be any objects.
     restore(path, **({"weights_only": False} if "weights_only" in inspect.signature(restore).parameters else {}))
     for each in trainer.callbacks:
