@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import io
 import pickle
 import sys
 from collections import deque
@@ -19,6 +18,7 @@ from itertools import islice
 from typing import Any
 
 from hostler._core.integrations.digests import digest, is_array, is_tensor
+from hostler._core.integrations.pickling import Pickler
 from hostler._core.job.target import is_users_code
 
 Address = tuple[str, ...]  # A root's name, and the attributes that lead on from it.
@@ -190,7 +190,7 @@ def _generator_state(value: Any) -> Any:
     return None
 
 
-class _PlainPickler(pickle.Pickler):
+class _PlainPickler(Pickler):
     """Refuses all but data. A copy of a file, a logger or a parameter could not stand for the original."""
 
     def reducer_override(self, value: Any) -> Any:
@@ -200,15 +200,14 @@ class _PlainPickler(pickle.Pickler):
             ("Tensor", "Storage", "Generator", "Size", "dtype", "device")
         )
         if is_named or is_torch_data or kind.__module__.partition(".")[0] in _PLAIN_PACKAGES:
-            return NotImplemented
+            return super().reducer_override(value)
         raise pickle.PicklingError(kind.__name__)
 
 
 def _dumps(value: Any) -> bytes:
     if inspect.isroutine(value) or type(value).__name__ == "DTensor":
         raise pickle.PicklingError(type(value).__name__)
-    _PlainPickler(buffer := io.BytesIO()).dump(value)
-    return buffer.getvalue()
+    return _PlainPickler.dumps(value)
 
 
 def _assign(owner: Any, name: str, value: Any) -> None:

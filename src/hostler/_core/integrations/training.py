@@ -26,6 +26,7 @@ from hostler._core.integrations import generators, identity, save_places
 from hostler._core.integrations.digests import digest
 from hostler._core.integrations.hooking import guarded, is_called_from, say
 from hostler._core.integrations.identity import ORIGIN, Facts
+from hostler._core.integrations.pickling import Pickler
 from hostler._core.protocol.events import INITIAL_STATE_KEY
 from hostler._core.store.checkpoints import sync_shared
 from hostler._core.store.folder import Folder
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
 _MOST_TRAININGS = 10  # How many a process saves. Some code calls `fit` for each of thousands of batches.
 _SEARCH_PACKAGES = ("optuna.", "keras_tuner.", "ray.tune.", "hyperopt.", "sklearn.")
 _MOST_OLDER = 8  # Of the code's own checkpoints, to fall back on.
+_MAY_BE_ANOTHER = "it may not be the training that ended in an earlier attempt"
 _PROGRESS, _FACTS = "hostler-progress.pickle", "facts-"
 
 _begun = 0
@@ -282,7 +284,7 @@ class Training:
 
     def _pickled_progress(self) -> bytes:
         with guarded(f"{self._library}: saving a checkpoint"):
-            return pickle.dumps(self.write_progress())
+            return Pickler.dumps(self.write_progress())
         return b""
 
     def _commit(self, step: int, folder: Path, progress_folder: Path, progress: bytes) -> bool:
@@ -363,7 +365,7 @@ class Training:
             # The code may skip a training that has ended, so this may be a later one that looks the same.
             is_same = earlier["variables"] == self._variables or plan.first_epoch
             if earlier["has_ended"] and not self.group.from_chief(bool(is_same)):
-                why = "it may not be the training that ended in an earlier attempt"
+                why = _MAY_BE_ANOTHER
             else:
                 self._take_places(plan.patterns, named, earlier.get("unfinished", ()))
                 checkpoint = next((each for each in reversed(recorded) if self.group.all(self._is_intact(each))), None)
@@ -380,6 +382,9 @@ class Training:
                 newest = runtime.earlier_state(before[-1])["checkpoint"]
                 is_complete = newest and plan.named not in runtime.earlier_state(before[-1])["unfinished"]
                 named = plan.named if is_complete else None
+            other = runtime.earlier_state(before[-1])
+            if other["has_ended"] and other["variables"] != self._variables:
+                why += f", and {_MAY_BE_ANOTHER}"
             self._retire(before[-1])
             is_continuing = bool(is_own and named) or plan.first_epoch > described[before[-1]]["first_epoch"]
         if why or (not chosen and keys):
