@@ -33,6 +33,7 @@ WITHOUT_TARGETS = """
     for _ in range(2):
         tensorflow.reduce_nests_and_scalars()
         tensorflow.report_joining(None)
+        tensorflow.observe_scalars(None)
         tensorflow._wait_for_rebuilt_peers(1)
         tensorflow.release_replica_threads()
         assert tensorflow.profile_planes(b"") == []
