@@ -26,3 +26,19 @@ def test_random_operations_give_what_they_give_alone(project):
     for seed in (5, 6, 7):
         assert project.hostler("rerun", f"s/{seed:04}", **inside).stdout == expected[seed]
     assert set(before) <= set(operations.tree(project / "first"))
+
+
+def test_a_search_of_the_project_finds_no_copy_of_a_file_in_the_runs(project):
+    project.write("data/a.csv", "1")
+    project.write(
+        "t.py",
+        """
+        import glob, os, sys
+        walked = [name for top in (".", os.getcwd()) for _, _, names in os.walk(top) for name in names]
+        sys.exit((len(glob.glob("**/*.csv", recursive=True)), walked.count("a.csv"), len(sys.argv) < 3) != (1, 2, True))
+        """,
+    )
+    project.hostler("run", "--name=a", "t.py")
+    project.hostler("rerun", "a")
+    project.hostler("run", "sh", "-c", "python t.py")
+    assert project.json("sweep", "t.py", "x=1,2")["counts"] == {"succeeded": 2}

@@ -8,9 +8,9 @@ import shlex
 import pytest
 
 from hostler._core.errors import UsageError
-from hostler._core.integrations.argparse import _describe
+from hostler._core.integrations.parameters.argparse import _describe
+from hostler._core.job.overriding import overridden
 from hostler._core.job.target import Target
-from hostler._core.rerun.overriding import overridden
 
 SCRIPT, FUNCTION = Target("file", "t.py"), Target("file", "t.py", "fit")
 TORCHRUN = Target("command", "torchrun", is_launcher=True)

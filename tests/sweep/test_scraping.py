@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hostler._core.errors import UsageError
-from hostler._core.supervisor.metrics import MetricScraper
+from hostler._core.supervisor.scraping import MetricScraper
 
 
 @pytest.mark.parametrize(

@@ -150,4 +150,5 @@ class SweepKeywords(RunKeywords, total=False):
     seeds: int | None
     finalists: int | None
     from_: Sweep | FilePath | None
+    code: Literal["snapshot", "current"] | None
     pass_as: str | None

@@ -239,7 +239,7 @@ def run(
     given, values = read_keywords(with_paths(options), _run_options(), "hostler.run")
     check_run_defaults(given, values, asks_for_action(given))
     job, call = job_from_python(target, args, values)
-    job = with_printed_metrics(job, given)
+    job = with_printed_metrics(job, values)
     if "action" in values:
         job = with_action(job, values, _model_name(target, job))
     else:
@@ -303,4 +303,4 @@ def list_runs(
     runs = [inner for row in found if row.kind not in ("sweep", "unreadable") for inner in opened(top, row)]
     table = filtered(runs, expressions)
     order = sort_keys(split_names(sort) if sort else (), table.keys.full)
-    return [Run(row.folder) for row in ordered(table.rows, order, Row.value, None)]
+    return [Run(row.folder) for row in ordered(table.rows, order, Row.value, None) if row.folder.exists()]

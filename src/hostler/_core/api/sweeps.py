@@ -2,28 +2,26 @@
 
 from __future__ import annotations
 
+import dataclasses
+import pickle
 import signal
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hostler._core.api.keywords import read_keywords, with_keywords
 from hostler._core.api.runs import Handle, raise_failure, with_paths
 from hostler._core.errors import UsageError
-from hostler._core.invocation.actions import with_own_model
+from hostler._core.invocation.digests import digests_of_call
 from hostler._core.invocation.jobs import AnyTarget, job_from_python
 from hostler._core.invocation.options import sweep_options
 from hostler._core.invocation.pickling import pickle_for_workers
-from hostler._core.invocation.sweeps import search_options
-from hostler._core.job.invocation import Invocation
-from hostler._core.options.fields import pick
+from hostler._core.invocation.sweeps import earlier_sweep, new_sweep
 from hostler._core.start import states
 from hostler._core.start.request import LaunchRequest
 from hostler._core.store.folder import Folder
-from hostler._core.sweep.adapting import adapt
-from hostler._core.sweep.earlier import with_earlier_sweep
+from hostler._core.sweep.earlier.inheriting import EarlierSweep
 from hostler._core.sweep.journal import Point, SweepState, Trial
-from hostler._core.sweep.settings import SweepLimits
+from hostler._core.sweep.settings import SearchOptions
 from hostler._core.sweep.spaces import spaces_from_json, spaces_from_python
 from hostler._core.sweep.spec import OBJECTS_FILE, SweepSpec
 from hostler._core.sweep.study import build_study
@@ -129,19 +127,36 @@ def sweep(
     given, values = read_keywords(with_paths(options), sweep_options(), "hostler.sweep")
     if not (callable(space) or isinstance(space, Mapping)):
         raise UsageError('give the space as a mapping, such as {"lr": "1e-4..1e-1:log"}, or a function of a trial')
-    spec = SweepSpec(space if callable(space) else spaces_from_python(space), search_options(values))
-    display = choose_display()
+    display, earlier = choose_display(), earlier_sweep(values)
+    args = _with_earlier_args(earlier, target, args, space) if earlier and callable(target) else args
     job, call = job_from_python(target, args, values)
-    job = with_own_model(job, given, values)
-    job, spec, limits = adapt(job, spec, pick(SweepLimits, values), display.say)
-    invocation = pick(Invocation, values)
-    spec, earlier = with_earlier_sweep(job, spec, Path(invocation.root), display.say)
+    digests = None if call is None else digests_of_call(target, args if isinstance(args, Mapping) else {})
+    spec = SweepSpec(space if callable(space) else spaces_from_python(space), SearchOptions(), call=digests)
+    new = new_sweep(job, spec, given, display.say)
+    if call and earlier and new.spec.options.code == "snapshot" and not new.spec.outdated:
+        call = earlier.folder.call.read_bytes()
+        new = dataclasses.replace(new, spec=dataclasses.replace(new.spec, call=earlier.search.get("call")))
     pickles = {} if call is None else {"call.pickle": call}
-    if objects := spec.objects():
+    if objects := new.spec.objects():
         pickles[OBJECTS_FILE] = pickle_for_workers(objects, space, "the space, sampler or pruner")[0]
-    workload = SweepWorkload(job, spec, limits, display, pickles, earlier)
-    folder, outcome = states.perform(LaunchRequest(workload, invocation))
+    workload = SweepWorkload(new.job, new.spec, new.limits, display, pickles, new.earlier, new.earlier_trials)
+    folder, outcome = states.perform(LaunchRequest(workload, new.invocation))
     if outcome.failure:
         raise_failure(folder, outcome.failure)
     pass_on([number for number in outcome.signals if number != signal.SIGINT])
     return Sweep(folder)
+
+
+def _with_earlier_args(earlier: EarlierSweep, function: Any, args: Any, space: Any) -> Any:
+    """Return the arguments with those of the earlier sweep's that they leave out, which only its pickle has."""
+    theirs, given = earlier.job.target, args or {}
+    name = getattr(getattr(function, "func", function), "__name__", None)
+    if (theirs.kind, theirs.location) != ("call", name) or not isinstance(given, Mapping):
+        return args
+    if (known := earlier.search.get("call")) and known["args"].keys() <= given.keys():
+        return args
+    try:
+        _, params = pickle.loads(earlier.folder.call.read_bytes())
+    except Exception as error:
+        raise UsageError(f"cannot load the arguments of {earlier.name}: {error}; give all of them again") from None
+    return {key: value for key, value in {**params, **given}.items() if callable(space) or key not in space}

@@ -13,7 +13,7 @@ from hostler._core.errors import UsageError, naming
 from hostler._core.job.text import printable, strict_json
 from hostler._core.options.fields import names, option, switch
 from hostler._core.views.table import printing
-from hostler._core.views.table.groups import COUNT, Group, grouped
+from hostler._core.views.table.groups import COUNT, Group, grouped, kept_apart
 from hostler._core.views.table.query import Table, ordered, sort_keys
 from hostler._core.views.table.rows import Row
 
@@ -62,7 +62,7 @@ def _print_rows(given: dict[str, Any], table: Table, columns: list[str]) -> None
 def _print_groups(given: dict[str, Any], table: Table, columns: list[str]) -> None:
     keys, rows = table.keys, table.rows
     with naming("--group-by"):
-        by = list(dict.fromkeys(map(keys.full, given["group_by"])))
+        by = list(dict.fromkeys([*map(keys.full, given["group_by"]), *kept_apart(rows)]))
     with naming("--sort"):
         order = sort_keys(given.get("sort", ()), lambda key: key if key == COUNT else keys.full(key))
     # The last values of a run that ended early would spoil the mean.

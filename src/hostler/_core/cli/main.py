@@ -54,6 +54,8 @@ def guarded(command: Callable[[], int]) -> int:
         status = command()
         if sys.stdout:
             sys.stdout.flush()
+        if status == 128 + signal.SIGINT:  # A second Ctrl-C may come as Python exits.
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
         return status
     except (UsageError, RunFailed, FatalRunError) as error:
         print(f"error: {error}", file=sys.stderr)

@@ -61,6 +61,8 @@ def _subject(given: dict[str, Any], arguments: list[str]) -> Subject:
     if arguments and not has_options and not any(map(is_glob, arguments)):
         return Subject(list(dict.fromkeys(find_run(given, name) for name in arguments)))
     chosen = selected_rows(given, arguments)
+    for row in chosen:
+        row.kind = row.kind if row.folder.exists() else "unreadable"  # An earlier sweep's trial may have been deleted.
     if unreadable := [row.name for row in chosen if row.kind == "unreadable"]:
         say(f"warning: left out, as unreadable: {', '.join(unreadable)}")
     # A model without actions has nothing to draw.

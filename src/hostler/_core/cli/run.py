@@ -54,7 +54,7 @@ def _run(given: dict[str, Any], arguments: list[str]) -> int:
     target, args = read_command(arguments, is_module, is_elsewhere(values))
 
     def current_job() -> Job:
-        job = with_printed_metrics(make_job(target, values, args), given)
+        job = with_printed_metrics(make_job(target, values, args), values)
         if "init_from" not in given:
             return job
         from hostler._core.invocation.actions import with_own_model

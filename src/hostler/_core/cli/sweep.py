@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Any
 
 from hostler._core.cli.command import MODULE, Command, say
 from hostler._core.cli.run import report, show_targets_help
 from hostler._core.errors import UsageError
 from hostler._core.invocation.options import sweep_options
-from hostler._core.job.invocation import Invocation
-from hostler._core.options.fields import pick
-from hostler._core.sweep.settings import SweepLimits
 
 _ABOUT = """\
 Run TARGET once for each trial. A SPACE is 1e-4..1e-1:log, 0.0..0.5, 1..8, 32..256:32, adam,sgd, or in
@@ -35,12 +31,9 @@ _COMMON = (
 
 
 def _sweep(given: dict[str, Any], arguments: list[str]) -> int:
-    from hostler._core.invocation.actions import with_own_model
-    from hostler._core.invocation.sweeps import sweep_from_arguments
+    from hostler._core.invocation.sweeps import new_sweep, sweep_from_arguments
     from hostler._core.start import states
     from hostler._core.start.request import LaunchRequest
-    from hostler._core.sweep.adapting import adapt
-    from hostler._core.sweep.earlier import with_earlier_sweep
     from hostler._core.sweep.workload import SweepWorkload
     from hostler._core.views.sweep_progress import choose_display
 
@@ -49,19 +42,15 @@ def _sweep(given: dict[str, Any], arguments: list[str]) -> int:
         from hostler._core.job.job import Job
 
         return show_targets_help(Job(read_command(arguments[:1], given.get("module", False))[0], args=("--help",)))
-    job, spec, values = sweep_from_arguments(given, arguments)
-    job = with_own_model(job, given, values)
-    job, spec, limits = adapt(job, spec, pick(SweepLimits, values), say)
-    invocation = pick(Invocation, values)
-    spec, earlier = with_earlier_sweep(job, spec, Path(invocation.root), say)
-    if not spec.spaces:
+    new = new_sweep(*sweep_from_arguments(given, arguments), say)
+    if not new.spec.spaces:
         raise UsageError(f"name what to search after {arguments[0]}, such as lr=1e-4..1e-1:log or opt=adam,sgd")
-    if invocation.dry_run:
+    if new.invocation.dry_run:
         from hostler._core.cli.dry_runs import dry_sweep
 
-        return dry_sweep(job, spec, limits, earlier, invocation)
-    workload = SweepWorkload(job, spec, limits, choose_display(), earlier=earlier)
-    return report(*states.perform(LaunchRequest(workload, invocation)), invocation)
+        return dry_sweep(new.job, new.spec, new.limits, new.earlier_trials, new.invocation)
+    workload = SweepWorkload(new.job, new.spec, new.limits, choose_display(), {}, new.earlier, new.earlier_trials)
+    return report(*states.perform(LaunchRequest(workload, new.invocation)), new.invocation)
 
 
 COMMAND = Command(

@@ -47,7 +47,7 @@ def _all_succeed(waiting: list[Folder], seconds: float | None) -> bool:
         while True:
             for folder in list(waiting):
                 if status := final_status(folder) if folder.exists() else "removed":
-                    say(f"{folder.name}: {status}")
+                    say(f"{folder.name}: {status}{_failed_trials(folder)}")
                     statuses.add(status)
                     waiting.remove(folder)
             if not waiting:
@@ -55,6 +55,12 @@ def _all_succeed(waiting: list[Folder], seconds: float | None) -> bool:
             if seconds is not None and time.monotonic() - began >= seconds:
                 raise TimeoutError
             time.sleep(_LOOK_SECONDS)
+
+
+def _failed_trials(folder: Folder) -> str:
+    from hostler._core.views.summary import failed_trials_text, read_summary
+
+    return failed_trials_text(read_summary(folder)) if folder.exists() and folder.record()["kind"] == "sweep" else ""
 
 
 _ABOUT = "Wait until runs have ended. The status is 0 if all succeeded, and 1 if any failed, was stopped or is lost."

@@ -15,6 +15,8 @@ from hostler._core.protocol.endings import describe_status, signal_name
 from hostler._core.protocol.events import ErrorDetails, ErrorRecord
 from hostler._core.protocol.specs import ExceptionReport
 
+NOT_FINITE = "NonFiniteWeights"
+
 _MOST_NAMED = 8
 _LOST_PEER = re.compile(
     r"connection (reset|closed|refused)|closed by (remote )?peer|socket closed|broken pipe|failed to recv"
@@ -77,6 +79,11 @@ class Failure:
             "or call `wait()` on each Popen. Kill one that is only a helper"
         )
         return cls(rank, "UnfinishedProcess", message, explained=True)
+
+    @classmethod
+    def from_weights(cls, rank: int, problem: str) -> Failure:
+        advice = "lower the learning rate, clip the gradients, or look for NaN in the data"
+        return cls(rank, NOT_FINITE, f"the training has left no usable model: {problem}; {advice}", explained=True)
 
     @classmethod
     def from_json(cls, error: ErrorRecord, usage: bool) -> Failure:

@@ -259,6 +259,10 @@ class LaunchSpec:
                 "integration_states": {},
                 "saved_files": [],
                 "resume_args": [],
+                "passed": list(job.passed or job.params) if not job.target.binds_arguments else (),
+                "seed_to_pass": job.seed_to_pass,
+                "given_variables": [*(entry.partition("=")[0] for entry in job.settings.env), *job.macros],
+                "pid": 0,
                 "agent_address": None,
             },
         }

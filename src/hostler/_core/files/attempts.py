@@ -185,6 +185,11 @@ def _unseen_outputs(view: View, arguments: Sequence[str]) -> list[str]:
             return True
         is_named = path in named or any(each in record.named for each in with_parents(path))
         is_likely = (is_named and not view.frozen.copy_of(path)) or is_unseen_output(path, since)
+        # Another trial may have opened it again just now.
+        is_being_replaced = isinstance(view, TrialView) and not os.path.getsize(path)
+        is_likely |= (
+            is_being_replaced and (folder := os.path.dirname(path)) != spec["cwd"] and not view.frozen.copy_of(folder)
+        )
         return is_likely and not is_private_name(os.path.basename(path)) and not view.was_written_lately(path)
 
     return [path for path in dict.fromkeys(candidates) if is_output(path)]

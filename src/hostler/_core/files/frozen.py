@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 
 from hostler._core.files.record import RootWrites
 from hostler._core.project.paths import is_same, is_within, name_in_copy, name_of, path_of, suffix_of, with_parents
-from hostler._core.store.layout import OUTSIDE_CODE
+from hostler._core.store.layout import FILE_RECORDS, OUTSIDE_CODE
 
 if TYPE_CHECKING:
     from hostler._core.project.snapshot import Manifest
-    from hostler._core.protocol.specs import FilesSpec
+    from hostler._core.protocol.specs import ConstantsSpec, FilesSpec
 
 _SCRUBBED = ("/hostler.toml", "/pyproject.toml")  # Their copies may lack secrets.
 _MOST_ADDED_BYTES = 1024 * 1024  # A larger file would not have been in the snapshot, and is data.
@@ -47,7 +47,23 @@ class FrozenFiles:
                     self._listings[folder] = self._list(folder, origin) | self._listings[folder]
                 if is_within(origin, folder or "/") and origin != folder and not os.path.lexists(origin):
                     self._listings[folder].setdefault(name_of(origin, folder or "/").partition("/")[0], self._snapshot)
+            if (constants := self._spec["constants"]) and os.path.dirname(constants["path"]) == folder:
+                name = os.path.basename(constants["path"])
+                self._listings[folder][name] = self._with_constants(self._listings[folder].get(name), constants)
         return self._listings[folder]
+
+    def _with_constants(self, frozen: str | None, constants: ConstantsSpec) -> str:
+        """Return the run's own copy of a script, having made it. To every reader it is the snapshot's."""
+        from hostler._core.project.constants import with_constants
+        from hostler._core.store.files import replace_file
+
+        source = Path(frozen or constants["path"])
+        copy = Path(self._spec["run_dir"], FILE_RECORDS, "constants", source.name)
+        if not copy.exists():
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            replace_file(copy, with_constants(source, constants["values"], constants["texts"]), is_private=True)
+            copy.chmod(source.stat().st_mode & 0o700)
+        return str(copy)
 
     def _list(self, folder: str, top: str) -> dict[str, str]:
         copy = f"{self._snapshot}/{name_in_copy(folder or '/', top)}".rstrip("/")

@@ -310,7 +310,11 @@ def _listed(path: Any) -> tuple[Any, list[str] | None]:
         names[0] = files.names_in(place)
         return files.for_looking(place)
 
-    return through_view("." if path is None else path, ask), names[0]
+    folder = "." if path is None else path
+    is_unviewed = isinstance(folder, str | os.PathLike) and not _thread.is_busy and text_of(folder) is None
+    if files and is_unviewed and (text := os.fsdecode(folder)).startswith(files.view.spec["own_folder"]):
+        return folder, unhooked(files.without_copies, text, None)
+    return through_view(folder, ask), names[0]
 
 
 def _listdir(usual: Callable[..., list[Any]]) -> Callable[..., list[Any]]:

@@ -66,6 +66,7 @@ def _may_use_bytecode(files: ProcessFiles, path: str) -> bool:
     place = files.place(path)
     if files.view.is_live(place.path):
         return True
+    files.view.note_use(place.path)
     if os.path.exists(place.path) and (not place.in_copy or os.path.isfile(place.in_copy)):
         files.view.check_module(place.path)
     if not files.is_as_given(place, files.for_looking(place)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 from collections import Counter
 from collections.abc import Collection
@@ -13,10 +14,12 @@ from hostler._core.files.isolated import IsolatedView, TrialView, view_of
 from hostler._core.files.paths import original_of
 from hostler._core.files.view import Writing
 from hostler._core.project.paths import is_within, with_parents
+from hostler._core.store.layout import WORKING_COPY
 
 if TYPE_CHECKING:
     from hostler._core.protocol.specs import FilesSpec
 
+_COPY_OF_PROJECT = re.compile(rf"code(-\d+)?|{re.escape(WORKING_COPY)}.*")
 _MOST_STATS = 50  # In one folder, before the hooks learn to pass over it.
 _MOST_LOOKS = 1000  # At reads in one folder of a working copy.
 
@@ -95,6 +98,7 @@ class ProcessFiles:
     def for_reading(self, place: Place, spelled: str) -> str:
         view, folder = self.view, place.path.rpartition("/")[0]
         actual = place.in_copy or view.for_reading(place.path)
+        view.note_use(place.path)
         if place.in_copy:
             self._note_read_in_copy(place.path, actual)
         names = view.names_that_matter(folder)
@@ -154,7 +158,14 @@ class ProcessFiles:
             os.mkdir(place.in_copy, mode)
 
     def names_in(self, place: Place) -> list[str] | None:
-        return None if place.in_copy else self.view.names_in(place.path)
+        return None if place.in_copy else self.without_copies(place.path, self.view.names_in(place.path))
+
+    def without_copies(self, folder: str, names: list[str] | None) -> list[str] | None:
+        """A search of the project, as by `glob("**/*.csv")`, must not find its files again in the runs' copies."""
+        if not (is_within(folder, self.view.spec["root"]) and os.path.exists(f"{folder}/run.json")):
+            return names
+        shown = "code" if f"{folder}/code" in self.view.record.own_copies else None  # The program's own folder.
+        return [name for name in names or os.listdir(folder) if name == shown or not _COPY_OF_PROJECT.fullmatch(name)]
 
     def _shared(self, place: Place, how: Writing) -> str | None:
         """Link a cache, a database or a file that trials append to into the copy, and return where it really is."""

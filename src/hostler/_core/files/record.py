@@ -33,6 +33,7 @@ class FileRecord:
         self.seen: set[str] = set()  # What Python has written in a working copy.
         self.borrowed: set[str] = set()  # The first input that a trial has read of another's.
         self.temporary: set[str] = set()
+        self.used: set[str] = set()  # The files of the snapshot that a trial has read.
         self.unseen: set[str] = set()  # What a trial has written where no hook saw it.
         self.own_copies: dict[str, str] = {}  # Where a trial or a rerun has a path of its own.
         self.kept: dict[str, Fingerprint] = {}  # Its outputs as they were when an attempt ended.
@@ -94,7 +95,7 @@ class FileRecord:
                 self.appended.setdefault(path, values[0])
             case "folder":
                 self.folders[path] = self.folders.get(path, False) or values[0]
-            case "named" | "seen" | "temporary" | "unseen" | "changed" | "borrowed":
+            case "named" | "seen" | "temporary" | "unseen" | "changed" | "borrowed" | "used":
                 getattr(self, kind).add(path)
             case "own":
                 self.own_copies[path] = path_of(values[0], self._run_dir)
@@ -105,6 +106,7 @@ class FileRecord:
             case "discarded":
                 for each in (self.written, self.folders, self.own_copies, self.kept, self.seen, self.inputs_written):
                     each.clear()
+                self.data.clear()
             case "best":
                 self.best = path
             case "refused":

@@ -107,6 +107,11 @@ class View:
             self.note_read(path, path)
         return actual
 
+    def note_use(self, path: str) -> None:
+        """A file is read or imported. A later sweep must know which files decided a trial's result."""
+        if self.spec["mode"] == "trial" and path not in self.record.used and self.frozen.copy_of(path):
+            self.record.add("used", path)
+
     def existing(self, path: str) -> str:
         if (actual := self.find(path)) is None:
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))

@@ -83,6 +83,7 @@ class WorkingCopy:
         self._appended: set[str] = set()  # The names that shell scripts append to, as they spell them.
         self._lock, self._has_ended = threading.RLock(), False
         self._outputs: set[str] | None = None
+        self._is_in_use = False
 
     def fill(self, folders: Iterable[str], command: str = "") -> None:
         """Make the copy, with the project and these other folders."""
@@ -106,6 +107,7 @@ class WorkingCopy:
             text = _FIND.format(find=shlex.quote(find), flag="-L" if self._has_inner_links else "-H")
             Path(self.path, _PROGRAMS, "find").write_text(text)
             os.chmod(f"{self.path}/{_PROGRAMS}/find", 0o700)
+        self._is_in_use = True
         self._save()
 
     def update(self) -> None:
@@ -217,17 +219,27 @@ class WorkingCopy:
             )
             self._has_inner_links |= is_data and os.path.dirname(path) != view.top
         elif is_frozen and not view.record.has_written(path) and not view.record.own_copy_of(path):
-            self._copy_frozen(view.frozen.equal_copy_of(path) or actual, copy)
-            if actual == path:
-                os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))
+            return self._bring_file(path, view.frozen.equal_copy_of(path) or actual, status, self._copy_frozen)
         elif self._needs_a_copy(path, status.st_size):
-            shutil.copy2(actual, copy)
+            return self._bring_file(path, actual, status, shutil.copy2)
         else:
             try:
                 os.link(actual, copy)
             except OSError:
                 os.symlink(actual, copy)
         self._known[path] = _stamp(os.lstat(copy))
+        return False
+
+    def _bring_file(self, path: str, source: str, status: os.stat_result, copy: Callable[[str, str], object]) -> bool:
+        """Copy a file, but never over one that the program has written meanwhile."""
+        place = self.path + path
+        draft = f"{self.path}/{_DRAFT}{os.path.basename(path)[-100:]}" if self._is_in_use else place
+        copy(source, draft)
+        os.utime(draft, ns=(0, status.st_mtime_ns))  # Our own read must not count as the program's.
+        stamp = _stamp(os.lstat(draft))
+        if draft != place:
+            _move_unless_there(draft, place)
+        self._known[path] = stamp
         return False
 
     def _folder_for_programs(self, folder: str) -> str | None:
@@ -297,8 +309,13 @@ class WorkingCopy:
         return has_changed
 
     def _drop(self, path: str) -> None:
-        with suppress(FileNotFoundError):
-            os.unlink(self.path + path)
+        """Remove a file from the copy, unless the program has just begun to write it."""
+        with suppress(FileNotFoundError, FileExistsError):
+            os.rename(self.path + path, draft := f"{self.path}/{_DRAFT}")
+            if _stamp(os.lstat(draft)) == self._known[path] or os.path.islink(draft):
+                os.unlink(draft)
+            else:
+                _move_unless_there(draft, self.path + path)
         del self._known[path]
 
     # From the copy to the view.
@@ -347,6 +364,8 @@ class WorkingCopy:
             if target not in (path, view.record.own_copy_of(path)) and not path.endswith(".part"):
                 with replacing(Path(view.for_writing(path, "replace"))) as draft:
                     draft.symlink_to(target)
+        elif self._known.get(path, [])[:2] == [status.st_ino, status.st_size] and _is_only_touched(status):
+            return
         elif stat.S_ISREG(status.st_mode) and not self._send_appended(path, status):
             if isinstance(view, IsolatedView) and not view.record.own_copy_of(path):
                 self._check_overwriting(view, path, status)
@@ -450,6 +469,23 @@ class WorkingCopy:
 
 def _stamp(status: os.stat_result) -> _Stamp:
     return [] if stat.S_ISDIR(status.st_mode) else [status.st_ino, status.st_size, status.st_mtime_ns]
+
+
+def _is_only_touched(status: os.stat_result) -> bool:
+    """Tell whether a linked file has had its times set, by the user or the program, and is no output."""
+    return status.st_nlink > 1 and status.st_atime_ns == status.st_mtime_ns == status.st_ctime_ns
+
+
+def _move_unless_there(draft: str, place: str) -> None:
+    try:
+        os.link(draft, place)
+    except FileExistsError:
+        raise
+    except OSError:  # The file system has no hard links.
+        os.rename(draft, place)
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(draft)
 
 
 def _place(source: str, destination: str) -> None:

@@ -10,12 +10,12 @@ from __future__ import annotations
 import importlib
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Literal
 
 from hostler._core.frameworks.import_hooks import when_imported
-from hostler._core.integrations import own_checkpoints, saves
+from hostler._core.integrations import loop, own_checkpoints, parameters, saves
 
 # The library's module, and our function that hooks it.
 _HOOKS = {
@@ -33,11 +33,9 @@ _HOOKS = {
     "torch.utils.tensorboard.writer": "capturing:hook_tensorboard",
     "tensorboardX.writer": "capturing:hook_tensorboard",
     "mlflow": "capturing:hook_mlflow",
-    "argparse": "argparse:hook",
-    "hydra._internal.hydra": "hydra:hook",
 }
 
-_hooked: set[str] = set()
+_hooked: set[tuple[str, str]] = set()
 
 _STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 
@@ -46,17 +44,38 @@ def install() -> None:
     """Arrange for each library to be hooked once the code imports it."""
     saves.install()
     own_checkpoints.install()
-    for name in _HOOKS:
-        when_imported(name, partial(_hook, name), owner=__name__)
+    _hook_when_imported((*_HOOKS.items(), *parameters.HOOKS, *loop.HOOKS))
+    from hostler._core.integrations.hooking import runtime_spec
+
+    if runtime_spec()["passed"]:
+        from hostler._core.integrations.parameters import swept
+
+        swept.begin()
 
 
-def _hook(name: str) -> None:
+def install_in_helper() -> None:
+    """In a Python that the training's own process has started. As another rank, it parses the arguments too."""
+    from hostler._core.integrations.hooking import runtime_spec
+
+    spec = runtime_spec()
+    if spec["integrations"]:
+        _hook_when_imported(loop.HOOKS)
+    if spec["integrations"] and (spec["passed"] or spec["seed_to_pass"] is not None):
+        _hook_when_imported(parameters.HOOKS)
+
+
+def _hook_when_imported(hooks: Iterable[tuple[str, str]]) -> None:
+    for name, function in hooks:
+        when_imported(name, partial(_hook, name, function), owner=function)
+
+
+def _hook(name: str, function: str) -> None:
     from hostler._core.integrations.hooking import guarded
 
-    if name not in _hooked:
-        _hooked.add(name)
+    if (name, function) not in _hooked:
+        _hooked.add((name, function))
         with guarded(f"hooking into {name}"):
-            module, _, function = _HOOKS[name].partition(":")
+            module, _, function = function.partition(":")
             getattr(importlib.import_module(f"{__name__}.{module}"), function)(sys.modules[name])
 
 

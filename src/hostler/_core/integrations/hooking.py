@@ -3,16 +3,87 @@
 from __future__ import annotations
 
 import functools
+import json
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
+from hostler._core import boot
+
 if TYPE_CHECKING:
+    from hostler._core.protocol.messages import WorkerToLauncher
+    from hostler._core.protocol.specs import RuntimeSpec
     from hostler._core.worker.managed import ManagedRuntime
 
+# Programs that only start the training, by their scripts or modules. Their arguments are no parameters.
+_LAUNCHERS = ("torchrun", "accelerate", "deepspeed", "trl", "hostler")
+
 _has_failed: set[str] = set()
+_is_fork = False
+_is_helper: bool | None = None
+
+
+def _note_fork() -> None:
+    global _is_fork
+    _is_fork = _is_helper is not None
+
+
+os.register_at_fork(after_in_child=_note_fork)
+
+
+@functools.cache
+def runtime_spec() -> RuntimeSpec:
+    """Return the worker's spec. Unlike its runtime, that does not depend on a rank that the program may set later."""
+    global _is_helper
+    spec: RuntimeSpec = json.loads(os.environ["HOSTLER_WORKER"])
+    _is_helper = spec["pid"] != os.getpid() and bool(os.environ.get("HOSTLER_ONLY_FREEZES"))
+    return spec
+
+
+def is_helper() -> bool:
+    """Tell whether the training's own process has started this one."""
+    runtime_spec()
+    return bool(_is_helper) or _is_fork
+
+
+def is_first_rank() -> bool:
+    is_first = os.environ.get("RANK", "0") == os.environ.get("LOCAL_RANK", "0") == "0"
+    return is_first and runtime_spec()["rank_info"]["rank"] == 0
+
+
+def is_chief_process() -> bool:
+    return is_first_rank() and not is_helper()
+
+
+def program_name() -> str:
+    """Return the name of this process's module, or of its script's file."""
+    spec = getattr(sys.modules.get("__main__"), "__spec__", None)
+    is_module = spec is not None and spec.name != boot.STAND_IN
+    return str(spec.name.removesuffix(".__main__")) if spec and is_module else os.path.basename(sys.argv[0])
+
+
+def is_launcher() -> bool:
+    name = program_name()
+    return name in _LAUNCHERS or name.startswith(("torch.distributed.", "accelerate.", "deepspeed.launcher"))
+
+
+def send(message: WorkerToLauncher) -> None:
+    """Send a message from any process of the worker, without giving that a runtime."""
+    from hostler._core.worker import api
+    from hostler._core.worker.connection import WorkerConnection, connect
+    from hostler._core.worker.managed import ManagedRuntime
+
+    if isinstance(runtime := api.installed(), ManagedRuntime):
+        runtime.send(message)
+    elif connected := connect(runtime_spec()["agent_address"]):
+        try:
+            WorkerConnection(connected[0], None).send(message)
+        finally:
+            os.close(connected[0])
+            os.close(connected[1].descriptor)
 
 
 def say(text: str) -> None:
@@ -56,7 +127,7 @@ def hooked_runtime() -> ManagedRuntime | None:
 
 def call_after(owner: Any, name: str, observer: Callable[..., None]) -> None:
     """Replace a function or method with one that also gives its arguments to `observer`, if it succeeds."""
-    original, doing = getattr(owner, name), f"recording the metrics of {owner.__name__}.{name}"
+    original, doing = getattr(owner, name), f"following {owner.__name__}.{name}"
 
     @functools.wraps(original)
     def observed(*args: Any, **kwargs: Any) -> Any:

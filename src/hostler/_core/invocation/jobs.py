@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,7 +21,7 @@ from hostler._core.job.target import Target
 from hostler._core.job.values import is_too_large_for_json, to_json
 from hostler._core.options.defaults import merge_layers, option_layers
 from hostler._core.options.documents import read_document
-from hostler._core.options.fields import as_flag, pick
+from hostler._core.options.fields import pick
 
 AnyTarget = Callable[..., Any] | str | os.PathLike[str]
 
@@ -102,27 +101,19 @@ def job_from_python(
 
 
 def check_run_defaults(given: Mapping[str, Any], values: Mapping[str, Any], for_experiment: bool = False) -> None:
-    """Refuse or point out the defaults that are for `sweep` and `do`, though `run` has options of their names.
-
-    Applying them could give a wrong result: a sweep's metric would be recorded twice if it is both logged and
-    printed, and a plain run would go on from a checkpoint that was meant for an Experiment's weights.
-    """
+    """Refuse a default `init_from`, which is for an Experiment's weights, and would give a plain run a wrong start."""
     if "init_from" in values and "init_from" not in given and not for_experiment:
         raise UsageError(
             f"init_from is among the defaults, where it is for an Experiment's actions: give --init-from "
             f"{values['init_from']} to start this run from it, or move it to a preset to start afresh"
         )
-    for name in ("metric", "metric_regex"):
-        if values.get(name) and name not in given:
-            note = f"the default {name} is for sweeps; give {as_flag(name)} to read this run's metrics from its output"
-            print(f"hostler: note: {note}", file=sys.stderr)
 
 
-def with_printed_metrics(job: Job, given: Mapping[str, Any]) -> Job:
-    """Return a run's job with `--metric` and `--metric-regex`, from the options that were given, defaults apart."""
-    from hostler._core.supervisor.metrics import scrapers_by_name
+def with_printed_metrics(job: Job, values: Mapping[str, Any]) -> Job:
+    """Return a run's job with `--metric` and `--metric-regex`."""
+    from hostler._core.supervisor.scraping import scrapers_by_name
 
-    wanted = pick(RunOptions, given)
+    wanted = pick(RunOptions, values)
     scrapers_by_name(wanted.metric, wanted.metric_regex)  # A bad pattern is refused now.
     return dataclasses.replace(job, printed_metrics=wanted.metric, metric_regex=wanted.metric_regex)
 

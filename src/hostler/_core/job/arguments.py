@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ FLAG = re.compile(r"--?([^\W\d][^=]*)(?:=(.*))?", re.DOTALL)
 _ASSIGNMENT = re.compile(r"\+{0,2}([^\W\d][\w./@-]*)=(.*)", re.DOTALL)  # As Hydra takes them.
 _NUMBER = re.compile(r"[-+]?((0|[1-9]\d{0,17})(\.\d*)?|\.\d+)(e[-+]?\d+)?", re.IGNORECASE | re.ASCII)
 SCRIPT_SUFFIXES = (".py", ".sh")
+_SEED_NAMES = ("seed", "random_seed", "seed_everything")  # The last is LightningCLI's.
 
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".toml", ".gin", ".cfg", ".json")
 _CONFIG_NAME = re.compile(r"conf|cfg|param|setting|args|recipe|deepspeed|^c$", re.IGNORECASE)
@@ -51,6 +52,13 @@ def flag_params(arguments: Sequence[str]) -> dict[str, Any]:
         values = list(map(typed, own))
         params[name] = values if len(values) > 1 else values[0] if values else True
     return params
+
+
+def seed_among(names: Iterable[str]) -> str | None:
+    """Return the parameter that is the seed: one at the top level, or else the only nested one."""
+    found = [name for name in names if name.replace("-", "_").lower().rpartition(".")[2] in _SEED_NAMES]
+    top = [name for name in found if "." not in name]
+    return top[0] if top else found[0] if len(found) == 1 else None
 
 
 def typed(text: str) -> Any:

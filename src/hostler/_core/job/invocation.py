@@ -58,7 +58,7 @@ def tag_names(value: Any) -> list[str]:
 
 @dataclass(frozen=True)
 class RunOptions:
-    """The options of `run` alone. It takes none from the defaults, where these names are for `sweep` and `do`."""
+    """The options of `run` alone. It takes no `init_from` from the defaults, where that name is for `do`."""
 
     help_group = "scripts that do not use Hostler"
 

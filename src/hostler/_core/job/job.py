@@ -45,6 +45,15 @@ class Job:
     # For the rerun of a trial: what `wandb.config` gets, and the variables that `${envvar:NAME}` in `args` stands for.
     wandb_config: Mapping[str, Any] | None = None
     macros: tuple[str, ...] = ()
+    passed: tuple[str, ...] = ()  # The names of the trial's values, which are now among `args`.
+    # For a trial and its reruns.
+    passes_seed: bool = False  # The program's own parameter for a seed gets `--seed`.
+    constants_in: str | None = None  # The script whose `constants` are set, from the working folder.
+    constants: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def seed_to_pass(self) -> int | None:
+        return self.settings.seed if self.passes_seed else None
 
     def to_json(self) -> dict[str, Any]:
         """Return the job as plain values. Of its variables, only the names are kept."""
@@ -63,6 +72,10 @@ class Job:
             "moves": list(self.moves),
             "wandb_config": self.wandb_config,
             "macros": list(self.macros),
+            "passed": list(self.passed),
+            "passes_seed": self.passes_seed,
+            "constants_in": self.constants_in,
+            "constants": dict(self.constants),
             "pickled_secrets": list(self.pickled_secrets),
         }
 

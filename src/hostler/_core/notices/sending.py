@@ -55,7 +55,11 @@ def send_notices(options: NoticeOptions, folder: Folder, outcome: Outcome, say: 
     (folder.path / NOTICE_PROBLEMS).unlink(missing_ok=True)
     summary, text = _describe(folder, outcome)
     if options.notify:
-        message = {"title": f"{folder.name} {outcome.status}", "body": text, "status": outcome.status}
+        failed = summary.get("counts", {}).get("failed")
+        title = f"{folder.name} {outcome.status}" + (
+            f"; {failed} of {len(summary['trials'])} trials failed" if failed else ""
+        )
+        message = {"title": title, "body": text, "status": outcome.status}
         for url in _run_notifier({"urls": list(dict.fromkeys(options.notify)), "message": message}):
             warn(f"the message to {url} could not be sent; `apprise -v -b test URL` says why")
     if options.on_end:

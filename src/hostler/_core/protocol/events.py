@@ -85,6 +85,7 @@ class PlannedWorker(_WorkerRole, total=False):
 class _AttemptDetails(TypedDict, total=False):
     note: str | None  # Why less is preloaded than the target imports.
     devices: str  # As in "GPUs 0, 1".
+    resume_args: str  # What this attempt has besides the job's arguments, as for a shell.
 
 
 class AttemptEvent(_Timed, _AttemptDetails):
@@ -155,6 +156,14 @@ class MetricsDetails(TypedDict, total=False):
     counted: bool  # The library has counted the steps, and may begin again at 0 in each attempt.
     axis: str  # The metric that the step is the value of.
     x: float  # That value, if it is no whole number.
+
+
+class ConfigEvent(_Timed):
+    """The parameters that the program has, by dotted name. They replace the earlier ones of their source."""
+
+    event: Literal["config"]
+    source: str  # The program's name, for its own parser or config; or a library, such as `trainer` or `wandb`.
+    config: dict[str, Any]
 
 
 class MetricsEvent(_Timed, MetricsDetails):
@@ -325,6 +334,7 @@ Event = (
     | WorkerEndedEvent
     | ParamsEvent
     | ParserEvent
+    | ConfigEvent
     | MetricsEvent
     | StageEvent
     | SavedEvent

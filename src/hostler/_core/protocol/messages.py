@@ -404,6 +404,29 @@ class ParserRan(WorkerMessage):
     parser: ParserRecord
 
 
+class ConfigSeen(WorkerMessage):
+    source: str
+    values: dict[str, Any]
+
+
+class SweptValuesSeen(WorkerMessage):
+    """What has become of a trial's values in one of its processes. `integrations/parameters/swept.py` has the terms."""
+
+    taken: Sequence[str] = ()
+    unread: dict[str, str] | None = None  # This and the next have what was seen, in words.
+    overruled: dict[str, str] | None = None
+    changed: dict[str, Any] | None = None
+    is_at_exit: bool = False
+
+
+class WeightsChecked(WorkerMessage):
+    """What is wrong with the weights of a process's last training, if anything."""
+
+    problem: str | None
+    is_hopeless: bool  # The training goes on, though they have long been so.
+    process: str  # Tells the ranks within a worker apart.
+
+
 class CheckpointSaved(WorkerMessage):
     step: int | None
 
@@ -663,6 +686,9 @@ WorkerToLauncher = (
     | Joined
     | TargetCalled
     | ParserRan
+    | ConfigSeen
+    | WeightsChecked
+    | SweptValuesSeen
     | CheckpointSaved
     | MarkCurves
     | BackgroundSave

@@ -35,7 +35,19 @@ class RuntimeSpec(TypedDict):
     integration_states: dict[str, Any]  # What those hooks kept in earlier attempts, by key.
     saved_files: list[str]  # The files of the latest `saved` events.
     resume_args: list[str]  # The arguments that only later attempts have.
+    passed: Sequence[str]  # The names of the values that Hostler has put among a script's arguments.
+    seed_to_pass: int | None  # Under `--seeds`, for the program's parameter of that name.
+    given_variables: Sequence[str]  # The names of those whose values no record may have.
+    pid: int  # The worker's, which fills it in.
     agent_address: str | None  # Where a subprocess connects to the agent. The agent fills it in.
+
+
+class ConstantsSpec(TypedDict):
+    """The script whose constants `--pass-as globals` sets."""
+
+    path: str
+    values: dict[str, Any]
+    texts: dict[str, str]  # As they were typed.
 
 
 class FilesSpec(TypedDict):
@@ -63,6 +75,7 @@ class FilesSpec(TypedDict):
     claims: str  # The folder of a sweep's.
     is_in_run_folder: bool  # `run_dir` is the launcher's own, and not a scratch folder's.
     running: Sequence[str]  # The other trials of its sweep, as it begins.
+    constants: ConstantsSpec | None
     is_first: bool  # The run has had no attempt before.
     node: int
     began: float  # It also tells the attempts apart.

@@ -11,13 +11,13 @@ from pathlib import Path
 from hostler._core.errors import UsageError
 from hostler._core.experiment.model_folder import is_training, model_of, trainings_of
 from hostler._core.job.job import Job
+from hostler._core.job.overriding import overridden, overridden_config, without_options
 from hostler._core.job.settings import SET_BY_A_SWEEP
 from hostler._core.job.values import script_argv
 from hostler._core.job.variables import WANDB_PARAMS_VARIABLE
 from hostler._core.options.redaction import VARIABLE_MACRO
 from hostler._core.project import snapshot
 from hostler._core.protocol.events import ParserRecord
-from hostler._core.rerun.overriding import overridden, overridden_config
 from hostler._core.store.events import read_events
 from hostler._core.store.folder import Folder
 from hostler._core.store.old_reruns import original_of
@@ -71,10 +71,18 @@ class OriginalRun:
             job = dataclasses.replace(job, args=(*job.args, *script_argv(job.params)), params={})
         if changes and job.wandb_config is not None:
             job = dataclasses.replace(job, wandb_config=overridden_config(job.wandb_config, changes, self.parsers))
+        if job.constants_in:
+            constants = overridden_config(job.constants, changes)
+            texts = {
+                name: text for name, text in job.spellings.items() if constants.get(name) == job.constants.get(name)
+            }
+            job = dataclasses.replace(job, constants=constants, spellings=texts)
         return job
 
     def overridden(self, arguments: Sequence[str], changes: Sequence[str]) -> list[str]:
         """Return its arguments with the changes, as its own program reads them."""
+        if self.job.constants_in:
+            changes = without_options(changes, self.job.constants)
         return overridden(self.job.target, arguments, changes, self.parsers if changes else ())
 
     def _without_sweep(self, job: Job) -> Job:
@@ -87,7 +95,9 @@ class OriginalRun:
         job = job.resumed_with({**SET_BY_A_SWEEP, "env": env})
         if words is None:
             return job
-        return dataclasses.replace(job, args=tuple(words), params={}, spellings={}, macros=macros)
+        spellings = job.spellings if job.constants_in else {}
+        job = dataclasses.replace(job, passed=tuple(job.params), spellings=spellings)
+        return dataclasses.replace(job, args=tuple(words), params={}, macros=macros)
 
 
 def _run_to_repeat(folder: Folder) -> Folder:

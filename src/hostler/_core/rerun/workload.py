@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
-import shutil
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -27,7 +26,7 @@ from hostler._core.store.folder import Folder, create_folder
 from hostler._core.store.layout import FILE_RECORDS, RERUN_INPUTS
 from hostler._core.store.old_reruns import with_original_paths
 from hostler._core.supervisor.workload import RunWorkload
-from hostler._core.workload.base import LaunchContext
+from hostler._core.workload.base import LaunchContext, kept_initial_checkpoints
 
 
 class RerunWorkload(RunWorkload):
@@ -47,10 +46,9 @@ class RerunWorkload(RunWorkload):
         super().__init__(self._job_with(job, args).resumed_with(changes), call, original.about.get("pickles", False))
 
     def initial_checkpoints(self, root: Path) -> Callable[[Folder], object] | None:
-        kept = self._original.owner.checkpoints.initial.path
-        if not (self.job.init_from and self.job.init_from == self._original.job.init_from and kept.is_dir()):
-            return super().initial_checkpoints(root)
-        return lambda folder: shutil.copytree(kept, folder.checkpoints.initial.path, symlinks=True)
+        if self.job.init_from and self.job.init_from == self._original.job.init_from:
+            return kept_initial_checkpoints(self._original.owner) or super().initial_checkpoints(root)
+        return super().initial_checkpoints(root)
 
     def create_folder(self, root: Path, name: str | None) -> Folder:
         if model_of(self.job):

@@ -16,7 +16,7 @@ from hostler._core.store.places import Move, moved
 from hostler._core.store.secrets import Secrets, for_view
 
 _NOT_FINITE = ("NaN", "Infinity", "-Infinity")
-_WITH_GIVEN_VALUES = ("params", "budget", "trial-asked")
+_WITH_GIVEN_VALUES = ("params", "config", "attempt", "budget", "trial-asked")
 _MAY_HOLD_SECRETS = (*_WITH_GIVEN_VALUES, "result", "failure", "ended", "trial-ended")
 _TAIL_BYTES = 4096
 _ENCODER = json.JSONEncoder(allow_nan=False)

@@ -36,10 +36,10 @@ SHORTEST_SOUGHT = 8  # A shorter secret is hidden only under its name, since it 
 _POINT = dict.fromkeys(("params", "texts", "enqueued"), True)
 _GIVEN: dict[str, Any] = {
     "job": {
-        **dict.fromkeys(("args", "params", "spellings", "pickled_secrets", "wandb_config"), True),
+        **dict.fromkeys(("args", "params", "spellings", "pickled_secrets", "wandb_config", "constants"), True),
         "settings": dict.fromkeys(("resume_args", "docker_option", "sbatch"), True),
     },
-    **dict.fromkeys(("words", "variables", "argv", "params", "defaults"), True),
+    **dict.fromkeys(("words", "variables", "argv", "params", "defaults", "config", "resume_args"), True),
     "search": dict.fromkeys(("spaces", "command", "variables"), True),
     "budget": {"enqueue": True},
     "draw": _POINT,

@@ -69,6 +69,9 @@ class RunState:
     status: Status
     params: dict[str, Any] = field(default_factory=dict)
     defaults: dict[str, Any] = field(default_factory=dict)  # Of a function's other parameters, by dotted name.
+    configs: dict[str, dict[str, Any]] = field(default_factory=dict)  # By source, in the order of their reports.
+    flags: dict[str, list[str]] = field(default_factory=dict)  # Of each program's parsers. A positional has "".
+    resume_args: str | None = None  # Of the latest attempt.
     devices: str | None = None
     workers: list[PlannedWorker] = field(default_factory=list)
     results: list[Any] = field(default_factory=list)
@@ -113,7 +116,12 @@ class RunState:
             self.resumes += self.is_new_launch and self.attempts > 0
             self.attempts, self.is_new_launch = self.attempts + 1, False
             self.workers, self.devices = event["workers"], event.get("devices")
-            self.results = [None] * len(self.workers)
+            self.results, self.resume_args = [None] * len(self.workers), event.get("resume_args")
+        elif event["event"] == "parser":
+            flags = {flag for option in event["options"] for flag in option["flags"] or [""]}
+            self.flags[event["program"]] = sorted(flags.union(self.flags.get(event["program"], ())))
+        elif event["event"] == "config":
+            self.configs[event["source"]] = event["config"]
         elif event["event"] == "integration":
             self.integration_states[event["key"]] = event["state"]
         elif event["event"] == "saved":
@@ -131,6 +139,17 @@ class RunState:
             self.results[event["rank"]] = event["value"]
         elif event["event"] == "ended":
             self.error, self.reason = shown_error(self.folder, event.get("error")), event.get("reason")
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The parameters of all sources. The first keeps a name, and a later, other value gets its source's too."""
+        merged: dict[str, Any] = {}
+        for source, values in self.configs.items():
+            for name, value in values.items():
+                is_free = merged.get(name) is None or merged[name] == value
+                if is_free or not (value is None or str(value) == str(merged[name])):
+                    merged[name if is_free else f"{source}.{name}"] = value
+        return merged
 
     def summary(self) -> dict[str, Any]:
         return {

@@ -49,6 +49,7 @@ class RunContext:
     warn: Callable[[str], None]  # The user hears this of a trial too.
     on_worker_started: Callable[[], None]
     on_metrics: Callable[[Metrics], None]
+    on_swept_values: Callable[[messages.SweptValuesSeen], None]
     on_chief_lines: Callable[[bytes], None] | None  # Complete lines of output, on the reader thread.
     files: RunFiles
     on_write_error: Callable[[OSError], None]
@@ -84,6 +85,7 @@ class Attempt:
         self._record_guard = RecordGuard(run.folder)
         self._stalls: StallWatch | None = None
         self._unfinished_saves: Counter[int] = Counter()  # By rank.
+        self._bad_weights: dict[tuple[int, str], Failure | None] = {}  # By rank and process.
         self._uses_checkpoint_folders = self._is_to_grow = False
         self._grows_after_step: int | None = None
         self._sharded_saves = ShardedSaves(self._loop, self._settings.start_timeout)
@@ -172,6 +174,13 @@ class Attempt:
             case messages.ParserRan():
                 if message.rank == 0:
                     record({"event": "parser", "time": time.time(), **message.parser})
+            case messages.ConfigSeen():
+                values = redacted(message.values, self._spec.stand_ins)
+                record({"event": "config", "source": message.source, "config": values})
+            case messages.SweptValuesSeen():
+                self._run.on_swept_values(message)
+            case messages.WeightsChecked():
+                self._on_weights_checked(message)
             case messages.ScriptReturned():
                 self._result = dataclasses.replace(self._result, result=message.value, scores=message.scores)
                 record({"event": "result", "rank": 0, "value": message.value})
@@ -267,7 +276,7 @@ class Attempt:
             self._stalls.close()
         if not (failure or self.gang.was_stopped) and (ranks := sorted(+self._unfinished_saves)):
             failure = Failure(ranks[0], "UnfinishedSave", "ended before its background save had", explained=True)
-        failure = self._record_guard.check() or failure
+        failure = self._record_guard.check() or failure or next(filter(None, self._bad_weights.values()), None)
         self._on_end(dataclasses.replace(self._result, failure=failure and self._located(failure)))
 
     def _terminals(self) -> list[list[int] | None]:
@@ -288,6 +297,13 @@ class Attempt:
             self._run.warn(
                 f"GPU {names[position]} of {hardware.host} is in use by {shown}; --queue waits for a free one"
             )
+
+    def _on_weights_checked(self, message: messages.WeightsChecked) -> None:
+        failure = Failure.from_weights(message.rank, message.problem) if message.problem else None
+        if not message.is_hopeless:
+            self._bad_weights[message.rank, message.process] = failure
+        elif failure and self._spec.is_trial:
+            self.gang.cut_short(failure)
 
     def _on_checkpoint(self, step: int | None) -> None:
         self._result = dataclasses.replace(self._result, has_saved=True)

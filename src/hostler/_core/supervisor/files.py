@@ -21,10 +21,12 @@ from hostler._core.files.programs import runs_hooked_python
 from hostler._core.files.record import FileRecord
 from hostler._core.files.view import VoidAttempt
 from hostler._core.job.job import Job
+from hostler._core.job.placeholders import NAME, RUN_DIR, SEED, filled
 from hostler._core.project.paths import is_within, name_of, path_of
 from hostler._core.project.relocate import relative_to_snapshot, relocated
 from hostler._core.project.snapshot import Manifest, has_outside_files
 from hostler._core.protocol import messages
+from hostler._core.protocol.specs import ConstantsSpec
 from hostler._core.store.folder import Folder
 from hostler._core.store.layout import CLAIMS, FILE_RECORDS, RERUN_INPUTS, SENT_MARK, WORKING_COPY
 from hostler._core.sync.scratch import RUNS, WORK
@@ -114,6 +116,7 @@ class SharedFiles:
             "claims": f"{scratch or own}/{CLAIMS}",
             "is_in_run_folder": not scratch,
             "running": sorted(self.running),
+            "constants": _constants_of(job, own + part, folder.name, is_real=not scratch),
             "is_first": True,
             "node": node,
             "began": time.time(),
@@ -129,6 +132,15 @@ class SharedFiles:
         own = attempts.as_expected(record.data, record.data_folders, self.top)
         first: ExpectedData = self.rerun_inputs["data"] if self.rerun_inputs else own
         return {"files": {**own["files"], **first["files"]}, "folders": {**own["folders"], **first["folders"]}}
+
+
+def _constants_of(job: Job, run_dir: str, name: str, is_real: bool) -> ConstantsSpec | None:
+    if not (job.constants_in and job.constants):
+        return None
+    path = os.path.join(job.cwd, job.constants_in)
+    replacements = {RUN_DIR: run_dir, NAME: name, SEED: str(job.settings.seed or 0)}
+    values, texts = filled((dict(job.constants), dict(job.spellings)), replacements)
+    return {"path": os.path.realpath(path) if is_real else os.path.normpath(path), "values": values, "texts": texts}
 
 
 def check_data(folder: Folder, job: Job, top: str) -> str | None:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from hostler._core.cluster.event_loop import Clock, Timer
-from hostler._core.cluster.failures import Failure, first_failure
+from hostler._core.cluster.failures import NOT_FINITE, Failure, first_failure
 from hostler._core.job.environment import ports_needed
 from hostler._core.job.plan import Plan
 from hostler._core.protocol import messages
@@ -268,7 +268,7 @@ class Gang:
         self._has_interrupted = True
         self._send_to_all(messages.KillWorkers(gang=self._number, ranks=sorted(self._servers)))
         # A rank that is blamed for a timeout or a stall is still running.
-        exiting = {each.rank for each in self._failures if each.type not in ("StartTimeout", "Stall")}
+        exiting = {each.rank for each in self._failures if each.type not in ("StartTimeout", "Stall", NOT_FINITE)}
         self._send_to_all(messages.InterruptWorkers(gang=self._number, ranks=sorted(self.unfinished - exiting)))
 
     def _end(self) -> None:

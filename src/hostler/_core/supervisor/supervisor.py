@@ -18,8 +18,9 @@ from hostler._core.job.hardware import devices_text
 from hostler._core.job.hosts import LOCAL_HOST
 from hostler._core.job.text import some_of
 from hostler._core.options.durations import format_duration
+from hostler._core.protocol import messages
 from hostler._core.protocol.endings import Stop, error_line
-from hostler._core.protocol.events import INITIAL_STATE_KEY, Event, PlannedWorker
+from hostler._core.protocol.events import INITIAL_STATE_KEY, AttemptEvent, Event, PlannedWorker
 from hostler._core.store.files import shown_path
 from hostler._core.store.folder import Folder
 from hostler._core.store.layout import STACKS_REQUEST
@@ -27,16 +28,10 @@ from hostler._core.store.state import RunState, starts_over, write_summary
 from hostler._core.supervisor.attempt import Attempt, AttemptResult, RunContext
 from hostler._core.supervisor.cleanup import Cleanup
 from hostler._core.supervisor.files import MET_ANOTHER_TRIAL, RunFiles, SharedFiles
-from hostler._core.supervisor.metrics import (
-    PRINTED_FORMS,
-    STEP,
-    MetricRecorder,
-    Metrics,
-    printed_metrics,
-    scrapers_by_name,
-)
+from hostler._core.supervisor.metrics import MetricRecorder, Metrics
 from hostler._core.supervisor.mirrors import RunMirrors
 from hostler._core.supervisor.restarts import counts_as_progress, pause_before_restart, should_restart_attempt
+from hostler._core.supervisor.scraping import PRINTED_FORMS, STEP, printed_metrics, scrapers_by_name
 from hostler._core.supervisor.stacks import write_reply
 from hostler._core.workload.console import Console
 from hostler._core.workload.controller import Controller, Outcome, end_status
@@ -59,6 +54,7 @@ class Observer:
 
     on_metrics: Callable[[Metrics], None] | None = None
     on_chief_lines: Callable[[bytes], None] | None = None  # Complete lines of output, on the reader thread.
+    on_swept_values: Callable[[messages.SweptValuesSeen], None] = lambda seen: None
     on_files_changed: Callable[[list[str]], None] = lambda files: None
     on_warning: Callable[[str], None] | None = None
     conclude: Callable[[Outcome], Outcome] = lambda outcome: outcome  # Returns the outcome that is recorded.
@@ -101,6 +97,7 @@ class Supervisor(Controller):
             self._observer.on_warning or (lambda text: self._say(f"warning: {text}")),
             partial(self._start_time_limit, self._settings.time_limit),
             self._on_metrics,
+            self._observer.on_swept_values,
             self._scrape if self._scrapers else self._observer.on_chief_lines,
             self.files,
             self._on_write_error,
@@ -240,9 +237,11 @@ class Supervisor(Controller):
             {"rank": each.rank, "role": each.role, "index": each.index, "host": hosts[each.node]}
             for each in self._spec.plan.workers
         ]
-        self._record(
-            {"event": "attempt", "workers": workers, "note": self._spec.preload.note, "devices": self._devices()}
-        )
+        event: AttemptEvent = {"event": "attempt", "workers": workers, "note": self._spec.preload.note}
+        event["devices"] = self._devices()
+        if self._restarts and self._settings.resume_args:
+            event["resume_args"] = self._settings.resume_args
+        self._record(event)
         self._attempt = Attempt(self._run, self._spec, self._restarts, self._on_attempt_ended)
         self._attempt.start()
         self.files.keep_updated(partial(self.loop.post, partial(self._end_void_attempt, self._attempt)))

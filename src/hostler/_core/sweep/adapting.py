@@ -5,6 +5,7 @@ All that is decided here goes into the sweep's `run.json`, and so holds for ever
 
 from __future__ import annotations
 
+import ast
 import dataclasses
 import os
 import re
@@ -18,11 +19,13 @@ from typing import Any
 
 from hostler._core.cluster.prepared_job import PreparedJob
 from hostler._core.errors import UsageError
-from hostler._core.job.arguments import Value, values_in
+from hostler._core.job.arguments import Value, flag_params, seed_among, values_in
 from hostler._core.job.job import Job
-from hostler._core.job.placeholders import NAME, PLACEHOLDER, RUN_DIR
-from hostler._core.job.target import Target, scripts_folder
+from hostler._core.job.placeholders import NAME, PLACEHOLDER, RUN_DIR, SEED
+from hostler._core.job.target import Target, module_files, scripts_folder
+from hostler._core.job.values import flatten
 from hostler._core.options.documents import read_document
+from hostler._core.project.constants import check_constants, constants_in
 from hostler._core.project.selection import Selection
 from hostler._core.project.sources import Import, Sources
 from hostler._core.sweep.settings import SweepLimits
@@ -56,7 +59,36 @@ def adapt(
         if spec.sets_wandb_config and "WANDB_MODE" not in environment and not has_wandb_login(environment):
             say("note: W&B has no login here, so trials that use it log offline; `wandb login` changes that")
     job, spec = _with_own_folders(job, spec, uses, say)
+    names = [
+        *flag_params(job.args),
+        *dict(flatten(job.params)),
+        *(() if callable(spec.spaces) else top_names(spec.spaces)),
+    ]
+    has_own_seed = any(seed_among([name]) for name in names) or SEED in repr((job.args, job.params, spec.command))
+    job = dataclasses.replace(job, passes_seed=bool(spec.options.seeds) and not has_own_seed)
+    if spec.options.pass_as == "globals" and not job.target.binds_arguments:
+        job = _with_constants(job, spec)
     return job, spec, limits
+
+
+def script_of(job: Job) -> Path | None:
+    """Return the Python file that a job runs as its program."""
+    target = job.target
+    if target.kind == "module":
+        for name in (f"{target.location}.__main__", target.location):
+            if (found := module_files(name, target.first_paths(job.cwd))) and found[-1][1]:
+                return Path(found[-1][1])
+    paths = (Path(job.cwd, each) for each in (target.location, *job.args) if each.endswith((".py", ".ipynb")))
+    return next((path for path in paths if path.is_file()), None)
+
+
+def _with_constants(job: Job, spec: SweepSpec) -> Job:
+    if (script := script_of(job)) is None:
+        raise UsageError(f"--pass-as globals sets the constants of a Python script, and {job.target} names none")
+    check_constants(script, [*job.params, *(() if callable(spec.spaces) else top_names(spec.spaces))])
+    seed = seed_among(name for name, values in constants_in(script).items() if isinstance(values[0], ast.Constant))
+    constants = {seed: None} if seed and job.passes_seed else {}  # Each trial fills it in.
+    return dataclasses.replace(job, constants_in=os.path.relpath(script, job.cwd), constants=constants)
 
 
 def _names_used(job: Job, sources: Sources) -> set[str]:
@@ -97,7 +129,8 @@ def _with_hydras_own_sweep(
     options = spec.options
     if not (options.maximize or options.directions):
         options = dataclasses.replace(options, directions=sweeper.directions)
-    spec = dataclasses.replace(spec, spaces={**sweeper.spaces, **spec.spaces}, options=options)
+    spaces, has_direction = {**sweeper.spaces, **spec.spaces}, spec.has_direction or bool(sweeper.directions)
+    spec = dataclasses.replace(spec, spaces=spaces, options=options, has_direction=has_direction)
     return job, spec, dataclasses.replace(limits, trials=limits.trials or sweeper.trials)
 
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -94,6 +95,7 @@ class Trial:
         value: Its score; a list with several objectives; None if it has none.
         metrics: The last value of each metric.
         seed: Its seed under `--seeds`, and else None.
+        outdated: For a trial of `--from` that ran other code or other arguments, a text that says so. Else None.
 
     Example:
         >>> best = hostler.sweep(lambda x: x * x, {"x": [2, 3]}).best
@@ -107,11 +109,13 @@ class Trial:
     value: Value  # A list, where there are several objectives.
     metrics: dict[str, Any] = field(default_factory=dict, compare=False)  # Their last values.
     seed: int | None = None  # Under `--seeds`.
+    outdated: str | None = None
 
     def to_json(self) -> dict[str, Any]:
         """Return the trial as plain data, as `hostler show --json` prints it."""
         found = {"label": self.label, "status": self.status, "params": to_json(self.params), "value": self.value}
-        return found | {"metrics": to_json(self.metrics)} | ({} if self.seed is None else {"seed": self.seed})
+        optional = {"seed": self.seed, "outdated": self.outdated}
+        return found | {"metrics": to_json(self.metrics)} | {k: v for k, v in optional.items() if v is not None}
 
 
 @dataclass(frozen=True)
@@ -123,6 +127,7 @@ class Point:
         mean, low, high: The mean score, and the ends of its 95% interval. They are lists with several objectives.
         n: How many trials have a score.
         labels: The names of its trials.
+        outdated: As of its trials.
 
     Example:
         >>> point = hostler.sweep(lambda x: x + hostler.context().seed, {"x": [1, 5]}, seed=0, seeds=2).points[0]
@@ -136,10 +141,12 @@ class Point:
     high: Value
     n: int
     labels: list[str]
+    outdated: str | None = None
 
     def to_json(self) -> dict[str, Any]:
         """Return the point as plain data, as `hostler show --json` prints it."""
-        return {**vars(self), "params": to_json(self.params)}
+        found = {name: value for name, value in vars(self).items() if name != "outdated" or value}
+        return found | {"params": to_json(self.params)}
 
 
 def as_trial(entry: JournalEntry, sweep: Folder, values: list[float] | None = None) -> Trial:
@@ -147,7 +154,7 @@ def as_trial(entry: JournalEntry, sweep: Folder, values: list[float] | None = No
     values = values or entry.values
     value = values[0] if values and len(values) == 1 else values
     params, seed = params_of(entry.record), entry.record.get("seed")
-    return Trial(entry.folder(sweep).name, entry.status, params, value, dict(entry.metrics or {}), seed)
+    return Trial(entry.folder(sweep).name, entry.status, params, value, dict(entry.metrics or {}), seed, entry.outdated)
 
 
 @dataclass
@@ -183,7 +190,7 @@ class SweepState:
         for event in events:
             self.take(event)
         for entry in self.entries.values():
-            entry.is_elsewhere = True
+            entry.is_elsewhere = entry.has_ended
 
     def take(self, event: Event) -> None:
         if event["event"] == "budget":
@@ -232,15 +239,15 @@ class SweepState:
 
     def histories(self) -> list[TrialHistory]:
         """Return the points as the sampler and the pruner know them."""
-        searched = (result for result in self.results() if not result.is_final)
-        return [history_of(result) for result in searched]
+        searched = sorted((each for each in self.results() if not each.is_final), key=lambda r: not r.first.outdated)
+        return sorted({each.point: history_of(each) for each in searched}.values(), key=lambda each: each.number)
 
     def points(self) -> list[Result]:
         """Return one result for each point, the best first. A finalist's is that of the final, once it has begun."""
-        by_point: dict[int, Result] = {}
+        by_point: dict[tuple[int, str | None], Result] = {}
         for result in self.results():
-            if result.point not in by_point or result.scores or result.has_failure:
-                by_point[result.point] = result
+            if (key := (result.point, result.first.outdated)) not in by_point or result.scores or result.has_failure:
+                by_point[key] = result
         return sorted(by_point.values(), key=lambda result: result.rank(self.directions))
 
     def ranked(self) -> list[int]:
@@ -269,6 +276,7 @@ class SweepState:
             "name": self.folder.name,
             "path": str(self.folder.path),
             "status": self.status,
+            "counts": self.counts(),
             "trials": [trial.to_json() for trial in self.trials()],
             "best": best.to_json() if best else None,
             **({"waiting_for": waiting_reason(self.folder)} if self.status == "pending" else {}),
@@ -280,6 +288,10 @@ class SweepState:
             lead = self.lead()
             summary["best_is_ahead"] = lead and lead[0] > 0
         return summary
+
+    def counts(self) -> dict[str, int]:
+        """Return how many trials have each status, the commonest first."""
+        return dict(Counter(str(entry.status) for entry in self.entries.values()).most_common())
 
     def lead(self) -> tuple[float, float] | None:
         """Return the 95% interval of how much better the best point is than the next, if both have all their seeds."""
@@ -295,7 +307,7 @@ class SweepState:
         figures: list[Any] = [means, *map(list, zip(*ends, strict=True))] if means else [None] * 3
         mean, low, high = (each[0] if each and len(each) == 1 else each for each in figures)
         labels = [entry.folder(self.folder).name for entry in result.entries.values()]
-        return Point(params_of(result.first.record), mean, low, high, len(result.scores), labels)
+        return Point(params_of(result.first.record), mean, low, high, len(result.scores), labels, result.first.outdated)
 
     def _front(self) -> list[Result]:
         scored = [result for result in self.points() if result.scores]

@@ -27,6 +27,7 @@ from hostler._core.supervisor.cleanup import Cleanup
 from hostler._core.supervisor.files import MET_ANOTHER_TRIAL, WRONG_FILE, SharedFiles
 from hostler._core.supervisor.restarts import should_rerun_trial
 from hostler._core.supervisor.supervisor import Observer, Supervisor
+from hostler._core.sweep.evidence import IgnoredValues, TrialEvidence
 from hostler._core.sweep.journal import SweepState, as_trial, has_any_trial_begun, history_of, params_of
 from hostler._core.sweep.objective import ENOUGH_TRIALS, FinishedTrial, MetricFinder, Objective
 from hostler._core.sweep.planner import Planner
@@ -73,6 +74,7 @@ class _RunningTrial:
     objective: Objective
     supervisor: Supervisor
     state: RunState  # The supervisor keeps it up to date.
+    evidence: TrialEvidence
 
 
 class SweepLoop(Controller):
@@ -114,6 +116,7 @@ class SweepLoop(Controller):
         self._early_failures: dict[int, Failure] = {}  # This launch's by point, until any trial has done better.
         self._fresh_starts: set[int] = set()  # Trials that have ended, and are to run again from nothing.
         self._notes_said: set[str] = set()
+        self._ignored_values = IgnoredValues(cluster.prepared)
         self._pruning_metric = state.pruning_metric
         # Trials that have reported already have fixed the metric, since the pruner compares with those reports.
         is_fixed = state.pruning_metric or spec.scrapers() or any(entry.reports for entry in state.entries.values())
@@ -178,7 +181,7 @@ class SweepLoop(Controller):
         self._has_begun = True
         for note in self._slots.specs[0].plan.notes:
             self._display.say(f"note: {note}")
-        how = f"a {self._search.sampler} search, {self._slots.describe()}"
+        how = f"a {self._search.sampler} search to {self._spec.describe_objective()}, {self._slots.describe()}"
         self._display.say(f"{self.folder.name}: {how}, in {shown_path(self.folder.path)}")
         self._record({"event": "budget", "budget": self._limits})
         if (time_limit := self._cluster.prepared.job.settings.time_limit) is not None:
@@ -307,9 +310,11 @@ class SweepLoop(Controller):
             spec = trial_spec(self._slots.specs[slot], self._spec, folder, record, environment)
             earlier = read_state(folder) if folder.exists() else RunState(folder, "pending")
             lock = open_trial(folder, spec, self._spec, record)
-            objective = self._new_objective(drawn)
+            objective, evidence = self._new_objective(drawn), TrialEvidence()
+            objective.remember(earlier.metrics)
             observer = Observer(
                 on_metrics=objective.on_metrics,
+                on_swept_values=evidence.add,
                 on_chief_lines=partial(self._scrape, number, objective) if objective.scrapers else None,
                 on_files_changed=partial(self._on_files_changed, folder.name),
                 on_warning=lambda text: self._say_once(text, f"warning: {text}"),
@@ -329,7 +334,8 @@ class SweepLoop(Controller):
         except OSError as error:
             self._abort(Failure(None, "OSError", f"cannot write in {self.folder.path}: {error.strerror}"))
             return
-        self._running[number] = _RunningTrial(drawn, self._slots.free.popleft(), lock, objective, supervisor, earlier)
+        self._slots.free.popleft()
+        self._running[number] = _RunningTrial(drawn, slot, lock, objective, supervisor, earlier, evidence)
         hosts = ",".join(each.hardware.host for each in spec.allocations)
         devices = ",".join(gpu.name for each in spec.allocations for gpu in each.hardware.gpus)
         self._progress.active[number] = Active(folder.name, drawn.params, devices)
@@ -358,10 +364,10 @@ class SweepLoop(Controller):
 
     def _scrape(self, number: int, objective: Objective, lines: bytes) -> None:
         """On a reader thread: look for the objective in what a trial printed."""
-        for index, scraper in enumerate(objective.scrapers):
-            if values := scraper.feed(lines):
-                self.loop.post(partial(objective.on_printed, index, values))
-                self.loop.post(partial(self._record_printed, number, index, values))
+        for found in objective.find_in(lines):
+            self.loop.post(partial(objective.on_printed, found))
+            if found.index is not None:
+                self.loop.post(partial(self._record_printed, number, found.index, found.values))
 
     def _record_printed(self, number: int, index: int, values: Sequence[float]) -> None:
         if trial := self._running.get(number):
@@ -451,6 +457,9 @@ class SweepLoop(Controller):
         values = None
         if outcome.status in ("succeeded", "stopped"):
             values, no_score = self._score(trial, outcome)
+            if mistake := self._mistake_shown_by(trial, outcome, values):
+                no_score, values = Failure(None, "UsageError", mistake, usage=True, explained=True), None
+                self._abort(no_score)
             if no_score:
                 outcome = dataclasses.replace(outcome, status="failed", failure=no_score)
         if self._metric_finder and values and trial.objective.curves and self._planner.is_searching(number):
@@ -458,6 +467,17 @@ class SweepLoop(Controller):
             self._look_for_pruning_metric(self._metric_finder, finished)
         self._tell(trial, outcome, values)
         return outcome
+
+    def _mistake_shown_by(self, trial: _RunningTrial, outcome: Outcome, values: list[float] | None) -> str | None:
+        """Return why no trial of this sweep would give a right score, if this one has shown that."""
+        if outcome.stop and not values:  # It may not have got as far as reading its arguments.
+            return None
+        if values and not self._spec.has_direction and (name := trial.objective.score_behind(values[0])):
+            return (
+                f'the objective turns out to be "{name}", for which higher is better, and the sweep was to minimize '
+                "it; give --maximize, or --directions min if lower is better"
+            )
+        return self._ignored_values.judge(trial.evidence, trial.drawn.params, values)
 
     def _must_start_afresh(self, trial: _RunningTrial, outcome: Outcome) -> bool:
         """Tell whether a trial may have gone by another's files, as one that finds its work done and gives no score."""
@@ -482,6 +502,17 @@ class SweepLoop(Controller):
                 self._say_once("unranked", f"note: {folder.name} cannot be ranked; {advice}")
         if self._spec.options.score == "best" and trial.objective.is_from_result:
             self._say_once("score", "warning: the result is the score; for --score best, name a logged --metric")
+        if (
+            self._spec.has_default_metric
+            and values
+            and len(outcome.scores) == 1
+            and outcome.scores[0] not in (None, *values)
+        ):
+            self._say_once(
+                "default",
+                f"note: trials are ranked by the default metric {self._spec.options.metric[0]}, and not by what they "
+                "return; --metric result ranks by that",
+            )
         if problem is None:
             return values, None
         if outcome.stop:

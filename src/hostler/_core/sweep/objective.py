@@ -13,7 +13,9 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, Literal
 
-from hostler._core.supervisor.metrics import PRINTED_FORMS, Metrics, Source
+from hostler._core.supervisor.metrics import Metrics, Source
+from hostler._core.supervisor.scraping import PRINTED_FORMS, LossScraper
+from hostler._core.sweep.directions import is_score
 from hostler._core.sweep.spaces import EarlyTerminate
 from hostler._core.sweep.spec import SweepSpec
 
@@ -21,8 +23,18 @@ Curve = Sequence[tuple[int, float]]  # A metric's finite values, each with its s
 
 ENOUGH_TRIALS = 5  # To judge a metric by how it ranks them.
 
+_RESULT = "result"  # As a `--metric`, it overrules one among the defaults.
 _KEPT_TRIALS = 20
 _LEAST_AGREEMENT = 0.6  # For that many, as Kendall's tau: four of five pairs are in the order of their results.
+
+
+@dataclass(frozen=True)
+class Printed:
+    """What some lines of output have: an objective's values, or with no index, news of the training's loss."""
+
+    index: int | None
+    values: Sequence[float]
+    replaces_earlier: bool = False  # Those turn out to have been of a similar name.
 
 
 class Objective:
@@ -57,13 +69,27 @@ class Objective:
         self._logged: dict[str, float] = {}
         self._captured: dict[str, float] = {}
         self._printed: dict[int, float] = {}
+        self._remembered: Mapping[str, Any] = {}  # The last values of the trial's earlier launches.
+        self._lost: set[str] = set()  # The losses that have become NaN since the objective's last value.
+        self._loss_scraper = LossScraper()
         self._reporting: Source | None = None  # The source whose values the pruner gets.
+
+    def remember(self, metrics: Mapping[str, Any]) -> None:
+        """Fall back on what was recorded before a resume. A training that had ended logs nothing again."""
+        self._remembered = {name: value for name, value in metrics.items() if isinstance(value, int | float)}
 
     def on_metrics(self, metrics: Metrics) -> None:
         values = metrics.values
         numbers = {name: value for name, value in values.items() if isinstance(value, int | float)}
         if metrics.rank != 0:
             return
+        if numbers.keys() & set(self._names):
+            self._lost.clear()
+        for name, value in numbers.items():
+            if "loss" in name and value != value and not numbers.keys() & set(self._names):
+                self._lost.add(name)
+            elif self._lost:
+                self._lost.discard(name)
         if metrics.source == "captured":
             self._captured |= {name: self._kept(self._captured.get(name), v) for name, v in numbers.items()}
         else:
@@ -81,7 +107,27 @@ class Objective:
         self._reported += len(kept)
         return kept
 
-    def on_printed(self, index: int, values: Sequence[float]) -> None:
+    def find_in(self, lines: bytes) -> list[Printed]:
+        """On a reader thread: return what `on_printed` is to get of these lines."""
+        found = []
+        for part in lines.split(b"\n") if self._loss_scraper.may_matter(lines) else [lines]:
+            own = []
+            for index, scraper in enumerate(self.scrapers):
+                before = scraper.qualifier
+                if values := scraper.feed(part):
+                    own.append(Printed(index, values, before not in (None, scraper.qualifier)))
+            loss = self._loss_scraper.feed(part)
+            found += own or ([] if loss is None else [Printed(None, [loss])])
+        return found
+
+    def on_printed(self, printed: Printed) -> None:
+        index, values = printed.index, printed.values
+        if index is None:
+            (self._lost.add if math.isnan(values[0]) else self._lost.discard)("its printed loss")
+            return
+        self._lost.clear()
+        if printed.replaces_earlier:
+            self._printed.pop(index, None)
         for value in values:
             self._printed[index] = self._kept(self._printed.get(index), value)
         self.last_printed[self._names[index] if self._names else "value"] = values[-1]
@@ -94,6 +140,8 @@ class Objective:
         found: list[Any]
         if self._names:
             returned = result if isinstance(result, Mapping) else {}
+            if list(self._names) == [_RESULT] and _RESULT not in {*self._logged, *returned} and len(scores) == 1:
+                returned = {} if scores[0] is None else {_RESULT: scores[0]}
             seen_values = {name: self._last_value(index, name) for index, name in enumerate(self._names)}
             if self._best and None not in seen_values.values():
                 returned = {}  # What is returned is most often the last value.
@@ -104,16 +152,22 @@ class Objective:
                 seen = ", ".join([*returned, *self._logged, *self._captured][:12])
                 hint = f", but has {seen}" if seen else f"; {PRINTED_FORMS}"
                 return None, f'it neither logged nor printed "{missing[0]}"' + hint
+            if problem := next(filter(None, (self._doubt(*each, returned) for each in enumerate(self._names))), None):
+                return None, problem
         elif self.scrapers:
-            if not self._printed:
+            if (last := self._last_value(0, "value")) is None:
                 return None, "no line of its output matched --metric-regex"
-            found = [self._printed[0]]
+            if problem := self._doubt(0, "value", {}):
+                return None, problem
+            found = [last]
         elif scores and None not in scores:
             found, self.is_from_result = list(scores), True
         elif result is None and len(self._logged) == 1:
             found = list(self._logged.values())
         elif result is None and not self._logged and len(self._captured) == 1:
             found = list(self._captured.values())
+        elif result is None and not (self._logged or self._captured) and len(self._remembered) == 1:
+            found = list(self._remembered.values())
         else:
             return None, None
         if len(found) != self._count:
@@ -123,6 +177,26 @@ class Objective:
         if bad := [value for value in found if not (isinstance(value, int | float) and math.isfinite(value))]:
             return None, f"its objective is {'not finite' if bad[0] is None else bad[0]}, and so no score"
         return [float(value) for value in found], None
+
+    def score_behind(self, value: float) -> str | None:
+        """Return the name of the metric that an unnamed objective is, if that is plainly one to maximize."""
+        last = self._captured | self._logged
+        names = [name for name, own in last.items() if math.isclose(own, value, rel_tol=1e-6)]
+        may_be_chance = self.is_from_result and value.is_integer()
+        return names[0] if names and all(map(is_score, names)) and not may_be_chance else None
+
+    def _doubt(self, index: int, name: str, returned: Mapping[str, Any]) -> str | None:
+        """Return why a metric's last value may not be the trial's score."""
+        if name in returned:
+            return None
+        if self._lost and not self._best:
+            return f"{min(self._lost)} became nan after its last {name}, which is so no score"
+        is_printed = name not in self._logged and name not in self._captured
+        if is_printed and (others := self.scrapers[index].ambiguous_names()):
+            return (
+                f"it printed {' and '.join(others[:3])}, and no plain {name}; name one, as in --metric '{others[-1]}'"
+            )
+        return None
 
     def _kept(self, old: float | None, new: float) -> float:
         """Return which of a metric's values counts: the newer, or under `--score best` the better finite one."""
@@ -147,7 +221,10 @@ class Objective:
         printed, captured = self._printed.get(index), self._captured.get(name)
         if name in self._logged:
             return self._logged[name]
-        if printed is None or (captured is not None and _rounds_to(captured, printed)):
+        if printed is None and captured is None:
+            return self._remembered.get(name)
+        has_similar_name = bool(self.scrapers[index].qualifier)
+        if printed is None or (captured is not None and (has_similar_name or _rounds_to(captured, printed))):
             return captured
         return printed
 

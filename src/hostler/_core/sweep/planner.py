@@ -27,7 +27,7 @@ class Planner:
         self._beaten: list[Result] = []
         self.points_drawn = 0  # By this sweep, and not by an earlier one.
         self._trials_added = sum(not entry.is_elsewhere for entry in state.entries.values())
-        for result in state.results():
+        for result in (each for each in state.results() if not each.first.outdated):
             self.points_drawn += not result.is_final and "from" not in result.first.record
             self._begin(result)
             self._result_of |= {number: result for number, entry in result.entries.items() if not entry.has_ended}

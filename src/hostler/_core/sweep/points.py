@@ -23,6 +23,9 @@ _SEED_LIMIT = 2**32
 
 _CONFIDENCE = 0.95
 
+# How the `outdated` of a record begins. The earlier sweep's name follows.
+OTHER_CODE, OTHER_ARGUMENTS = "earlier code", "other arguments"
+
 
 TrialRecord = dict[str, Any]
 """One draw, as strict JSON. Old sweeps must resume: add to this format, never change it.
@@ -31,7 +34,8 @@ TrialRecord = dict[str, Any]
 Where there are any: `texts`, the values as typed; `distributions`, those that a space function asked for;
 `dials`, the grid index; `user_attrs`, `trial_attrs` and `study_attrs`, which Optuna holds for a sampler;
 `enqueued`, the text that asked for the point; `outside`, true if the spaces do not hold it; `from`, the label and
-path of a trial of an earlier sweep. Under `--seeds`: `point`, its point's number; `seed`; and `finalist`.
+path of a trial of an earlier sweep; `outdated`, why that cannot be compared with this sweep's own.
+Under `--seeds`: `point`, its point's number; `seed`; and `finalist`.
 """
 
 
@@ -54,13 +58,19 @@ class JournalEntry:
     def point(self) -> int:
         return int(self.record["point" if "point" in self.record else "number"])
 
+    @property
+    def outdated(self) -> str | None:
+        return self.record.get("outdated") if self.is_elsewhere else None
+
     def end(self, event: TrialEndedEvent) -> None:
         self.has_ended, self.status, self.values = True, event["status"], event["values"]
         self.error, self.reason, self.seconds = event["error"], event["reason"], event["seconds"]
         self.metrics = event.get("metrics")
 
     def note(self) -> str:
-        """Return why the trial has no score, if it failed or was pruned."""
+        """Return why the trial has no score, if it failed or was pruned; or why its score does not count."""
+        if self.outdated and not self.error:
+            return self.outdated
         if self.status == "pruned" and self.reports:
             step, value = max(self.reports.items())
             return f"{value:.6g} at step {step}"
@@ -103,7 +113,8 @@ class Standing(IntEnum):
     UNFINISHED = 1  # Some seeds are still to come.
     SEARCH_ONLY = 2  # The one seed that the search gave it, in a sweep with finalists.
     PARTLY_FAILED = 3
-    UNSCORED = 4
+    OUTDATED = 4
+    UNSCORED = 5
 
 
 @dataclass
@@ -130,7 +141,8 @@ class Result:
     @property
     def missing_seeds(self) -> list[int | None]:
         wanted, given = self.seeds.of_stage(self.is_final), {each.record.get("seed") for each in self.entries.values()}
-        return [] if self.is_pruned or len(self.entries) >= len(wanted) else [s for s in wanted if s not in given]
+        is_closed = self.is_pruned or any(entry.outdated for entry in self.entries.values())
+        return [] if is_closed or len(self.entries) >= len(wanted) else [s for s in wanted if s not in given]
 
     @property
     def has_ended(self) -> bool:
@@ -157,12 +169,16 @@ class Result:
 
     @property
     def intervals(self) -> list[tuple[float, float] | None]:
-        return [interval_of_mean(column) for column in zip(*self.scores.values(), strict=True)]
+        """One for each objective. Seeds that all give one number have shown nothing of its spread."""
+        columns = zip(*self.scores.values(), strict=True)
+        return [interval_of_mean(column) if len(set(column)) > 1 else None for column in columns]
 
     @property
     def standing(self) -> Standing:
         if not self.scores:
             return Standing.UNSCORED
+        if self.first.outdated:
+            return Standing.OUTDATED
         if any(entry.has_ended and not entry.values for entry in self.entries.values()):
             return Standing.PARTLY_FAILED
         if self.seeds.finalists and not self.is_final:
@@ -175,15 +191,17 @@ class Result:
 
 
 def group_trials(entries: Iterable[JournalEntry], seeds: Seeds) -> list[Result]:
-    results: dict[tuple[int, bool], Result] = {}
+    results: dict[tuple[int, bool, str | None], Result] = {}
     for entry in entries:
-        key = entry.point, bool(entry.record.get("finalist"))
-        results.setdefault(key, Result(*key, seeds)).entries[entry.record["number"]] = entry
+        key = entry.point, bool(entry.record.get("finalist")), entry.outdated
+        results.setdefault(key, Result(*key[:2], seeds)).entries[entry.record["number"]] = entry
     return list(results.values())
 
 
 def interval_of_difference(one: Result, other: Result) -> tuple[float, float] | None:
     """Return the interval of the first objective's difference, seed by seed, which cancels what a seed does to both."""
+    if not (one.intervals[0] or other.intervals[0]):
+        return None
     ours, theirs = (
         {entry.record.get("seed"): entry.values[0] for entry in each.entries.values() if entry.values}
         for each in (one, other)

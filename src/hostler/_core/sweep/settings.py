@@ -12,7 +12,8 @@ from hostler._core.options.fields import names, one_of, option, positive_number,
 
 _SAMPLERS = ("random", "grid", "tpe", "qmc", "cmaes", "gp")
 _PRUNERS = ("auto", "median", "halving", "hyperband", "none")
-_STYLES = ("flags", "switches", "negatable", "hydra", "yaml")
+_STYLES = ("flags", "switches", "negatable", "hydra", "yaml", "globals")
+_CODES = ("snapshot", "current")
 _SCORES = ("last", "best")
 _DIRECTIONS = {"min": "minimize", "max": "maximize", "minimize": "minimize", "maximize": "maximize"}
 
@@ -89,7 +90,7 @@ class SearchOptions:
     pruner_warmup: int = option(0, whole_number(0), "STEPS", "prune no trial before this step")
     metric: tuple[str, ...] = option((), names, "NAME", "the objective, logged or printed; else the result")
     metric_regex: str | None = option(None, text, "REGEX", "read the objective from the output with this")
-    maximize: bool = switch(False, "higher is better")
+    maximize: bool = switch(False, "higher is better; else the metric's name decides")
     directions: tuple[str, ...] = option((), _directions, "LIST", "min or max for each of several objectives")
     score: str | None = option(
         None,
@@ -104,10 +105,18 @@ class SearchOptions:
     from_: str | None = option(
         None, text, "SWEEP", "start from that sweep's results, and repeat none of them", accepts="Sweep | FilePath"
     )
+    code: str | None = option(
+        None,
+        one_of(_CODES),
+        "WHICH",
+        "with --from, after an edit: snapshot or current",
+        choices=_CODES,
+        accepts='Literal["snapshot", "current"]',
+    )
     pass_as: str | None = option(
         None,
         one_of(_STYLES),
         "STYLE",
-        "how a script gets them: flags, switches, negatable, hydra or yaml",
+        "for a script: flags, switches, negatable, hydra, yaml or globals",
         choices=_STYLES,
     )

@@ -13,7 +13,8 @@ from hostler._core.errors import UsageError, naming
 from hostler._core.job.job import Job
 from hostler._core.options.fields import as_flag, pick
 from hostler._core.store.folder import Folder
-from hostler._core.supervisor.metrics import MetricScraper
+from hostler._core.supervisor.scraping import MetricScraper
+from hostler._core.sweep.directions import is_score, name_in_pattern
 from hostler._core.sweep.points import Seeds
 from hostler._core.sweep.settings import SearchOptions, SweepLimits
 from hostler._core.sweep.spaces import EarlyTerminate, SpaceFunction, Spaces, spaces_from_json, spaces_to_json
@@ -37,6 +38,10 @@ class SweepSpec:
     sets_wandb_config: bool = False  # A trial's parameters also reach `wandb.config`.
     variables: Mapping[str, str] = field(default_factory=dict)  # For each trial, unless they are set already.
     first_seed: int | None = None  # An earlier sweep's, in the place of `--seed`.
+    has_direction: bool = True  # Else nothing has said that lower is better.
+    has_default_metric: bool = False  # It comes from a file or a variable.
+    outdated: str | None = None  # Why the trials of `--from` cannot be compared with this sweep's.
+    call: Mapping[str, Any] | None = None  # The digests of a Python caller's function and arguments.
 
     @property
     def directions(self) -> list[str]:
@@ -44,6 +49,27 @@ class SweepSpec:
         return list(
             options.directions or ["maximize" if options.maximize else "minimize"] * max(len(options.metric), 1)
         )
+
+    def with_direction(self) -> SweepSpec:
+        """Return the spec with the directions that the metrics' names tell, unless it has been given any."""
+        options = self.options
+        names = options.metric or ([name_in_pattern(options.metric_regex)] if options.metric_regex else [])
+        if self.has_direction or not names:
+            return self
+        directions = tuple("maximize" if is_score(name) else "minimize" for name in names)
+        if len(names) == 1:
+            options = dataclasses.replace(options, maximize=directions == ("maximize",))
+        else:
+            options = dataclasses.replace(options, directions=directions)
+        return dataclasses.replace(self, options=options, has_direction=True)
+
+    def describe_objective(self) -> str:
+        options = self.options
+        unnamed = "the value of --metric-regex" if options.metric_regex else "the result"
+        names = options.metric or [unnamed] * len(self.directions)
+        best = "the best " if options.score == "best" and options.metric else ""
+        text = " and ".join(f"{way} {best}{name}" for way, name in zip(self.directions, names, strict=True))
+        return f"{text} (the default metric)" if self.has_default_metric else text
 
     def seeds(self, job: Job) -> Seeds:
         first = (job.settings.seed or 0) if self.first_seed is None else self.first_seed
@@ -57,6 +83,8 @@ class SweepSpec:
                 raise UsageError(f"{name} is both searched and given as {as_flag(name)}: keep one")
         if options.pass_as and (job.target.binds_arguments or self.command is not None):
             raise UsageError("--pass-as is for a script without a sweep file's `command`: leave it out")
+        if options.code and not options.from_:
+            raise UsageError("--code says which code a sweep --from another runs: add --from, or leave it out")
         if options.directions and options.maximize:
             raise UsageError("give --maximize or --directions, not both")
         if options.metric and len(options.metric) != len(self.directions):
@@ -123,6 +151,10 @@ class SweepSpec:
             "program": self.program,
             "sets_wandb_config": self.sets_wandb_config,
             "variables": dict(self.variables),
+            "has_direction": self.has_direction,
+            "has_default_metric": self.has_default_metric,
+            "outdated": self.outdated,
+            "call": self.call,
             "objects_path": [folder for folder in sys.path if folder] if objects else None,
         }
 
@@ -154,4 +186,5 @@ def stored_spec(folder: Folder) -> SweepSpec:
         data.get("sets_wandb_config", False),
         data.get("variables", {}),
         data.get("seeds", {}).get("first"),
+        **{name: data[name] for name in ("has_direction", "has_default_metric", "outdated", "call") if name in data},
     )

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 from hostler._core.errors import UsageError
 from hostler._core.job.job import Job
 from hostler._core.sweep.journal import SweepState, TrialHistory, params_of, score
-from hostler._core.sweep.points import TrialRecord
+from hostler._core.sweep.points import OTHER_ARGUMENTS, TrialRecord
 from hostler._core.sweep.spaces import EarlyTerminate, SpaceFunction, Spaces
 from hostler._core.sweep.spaces.kinds import Shaped, leaves
 from hostler._core.sweep.spaces.parsing import parse_point
@@ -253,6 +253,8 @@ class Search:
         return untried
 
     def _note_point(self, record: TrialRecord) -> None:
+        if str(record.get("outdated")).startswith(OTHER_ARGUMENTS):
+            return  # With this sweep's arguments it has not been tried.
         is_new, is_outside = not self._drawer.is_tried(record), bool(record.get("outside"))
         if self.size is not None and "from" in record:
             self.size -= is_new and not is_outside
@@ -377,7 +379,8 @@ def importances(state: SweepState, spaces: Spaces) -> list[dict[str, float]]:
 
     They are by PED-ANOVA, which unlike Optuna's other methods needs no scikit-learn and is fast.
     """
-    scored = [point for point in state.histories() if point.ended and point.values and "outside" not in point.record]
+    scored = [point for point in state.histories() if point.ended and point.values]
+    scored = [point for point in scored if not point.record.keys() & {"outside", "outdated"}]
     if len(scored) < _FEWEST_TRIALS:
         return [{} for _ in state.directions]
     from optuna.importance import PedAnovaImportanceEvaluator, get_param_importances

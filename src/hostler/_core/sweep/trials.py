@@ -45,6 +45,8 @@ def trial_spec(
 def trial_job(common: Job, record: TrialRecord) -> Job:
     values = to_json(_merged(common.params, params_of(record)), exact=True)
     job = dataclasses.replace(common, params=values, spellings=record["texts"])
+    if job.constants_in:
+        job = dataclasses.replace(job, constants=dict.fromkeys(common.constants, record.get("seed")) | values)
     return job.with_settings(seed=record["seed"]) if "seed" in record else job
 
 
@@ -62,6 +64,8 @@ def trial_arguments(
         return argv, stand_ins_for(argv, unexpanded)
     if sweep.options.pass_as == "yaml":
         return [*job.args, str(folder.path / "config.yaml")], {}
+    if sweep.options.pass_as == "globals":
+        return list(job.args), {}
     if job.target.binds_arguments:
         return None, {}
     style: Any = sweep.options.pass_as or "flags"

@@ -6,7 +6,7 @@ import dataclasses
 import json
 import resource
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
@@ -25,12 +25,14 @@ from hostler._core.job.job import Job
 from hostler._core.machine.processes import allow_workers, descriptors_needed
 from hostler._core.options.fields import options_of, pick
 from hostler._core.options.redaction import has_password
+from hostler._core.project.snapshot import Manifest, link_snapshot
 from hostler._core.protocol.events import Event
 from hostler._core.store.files import replace_file
 from hostler._core.store.folder import Folder, create_folder
 from hostler._core.store.layout import EARLIER_TRIALS
 from hostler._core.supervisor.files import SharedFiles, check_data
-from hostler._core.sweep.earlier import with_earlier_sweep
+from hostler._core.sweep.earlier.inheriting import EarlierSweep
+from hostler._core.sweep.earlier.trials import earlier_trials
 from hostler._core.sweep.journal import SweepState, has_any_trial_begun, read_sweep
 from hostler._core.sweep.loop import SweepLoop
 from hostler._core.sweep.progress import Display
@@ -43,7 +45,7 @@ from hostler._core.sweep.spec import SweepSpec, stored_spec
 from hostler._core.sweep.study import open_search
 from hostler._core.sync.scratch import JAX_CACHE
 from hostler._core.warm.preload import Preload
-from hostler._core.workload.base import LaunchContext, Workload, stored_job
+from hostler._core.workload.base import LaunchContext, Workload, kept_initial_checkpoints, stored_job
 from hostler._core.workload.controller import Outcome
 
 
@@ -59,12 +61,15 @@ class SweepWorkload(Workload):
         limits: SweepLimits,
         display: Display,
         pickles: Mapping[str, bytes] | None = None,
-        earlier: Sequence[Event] = (),
+        earlier: EarlierSweep | None = None,
+        trials: Sequence[Event] = (),
     ) -> None:
-        """For a new sweep, `pickles` keep a Python caller's function and objects, and `earlier` is from `--from`."""
+        """For a new sweep, `pickles` keep a Python caller's function and objects. The rest is of `--from`."""
         spec.check(job, limits)
         self.job, self._spec, self._limits, self._display = job, spec, limits, display
-        self._pickles, self._earlier = pickles or {}, earlier
+        self._pickles, self._earlier, self._earlier_trials = pickles or {}, earlier, trials
+        if earlier and spec.options.code == "snapshot":
+            self.source_folder = earlier.folder
         self._slots: list[Slot] = []
 
     @classmethod
@@ -112,8 +117,14 @@ class SweepWorkload(Workload):
     def update_inputs(self, folder: Folder) -> None:
         root = folder.outermost.path.parent
         if self._spec.options.from_ and (root / self._spec.options.from_).exists():
-            _, earlier = with_earlier_sweep(self.job, self._spec, root, lambda _: None)
-            _write_earlier_trials(folder, earlier)
+            earlier = EarlierSweep(root, self._spec.options.from_)
+            _write_earlier_trials(folder, earlier_trials(earlier, self._spec, root, lambda _: None))
+
+    def initial_checkpoints(self, root: Path) -> Callable[[Folder], object] | None:
+        """Take the very checkpoint that an earlier sweep began from. Its run may have gone on since."""
+        if self._earlier and self.job.init_from and self.job.init_from == self._earlier.job.init_from:
+            return kept_initial_checkpoints(self._earlier.folder) or super().initial_checkpoints(root)
+        return super().initial_checkpoints(root)
 
     def create_folder(self, root: Path, name: str | None) -> Folder:
         return create_folder(root, name, self.job.target.stem)
@@ -124,10 +135,17 @@ class SweepWorkload(Workload):
     def write_first_files(self, folder: Folder) -> None:
         super().write_first_files(folder)
         if self._spec.options.from_:
-            _write_earlier_trials(folder, self._earlier)
+            _write_earlier_trials(folder, self._earlier_trials)
+
+    def take_snapshot(self, context: LaunchContext, folder: Folder) -> None:
+        if self.source_folder is None:
+            return super().take_snapshot(context, folder)
+        link_snapshot(snapshot := self.source_folder.snapshots()[-1], folder.code)
+        return Manifest.read(snapshot).write(folder.code)
 
     def record(self) -> dict[str, Any]:
-        return {"kind": "sweep", "search": self._spec.to_json(self.job), "budget": _without_password(self._limits)}
+        record = {"kind": "sweep", "search": self._spec.to_json(self.job), "budget": _without_password(self._limits)}
+        return record | ({"git": self.source_folder.record().get("git")} if self.source_folder else {})
 
     def values_that_name_paths(self) -> list[Any]:
         search = self._spec.to_json(self.job)

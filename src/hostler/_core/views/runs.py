@@ -74,6 +74,7 @@ def details_text(state: RunState) -> str:
         "path": shown_path(state.folder.path),
         "target": job and str(job.target),
         "arguments": shlex.join(map(str, arguments)),
+        "resumed with": state.resume_args,
         "rerun of": record.get("rerun", {}).get("of"),
         "works in": job and copy_around(job.cwd) and shown_path(job.cwd),
         "strategy": job and job.settings.strategy,

@@ -11,6 +11,7 @@ from hostler._core.files.outputs import outputs_of
 from hostler._core.store.folder import Folder
 from hostler._core.store.state import RunState, read_state, shown_error
 from hostler._core.views import runs
+from hostler._core.views.table.rows import config_of
 
 if TYPE_CHECKING:
     from hostler._core.sweep.journal import SweepState
@@ -43,7 +44,13 @@ def summary_json(state: RunState | SweepState) -> dict[str, Any]:
         return state.summary()
     outputs = outputs_of(state.folder)
     files = {"outputs": outputs.kept, "replaced_outputs": outputs.replaced, "best_checkpoint": outputs.best_checkpoint}
-    return state.summary() | files | {"changed_files": state.changed_files}
+    return state.summary() | files | {"changed_files": state.changed_files, "config": config_of(state)}
+
+
+def failed_trials_text(state: RunState | SweepState) -> str:
+    """Return what must follow a sweep's status, which is "succeeded" as long as any trial did."""
+    failed = 0 if isinstance(state, RunState) else state.counts().get("failed", 0)
+    return "" if isinstance(state, RunState) or not failed else f"; {failed} of {len(state.entries)} trials failed"
 
 
 def ending_text(state: RunState | SweepState) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -72,7 +71,7 @@ def ending_text(state: SweepState) -> str:
 
 def _tie_text(state: SweepState) -> str:
     """Warn if all scores are equal, since the "best" trial is then only the first."""
-    scored = [entry for entry in state.entries.values() if entry.values]
+    scored = [entry for entry in state.entries.values() if entry.values and not entry.outdated]
     differ_in_params = any(entry.record["params"] != scored[0].record["params"] for entry in scored)
     if not differ_in_params or any(entry.values != scored[0].values for entry in scored):
         return ""
@@ -105,6 +104,8 @@ def _trial_table(state: SweepState) -> list[list[Any]]:
         for result in (each for each in state.points() if each.means):
             lows, highs = zip(*(interval or (None, None) for interval in result.intervals), strict=True)
             figures |= dict.fromkeys(result.entries, (*(result.means or ()), *lows, *highs, len(result.scores)))
+    has_outdated = any(trial.outdated for trial in trials)
+    heading += ["outdated"] if has_outdated else []
     heading += [f"params.{name}" if name in heading else name for name in names]
     heading += [f"metrics.{name}" if name in heading else name for name in metrics]
     rows: list[list[Any]] = [heading]
@@ -112,6 +113,7 @@ def _trial_table(state: SweepState) -> list[list[Any]]:
         cells: list[Any] = [trial.label, trial.status, *(entry.values or (None,) * count)]
         if state.seeds.count:
             cells += [trial.seed, *figures.get(number, (None,) * (3 * count + 1))]
+        cells += [trial.outdated] if has_outdated else []
         rows.append([*cells, *map(own.get, names), *map(trial.metrics.get, metrics)])
     return rows
 
@@ -124,8 +126,7 @@ def value_text(trial: Trial) -> str:
 
 
 def counts_text(state: SweepState) -> str:
-    counts = Counter(entry.status for entry in state.entries.values())
-    kinds = ", ".join(f"{count} {status}" for status, count in counts.most_common())
+    kinds = ", ".join(f"{count} {status}" for status, count in state.counts().items())
     total = "1 trial" if len(state.entries) == 1 else f"{len(state.entries)} trials"
     if earlier := sum(entry.is_elsewhere for entry in state.entries.values()):
         kinds += f"; {earlier} by --from"
@@ -139,8 +140,12 @@ def _best_text(state: SweepState) -> str:
         return ""
     [(number, best)] = leaders.items()
     lines, folder = [f"best: {_line(best)}"], state.folder_of(number)
-    if state.entries[number].record.get("outside"):
+    if best.outdated:
+        lines[0] += f", and {best.outdated}"
+    elif state.entries[number].record.get("outside"):
         lines[0] += ", which is outside this sweep's spaces"
+    if not best.outdated and (count := sum(bool(entry.outdated) for entry in state.entries.values())):
+        lines.append(f"The {count} marked trials of --from ran other code or arguments, and are not compared with it.")
     if state.seeds.count:
         point = state.points()[0]
         if interval := interval_text(point):
@@ -180,7 +185,7 @@ def interval_text(result: Result) -> str:
 def point_note(result: Result) -> str:
     if result.standing == Standing.UNSCORED:
         return "" if result.status == "succeeded" else result.status.replace("running", "unfinished")
-    return _NOTES.get(result.standing, "")
+    return result.first.outdated or _NOTES.get(result.standing, "")
 
 
 def verdict(state: SweepState) -> str:
@@ -197,12 +202,13 @@ def _comparison(state: SweepState, scored: Sequence[Result]) -> str:
     if not complete:
         return f"No point has a score for all {state.seeds.count} seeds, so this best is only provisional."
     if len(best.scores) > 1 and all(len({each[0] for each in result.scores.values()}) == 1 for result in complete):
-        return "Every seed gave the same score, so the intervals mean nothing. Does the code set a seed of its own?"
+        return "Every seed gave the same score, so there is no interval and no verdict. Does the code set its own?"
     if len(complete) < 2:
         return "No other point has a score for all seeds, so there is no runner-up." if scored[1:] else ""
     runner_up = _difference_text(best, complete[1])
     if (lead := state.lead()) is None:
-        return f"With one seed, the best cannot be told from the runner-up ({runner_up})."
+        why = "With one seed" if len(best.scores) == 1 else "Since neither's score depends on the seed"
+        return f"{why}, the best cannot be told from the runner-up ({runner_up})."
     if lead == (0, 0):
         return f"The best cannot be told from the runner-up ({runner_up}): they tie on every seed."
     low, high = (f"{end:.3g}" for end in lead)

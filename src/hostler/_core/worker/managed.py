@@ -35,6 +35,13 @@ if TYPE_CHECKING:
 
 WORKER_VARIABLE = "HOSTLER_WORKER"
 
+at_first_progress: list[Callable[[], None]] = []  # Each is called once, when the code has shown that it trains.
+
+
+def note_progress() -> None:
+    while at_first_progress:
+        at_first_progress.pop()()
+
 
 class ManagedRuntime:
     """The `Runtime` that reports to a launcher. The functions in `worker/api.py` call it, on the user's threads.
@@ -79,7 +86,7 @@ class ManagedRuntime:
 
     def export(self) -> str:
         """Return the value of `WORKER_VARIABLE`, from which a subprocess builds its own runtime."""
-        return json.dumps(self._spec)
+        return json.dumps({**self._spec, "pid": self._pid})
 
     @classmethod
     def in_subprocess(cls, exported: str) -> ManagedRuntime:
@@ -285,6 +292,8 @@ class ManagedRuntime:
         note_training()
         self.metrics_sent += 1
         message = messages.LogMetrics(step=step, values=values, details=details, nested_rank=self._nested_rank)
+        if at_first_progress:
+            note_progress()
         if self._connection and self._spec["awaits_pruner"] and self._pid == os.getpid():
             self._connection.ask(message)  # Waiting for the pruner makes a trial end at the same step every time.
         elif self._connection:

@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, Any
 from hostler._core.errors import UsageError
 from hostler._core.frameworks import adapters
 from hostler._core.frameworks.adapters import Setup
+from hostler._core.job.arguments import seed_among
 from hostler._core.job.job import ActionRequest, Job
+from hostler._core.job.values import flatten
 from hostler._core.worker.runtime import Runtime
 
 if TYPE_CHECKING:
@@ -36,7 +38,7 @@ class Execution:
         return self.runtime.strategy
 
     def call(self, function: Callable[..., Any], argv: Sequence[str], params: Mapping[str, Any]) -> Any:
-        return self.call_bound(function, bind(function, argv, params, self.job.spellings))
+        return self.call_bound(function, bind(function, argv, params, self.job.spellings, self.job.seed_to_pass))
 
     def call_bound(self, function: Callable[..., Any], arguments: Arguments) -> Any:
         from hostler._core.worker_main.experiments import check_action, is_experiment, perform_action
@@ -71,13 +73,19 @@ class Execution:
 
 
 def bind(
-    function: Callable[..., Any], argv: Sequence[str], params: Mapping[str, Any], spellings: Mapping[str, str]
+    function: Callable[..., Any],
+    argv: Sequence[str],
+    params: Mapping[str, Any],
+    spellings: Mapping[str, str],
+    seed: int | None,
 ) -> Arguments:
     from hostler._core.worker.arguments import bind_arguments
     from hostler._core.worker.parameters import read_signature
 
     signature = read_signature(function)
     typed = {name: text for name, text in spellings.items() if signature.takes_text(name)}
+    if seed is not None and (name := seed_among(signature.by_path())) and name not in dict(flatten(params)):
+        typed[name] = str(seed)
     return bind_arguments(signature, argv, {**params, **typed})
 
 

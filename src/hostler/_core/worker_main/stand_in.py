@@ -19,6 +19,7 @@ from typing import Any
 
 from hostler._core import boot
 from hostler._core.errors import UsageError
+from hostler._core.integrations.hooking import runtime_spec
 from hostler._core.job import placeholders
 from hostler._core.job.job import Job
 from hostler._core.job.target import Target, module_files
@@ -61,7 +62,7 @@ def call_as_worker(function: Callable[..., Any], pickled: Mapping[str, Any] | No
         raise UsageError(f"the arguments of {target} are too long for the ranks that it starts; start them with -n")
     args, params, spellings = call["arguments"]
     params = {**placeholders.filled(pickled or {}, call["replacements"]), **params}
-    bind(function, args, params, spellings).call(function, None)
+    bind(function, args, params, spellings, runtime_spec()["seed_to_pass"]).call(function, None)
 
 
 def run_again() -> None:

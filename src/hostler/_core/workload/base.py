@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -118,6 +119,12 @@ class Workload(ABC):
     @abstractmethod
     def has_results(self, folder: Folder, outcome: Outcome) -> bool:
         """Tell whether a folder that ended in bad usage holds anything worth keeping."""
+
+
+def kept_initial_checkpoints(source: Folder) -> Callable[[Folder], object] | None:
+    """Return the function that gives a new folder the checkpoints of `--init-from` that another has kept."""
+    kept = source.checkpoints.initial.path
+    return (lambda new: shutil.copytree(kept, new.checkpoints.initial.path, symlinks=True)) if kept.is_dir() else None
 
 
 def stored_job(folder: Folder, changes: Mapping[str, Any]) -> Job:

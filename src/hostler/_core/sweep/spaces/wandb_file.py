@@ -93,7 +93,7 @@ class SweepFile:
     spaces: Spaces
     method: str | None = None
     metric: str | None = None
-    goal: str = "minimize"
+    goal: str | None = None
     target: float | None = None
     run_cap: int | None = None
     early_terminate: EarlyTerminate | None = None
@@ -167,13 +167,13 @@ def _boolean_warnings(path: Path) -> Iterator[str]:
         yield f"{path}, line {line}: {word} is text here, and a boolean to W&B: write {meant}, or quote it"
 
 
-def _metric(entry: object) -> tuple[str | None, str, float | None]:
+def _metric(entry: object) -> tuple[str | None, str | None, float | None]:
     if not isinstance(entry, dict):
-        return _text(entry, "name"), "minimize", None
+        return _text(entry, "name"), None, None
     check_keys(entry, ("name", "goal", "target"))
     if entry.get("name") is None:
         raise UsageError("name is missing; add it")
-    goal = _one_of(entry.get("goal"), "goal", ("minimize", "maximize")) or "minimize"
+    goal = _one_of(entry.get("goal"), "goal", ("minimize", "maximize"))
     target = None if entry.get("target") is None else number(entry["target"], "target")
     return _text(entry["name"], "name"), goal, target
 

@@ -29,7 +29,7 @@ from hostler._core.views.history import History
 from hostler._core.views.logs import last_lines, log_of
 from hostler._core.views.report.subject import Subject
 from hostler._core.views.runs import commit_text, failure_text, time_text
-from hostler._core.views.table.rows import DAMAGE, Keys, Row, read_row
+from hostler._core.views.table.rows import DAMAGE, OUTDATED, Keys, Row, read_row
 
 _MOST_LOGS, _LOG_LINES = 8, 200
 _FEW_RUNS = 8  # Beyond these, each run gets a smaller share of points and of log lines.
@@ -95,6 +95,8 @@ def _row(subject: Subject, run: Folder) -> Row:
     row = read_row(run)
     if (listed := subject.listed.get(run.name)) and listed.result is not None:
         row.result = listed.result  # A trial's is its objective, which only its sweep knows.
+    if listed and OUTDATED in listed.params:
+        row.params[OUTDATED] = listed.params[OUTDATED]
     return row
 
 
@@ -104,7 +106,9 @@ def _groups(rows: Sequence[Row], group_by: Sequence[str]) -> dict[str, str]:
     for key in group_by:
         with suppress(UsageError):  # Only runs that the filter dropped have it.
             full[key] = keys.full(key)
-    return {row.name: " ".join(f"{key}={as_text(row.value(full[key], 'none'))}" for key in full) for row in rows}
+    names = {row.name: " ".join(f"{key}={as_text(row.value(full[key], 'none'))}" for key in full) for row in rows}
+    marks = {row.name: row.params[OUTDATED] for row in rows if full and OUTDATED in row.params}
+    return names | {name: f"{names[name]} ({mark})" for name, mark in marks.items()}
 
 
 def _diffs(runs: Sequence[Folder]) -> list[dict[str, Any]]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from hostler._core.job.values import as_text, to_json
 from hostler._core.views.table.expressions import is_number
-from hostler._core.views.table.rows import Row
+from hostler._core.views.table.rows import OUTDATED, Row
 
 COUNT = "n"  # The key of a group's size.
 
@@ -54,6 +54,11 @@ class Group:
             "runs": [row.name for row in self.rows],
             "values": to_json({name: spread._asdict() for name, spread in spreads.items() if spread}),
         }
+
+
+def kept_apart(rows: Sequence[Row]) -> list[str]:
+    """Return the key that every grouping of these rows needs, so that no mean has outdated trials and others."""
+    return [f"params.{OUTDATED}"] if any(OUTDATED in row.params for row in rows) else []
 
 
 def grouped(rows: Sequence[Row], keys: Sequence[str]) -> list[Group]:

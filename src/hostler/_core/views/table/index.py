@@ -19,7 +19,7 @@ from hostler._core.store.folder import Folder, read_tags
 from hostler._core.store.layout import INDEX
 from hostler._core.views.table.rows import DAMAGE, Row, read_row
 
-_VERSION = 2  # Raise it whenever `read_row` would give another row for the same folder.
+_VERSION = 3  # Raise it whenever `read_row` would give another row for the same folder.
 _FEWEST_ROWS = 20  # Fewer are read quickly enough.
 _ENDED = get_args(EndStatus)
 _NOT_CACHED = ("name", "path", "tags")

@@ -12,7 +12,7 @@ from hostler._core.job.text import brief, csv_text, table, text_width
 from hostler._core.options.durations import format_duration
 from hostler._core.views.table.expressions import is_number
 from hostler._core.views.table.groups import COUNT, Group, Spread, identity
-from hostler._core.views.table.rows import OWN_KEYS, Keys, Row
+from hostler._core.views.table.rows import OUTDATED, OWN_KEYS, Keys, Row
 
 _WIDEST_CELL, _GAP = 24, 2
 _FIRST_PARAMS, _FIRST_METRICS = 3, 2  # These get their room before any further one of either kind.
@@ -44,7 +44,7 @@ def differing_params(rows: Sequence[Row]) -> list[str]:
     names = [name for name in values if len(values[name]) > 1 or counts[name] < runs or runs == 1]
     # Leave out output folders, which differ in every run.
     is_path = {name: all(isinstance(each, str) and "/" in each for each in values[name]) for name in names}
-    names.sort(key=lambda name: (is_path[name], len(values[name]) == 1, -counts[name]))
+    names.sort(key=lambda name: (name != OUTDATED, is_path[name], len(values[name]) == 1, -counts[name]))
     return [f"params.{name}" for name in names]
 
 

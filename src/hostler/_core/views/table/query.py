@@ -7,16 +7,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from hostler._core.errors import UsageError
-from hostler._core.job.values import as_text
+from hostler._core.job.values import as_text, flatten, to_json
 from hostler._core.store.folder import Folder
 from hostler._core.store.layout import TAGS
 from hostler._core.views.names import find_named
 from hostler._core.views.table.expressions import is_number, parse_expression
 from hostler._core.views.table.index import rows_within
-from hostler._core.views.table.rows import DAMAGE, Keys, Row, read_row
+from hostler._core.views.table.rows import DAMAGE, OUTDATED, Keys, Row, read_row
+
+if TYPE_CHECKING:
+    from hostler._core.sweep.points import JournalEntry
 
 T = TypeVar("T")
 
@@ -45,6 +48,7 @@ def find_rows(root: Path, names: Sequence[str], refresh: Callable[[Folder], obje
         else:
             found = _matching(root, name)
         rows += [inner for row in found for inner in opened(root, row)]
+    rows.sort(key=lambda row: OUTDATED in row.params)  # A trial that two of the sweeps have keeps its mark.
     return sorted({row.name: row for row in rows}.values(), key=lambda row: row.created or 0)
 
 
@@ -53,7 +57,8 @@ def with_tagged_trials(root: Path, rows: list[Row], where: Sequence[str]) -> lis
     if not any(re.search(r"\btags?\s*=", text) for text in where):
         return rows
     sweeps = [row for row in rows if row.kind == "sweep" and any(row.folder.path.glob(f"*/{TAGS}/*"))]
-    tagged = [trial for sweep in sweeps for trial in opened(root, sweep) if trial.tags]
+    trials = ((sweep, trial) for sweep in sweeps for trial in opened(root, sweep))
+    tagged = [trial for sweep, trial in trials if trial.tags and trial.name.startswith(f"{sweep.name}/")]
     return sorted([*rows, *tagged], key=lambda row: row.created or 0)
 
 
@@ -63,7 +68,7 @@ def opened(root: Path, row: Row) -> list[Row]:
         return [row]
     rows = rows_within(root, row.folder)
     if row.kind == "sweep":
-        _add_scores(rows, row.folder)
+        return _as_trials(rows, row)
     return rows
 
 
@@ -107,15 +112,37 @@ def _matching(root: Path, pattern: str) -> list[Row]:
     return rows
 
 
-def _add_scores(trials: list[Row], sweep: Folder) -> None:
-    """Give trials the objective as their result, which only the sweep's journal has if it was a metric."""
-    from hostler._core.sweep.journal import read_sweep
+def _as_trials(own: list[Row], sweep: Row) -> list[Row]:
+    """Return all trials, those of `--from` included. Only the journal has an objective that was a metric."""
+    from hostler._core.sweep.journal import params_of, read_sweep
 
     try:
-        entries = read_sweep(sweep).entries.values()
-    except DAMAGE:
-        return
-    scores = {entry.folder(sweep).name: entry.values for entry in entries if entry.values}
-    for row in trials:
-        values = scores.get(row.name)
-        row.result = values[0] if values and len(values) == 1 else values
+        entries = read_sweep(sweep.folder).entries.values()
+    except (UsageError, *DAMAGE):
+        return own
+    rows, earlier = {row.name: row for row in own}, []
+    for row in own:
+        row.result = None
+    for entry in entries:
+        folder, values = entry.folder(sweep.folder), entry.values
+        if entry.is_elsewhere:
+            # Its folder may have been deleted, or be another run's by now.
+            row = read_row(folder)
+            params = {name.replace("-", "_"): value for name, value in flatten(to_json(params_of(entry.record)))}
+            if row.kind != "trial" or not _is_trial(folder, entry):
+                row = Row(folder.name, str(folder.path), kind="trial", seconds=entry.seconds)
+                row.params = {"seed": entry.record["seed"]} if "seed" in entry.record else {}
+            row.params = params | row.params | ({OUTDATED: entry.outdated} if entry.outdated else {})
+            row.status, row.metrics = entry.status, row.metrics or dict(entry.metrics or {})
+            earlier.append(rows.setdefault(folder.name, row))
+        if folder.name in rows:
+            rows[folder.name].result = values[0] if values and len(values) == 1 else values
+    return [*earlier, *own]
+
+
+def _is_trial(folder: Folder, entry: JournalEntry) -> bool:
+    draw: dict[str, Any] = folder.record().get("draw", {})
+    return bool(
+        draw.get("seed") == entry.record.get("seed")
+        and draw.get("params", {}).items() <= entry.record["params"].items()
+    )

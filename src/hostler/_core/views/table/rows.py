@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
+import re
+import shlex
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -13,6 +16,7 @@ from typing import Any
 from hostler._core.errors import UsageError, did_you_mean
 from hostler._core.job.arguments import flag_params
 from hostler._core.job.job import Job
+from hostler._core.job.placeholders import PLACEHOLDER, SEED
 from hostler._core.job.text import brief
 from hostler._core.job.values import flatten, to_json
 from hostler._core.store.folder import Folder, read_tags
@@ -21,6 +25,7 @@ from hostler._core.store.state import RunState, read_state, read_status
 
 # What reading a folder can raise if its files are unreadable, or hold anything but what Hostler wrote.
 DAMAGE = (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError)
+OUTDATED = "hostler.outdated"  # A parameter of each trial that `--from` has marked.
 OWN_KEYS = ("name", "status", "tag", "created", "seconds", "result")
 
 # The options of an action that change what is learned.
@@ -101,21 +106,59 @@ def _add_run(row: Row, state: RunState, job: Job | None, record: Mapping[str, An
         row.args = list(given.pop("args") if isinstance(given.get("args"), list) else job.args)
         row.args = [with_original_paths(str(each), job.cwd) for each in row.args]
     # A function's are among the given ones, unless it has not been called yet.
-    flags = flag_params(job.args if row.args is None and not state.params else row.args or ())
+    arguments = job.args if row.args is None and not state.params else row.args or ()
+    flags = flag_params(arguments) | flag_params(shlex.split(state.resume_args or "") if row.args is not None else ())
     own = {
         name.replace("-", "_"): with_original_paths(value, job.cwd) if isinstance(value, str) else value
-        for name, value in flatten(given)
+        for name, value in flatten({**given, **job.constants})
     }
     # A sweep's values come after the fixed flags, and those of `--config` before them.
     params = flags | own if row.kind == "trial" else own | flags
+    seed = job.settings.seed or 0
+    params = {name: seed if value == SEED else value for name, value in params.items()}
     defaults = {name: value for name, value in state.defaults.items() if name.partition(".")[0] not in params}
     if job.action and job.action.model_dir and not os.path.basename(row.name).startswith("0000-"):
         defaults = {}  # A later action of a model may have inherited other values.
     row.params = params | {name: value for name, value in defaults.items() if name not in params}
+    if config := state.config:
+        kept = list(own) if row.kind == "trial" or job.target.binds_arguments else []
+        own_flags = (flags for program, flags in state.flags.items() if program.removesuffix(".py") in state.configs)
+        parsed = [flag.lstrip("-").replace("-", "_") for flags in own_flags for flag in flags]
+        row.params = _with_config(row.params, config, kept, parsed)
     options = job.action.settings if job.action and job.target.binds_arguments else {}
     row.params |= {name: options[name] for name in _TRAINING_OPTIONS if options.get(name) is not None}
     if job.settings.seed is not None:
-        row.params["hostler.seed" if "seed" in row.params else "seed"] = job.settings.seed
+        is_other = row.params.get("seed", seed) != seed or ("seed" in row.params and not job.passes_seed)
+        row.params["hostler.seed" if is_other else "seed"] = seed
+
+
+def _with_config(
+    given: Mapping[str, Any], config: Mapping[str, Any], kept: Sequence[str], observed_flags: Sequence[str]
+) -> dict[str, Any]:
+    """Return the values that the program had, the given ones first. The command line is read only for the rest."""
+    config = {name.replace("-", "_"): value for name, value in config.items()}
+    names = [name.lstrip("+") for name in given]
+    params = {}
+    for name, value in zip(names, given.values(), strict=True):
+        is_short = name[:1] in observed_flags and value is True  # As in `-b8` or `-vq`.
+        is_explained = is_short or name in observed_flags or (re.fullmatch(r"arg\d+", name) and "" in observed_flags)
+        if name in config:
+            is_respelled = isinstance(config[name], str) and isinstance(value, int | float)  # As 1.10 is.
+            is_placeholder = isinstance(value, str) and PLACEHOLDER.search(value)
+            params[name] = value if is_placeholder or (name in kept and not is_respelled) else config[name]
+        elif name in kept or not is_explained:
+            params[name] = value
+    return params | {name: value for name, value in config.items() if name not in params}
+
+
+def config_of(state: RunState) -> dict[str, Any]:
+    """Return the parameters that were observed: a function's arguments, and what parsers and libraries had."""
+    job = state.folder.record().get("job") if state.folder.exists() else None
+    if not (job and Job.from_json(job).target.binds_arguments):
+        return state.config
+    own = dict(flatten(state.params))
+    own |= {name: value for name, value in state.defaults.items() if not {name, name.partition(".")[0]} & own.keys()}
+    return dataclasses.replace(state, configs={"": own, **state.configs}).config
 
 
 def _add_best_trial(row: Row, folder: Folder) -> None:
@@ -158,6 +201,8 @@ class Keys:
         found = [each for each in spellings if each in self._full]
         loose = {each.replace("-", "_") for each in spellings}
         found = found or [each for each in (*self.params, *self.metrics) if each.replace("-", "_") in loose]
+        if len({each.partition(".")[2] for each in found}) == 1:
+            found = found[:1]  # A parameter wins a clash with a metric.
         if len(found) > 1:
             raise UsageError(f'"{brief(key)}" is ambiguous: write {" or ".join(found)}')
         if not found:
@@ -170,5 +215,5 @@ class Keys:
     def short(self, full: str) -> str:
         """Return a full key without its prefix, unless that would name something else too."""
         name = full.partition(".")[2] or full
-        is_unique = sum(each in self._full for each in (name, f"params.{name}", f"metrics.{name}")) == 1
-        return name if is_unique else full
+        first = next((each for each in (name, f"params.{name}", f"metrics.{name}") if each in self._full), None)
+        return name if first == full else full

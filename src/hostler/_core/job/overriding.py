@@ -1,4 +1,4 @@
-"""Change a run's arguments for its rerun: only those that are named, and never another in silence.
+"""Change a run's arguments, for a rerun or for `--from`: only those that are named, and never another in silence.
 
 Where the run's own parsers were observed, they say which flags are one option and how many values it takes. The rest
 goes by convention, and is refused if a value might be a positional argument as well.
@@ -10,7 +10,7 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -68,6 +68,13 @@ def overridden(
             new[new.index(item) : new.index(item) + 1] = rest
     program.change(new)
     return [*launcher.arguments(), *arguments[start - 1 : start if start else 0], *program.arguments()]
+
+
+def without_options(arguments: Sequence[str], names: Iterable[str], parsers: Sequence[ParserRecord] = ()) -> list[str]:
+    """Return the arguments, but for the options of these names."""
+    keys = set(map(_plain, names))
+    items = (item for item in _Line((), parsers).read(arguments) if not {item.key, _plain(item.flag)} & keys)
+    return [argument for item in items for argument in item.arguments()]
 
 
 def overridden_config(
