@@ -14,6 +14,7 @@ import stat
 import sys
 import threading
 import time
+import zlib
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -34,7 +35,8 @@ if TYPE_CHECKING:
 
 _QUICKEST, _PAUSE_PER_UPDATE = 0.05, 30  # So that updates take a thirtieth of the time at most.
 _CLOCK_TICK = 20_000_000  # Nanoseconds.
-_STATE, _PROGRAMS = ".state.json", ".programs"
+_STATE, _PROGRAMS, _DRAFT = ".state.json", ".programs", ".draft-"
+_MOST_CHECKED_BYTES = 64 * 1024
 _LARGE_FOLDER = 1000  # Files below it. Such a folder is linked whole.
 _MOST_BESIDE = 300  # Links in each folder above the project.
 _SMALL_BYTES, _MOST_OUTPUT_BYTES = 1024 * 1024, 2 * 1024**3
@@ -84,6 +86,7 @@ class WorkingCopy:
         self._lock, self._has_ended = threading.RLock(), False
         self._outputs: set[str] | None = None
         self._is_in_use = False
+        self._checksums: dict[str, int] = {}  # Of the small files that are linked.
 
     def fill(self, folders: Iterable[str], command: str = "") -> None:
         """Make the copy, with the project and these other folders."""
@@ -158,6 +161,7 @@ class WorkingCopy:
             state = json.loads(Path(self.path, _STATE).read_bytes())
             self._known, self._appended = state["known"], set(state["appended"])
             self._has_command, self._filled_at = state["has_command"], state["filled_at"]
+            self._checksums = state["checksums"]
         if self._known:
             with suppress(VoidAttempt):
                 self._send(is_last=True)
@@ -227,6 +231,8 @@ class WorkingCopy:
                 os.link(actual, copy)
             except OSError:
                 os.symlink(actual, copy)
+            if not self._is_isolated and (checksum := _checksum(copy, status)) is not None:
+                self._checksums[path] = checksum
         self._known[path] = _stamp(os.lstat(copy))
         return False
 
@@ -364,8 +370,8 @@ class WorkingCopy:
             if target not in (path, view.record.own_copy_of(path)) and not path.endswith(".part"):
                 with replacing(Path(view.for_writing(path, "replace"))) as draft:
                     draft.symlink_to(target)
-        elif self._known.get(path, [])[:2] == [status.st_ino, status.st_size] and _is_only_touched(status):
-            return
+        elif status.st_atime_ns == status.st_mtime_ns and self._checksums.get(path, -1) == _checksum(copy, status):
+            return  # It has only been touched, perhaps by the user.
         elif stat.S_ISREG(status.st_mode) and not self._send_appended(path, status):
             if isinstance(view, IsolatedView) and not view.record.own_copy_of(path):
                 self._check_overwriting(view, path, status)
@@ -460,6 +466,7 @@ class WorkingCopy:
     def _save(self) -> None:
         state = {
             "known": self._known,
+            "checksums": self._checksums,
             "appended": sorted(self._appended),
             "has_command": self._has_command,
             "filled_at": self._filled_at,
@@ -471,9 +478,12 @@ def _stamp(status: os.stat_result) -> _Stamp:
     return [] if stat.S_ISDIR(status.st_mode) else [status.st_ino, status.st_size, status.st_mtime_ns]
 
 
-def _is_only_touched(status: os.stat_result) -> bool:
-    """Tell whether a linked file has had its times set, by the user or the program, and is no output."""
-    return status.st_nlink > 1 and status.st_atime_ns == status.st_mtime_ns == status.st_ctime_ns
+def _checksum(path: str, status: os.stat_result) -> int | None:
+    """Return a small file's, if it can be read without setting its access time."""
+    if status.st_size <= _MOST_CHECKED_BYTES and hasattr(os, "O_NOATIME"):
+        with suppress(OSError), open(os.open(path, os.O_RDONLY | os.O_NOATIME), "rb") as file:
+            return zlib.crc32(file.read())
+    return None
 
 
 def _move_unless_there(draft: str, place: str) -> None:
