@@ -73,15 +73,6 @@ def test_a_dry_run_prints_the_plan_and_starts_nothing(project):
     assert [path.name for path in project.path.iterdir()] == ["a.py"]
 
 
-def test_a_run_says_that_a_default_metric_is_for_sweeps(project):
-    project.write("a.py", "print('loss=1')")
-    project.write("hostler.toml", 'metric = "loss"')
-    done = project.hostler("run", "--json", "a.py")
-    assert "the default metric is for sweeps" in done.stderr
-    assert json.loads(done.stdout)["metrics"] == {}
-    assert "for sweeps" not in project.hostler("run", "--metric=loss", "a.py").stderr
-
-
 def test_a_wrong_command_gets_a_hint(project):
     assert "did you mean run?" in project.refuses("rnu")
     assert "`hostler run a.py`" in project.refuses("a.py")

@@ -41,7 +41,7 @@ def test_a_hook_that_fails_warns_once_and_imports_no_other_library(project):
         """,
     )
     done = project.hostler("run", "--cold", "a.py")
-    assert (done.stdout + done.stderr).count("warning: recording the metrics of mlflow.log_metrics failed") == 1
+    assert (done.stdout + done.stderr).count("warning: following mlflow.log_metrics failed") == 1
 
 
 @pytest.mark.slow

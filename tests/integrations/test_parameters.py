@@ -98,7 +98,7 @@ def test_so_does_one_that_two_trials_have_turned_into_the_same(project):
         "from sys import argv; print('loss:', argv[-1][5:])",
         "_, rest = argparse.ArgumentParser().parse_known_args(); print('loss:', rest[0][5:])",
         "_, rest = argparse.ArgumentParser().parse_known_args(); print('loss:', parser.parse_args(rest).lr)",
-        "import hostler; print('loss:', open(hostler.context().run_dir / 'config.yaml').read().split()[-1])",
+        "import hostler; own = hostler.context().run_dir / 'config.yaml'; print(own.read_text().replace('lr', 'loss'))",
         "import pickle, yaml; args = parser.parse_args(); yaml.safe_dump([sys.argv, vars(args)]); "
         "print('loss:', pickle.loads(pickle.dumps(args)).lr)",
     ],

@@ -143,4 +143,9 @@ def test_the_summary_is_strict_json_and_the_only_output(project):
         "replaced_outputs": [],
         "best_checkpoint": None,
         "changed_files": [],
+        "config": {},
+        "step": 1,
+        "idle_seconds": None,
+        "reason": None,
+        "findings": [],
     }

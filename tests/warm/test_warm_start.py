@@ -328,7 +328,9 @@ def test_a_library_that_copies_the_environment_stays_warm(project):
 
 
 def test_a_variable_that_a_librarys_dependency_sets_does_not_keep_it_from_later_trials(project):
-    project.write("train.py", "import sys, numpy\nprint('had:', int('sklearn' in sys.modules))\n__import__('sklearn')")
+    project.write(
+        "train.py", "import sys, numpy\nprint('had:', int('sklearn' in sys.modules), sys.argv)\n__import__('sklearn')"
+    )
     trials = project.json("sweep", "-j1", "--metric=had", "train.py", "x=1,2")["trials"]  # By threadpoolctl.
     assert [trial["value"] for trial in trials] == [0, 1]
 

@@ -149,6 +149,9 @@ class Agent:
                 self._leases.stop_reporting_use()
             case messages.CountStopCalls():
                 self._launcher.send(message.reply(sum(each.calls() for each in self._controls(message.gang))))
+            case messages.ReadWork():
+                work = {who: done for each in self._workers(message.gang) for who, done in each.work().items()}
+                self._launcher.send(message.reply(work))
             case messages.ReadStacks():
                 stacks = {who: text for each in self._workers(message.gang) for who, text in each.stacks().items()}
                 self._launcher.send(message.reply(stacks))

@@ -37,6 +37,7 @@ from hostler._core.worker_main.worker import start_forked
 # many hosts quick. A template that forks several imports all, so that no trial pays for them.
 _ON_DEMAND = (
     "frameworks.patches",
+    "integrations.loop.torch",
     "integrations.parameters.argparse",
     "job.commands",
     "files.working_copy",

@@ -20,7 +20,7 @@ from hostler._core.agent.saves import SaveWait
 from hostler._core.agent.subprocesses import Subprocesses
 from hostler._core.machine import processes
 from hostler._core.machine.loop import CHUNK, Connection, Loop
-from hostler._core.machine.usage import Meter
+from hostler._core.machine.usage import Meter, gpu_percents, work_of
 from hostler._core.protocol import messages
 from hostler._core.worker.connection import STOP_SIGNAL
 from hostler._core.worker.control_file import ControlFile
@@ -61,6 +61,7 @@ class WorkerHandle:
         self.control = ControlFile.create(spec)
         self._stop: messages.StopAtCall | None = None
         self._is_command, self._gpu = spec["is_command"], spec["gpu"]
+        self._held_gpus = spec["held_gpus"]
         self._is_program = spec["runtime"]["is_program"]
         self._loop = loop
         self._relay: Callable[[messages.WorkerToAgent | messages.AboutWorker], None] = partial(relay, self)
@@ -111,7 +112,7 @@ class WorkerHandle:
 
     def report_usage(self) -> None:
         if self._meter and self.status is None and (usage := self._meter.sample()):
-            self._relay(messages.WorkerUsage(usage=usage))
+            self._relay(messages.WorkerUsage(usage=usage, gpus=gpu_percents(self._held_gpus)))
 
     def show(self, text: bytes) -> None:
         self._relay(messages.WorkerOutput(stream=2, data=text))
@@ -153,6 +154,12 @@ class WorkerHandle:
         below = read_dumps(self.pid) if self.pid and self.status is None else {}
         return {str(self.rank): self.control.stacks()} | {f"{self.rank}: {who}": text for who, text in below.items()}
 
+    def work(self) -> dict[str, list[float]]:
+        if not self.pid or self.status is not None:
+            return {}
+        below = {f"{self.rank}: {_label(pid)}": work_of(pid) for pid, _ in _offering(self.pid)}
+        return {str(self.rank): work_of(self.pid)} | below
+
     def signal(self, number: int) -> None:
         if self.pid is not None and self.status is None:
             try:
@@ -170,7 +177,7 @@ class WorkerHandle:
         for wait in self._save_waits:
             wait.cancel()
         self._drain()
-        oom = status == -signal.SIGKILL and processes.oom_kills() > self._oom_kills
+        oom = status != 0 and processes.oom_kills() > self._oom_kills
         self._relay(
             messages.WorkerDied(
                 status=status,
@@ -260,10 +267,15 @@ def read_dumps(worker: int) -> dict[str, str]:
     dumps = {}
     for pid, file in _offering(worker):
         with suppress(OSError):
-            variables = Path(f"/proc/{pid}/environ").read_bytes().decode(errors="replace").split("\0")
-            label = ", ".join([f"process {pid}", *(each for each in variables if each.startswith("RANK="))])
-            dumps[label] = file.read_text(errors="replace")
+            dumps[_label(pid)] = file.read_text(errors="replace")
     return dumps
+
+
+def _label(pid: int) -> str:
+    variables = []
+    with suppress(OSError):
+        variables = Path(f"/proc/{pid}/environ").read_bytes().decode(errors="replace").split("\0")
+    return ", ".join([f"process {pid}", *(each for each in variables if each.startswith("RANK="))])
 
 
 def _offering(worker: int) -> Iterator[tuple[int, Path]]:

@@ -17,12 +17,13 @@ from hostler._core.views.logs import read_logs
 class _Options(RootOptions):
     follow: bool = switch(False, "keep printing until the run ends", "-f")
     rank: int | None = option(None, whole_number(0), "N", "this rank's log alone")
+    tail: int | None = option(None, whole_number(0), "N", "begin with the last N lines of each log")
 
 
 def _logs(given: dict[str, Any], arguments: list[str]) -> int:
     folder = find_run(given, arguments[0]).current()
     with polling_scheduler(folder, warn_of(folder)):
-        for text in read_logs(folder, given.get("rank"), given.get("follow", False)):
+        for text in read_logs(folder, given.get("rank"), given.get("follow", False), given.get("tail")):
             sys.stdout.buffer.write(text)
             sys.stdout.buffer.flush()
     return 0

@@ -10,37 +10,55 @@ from typing import Any
 from hostler._core.cli.command import Command, root_of, say, warn_of
 from hostler._core.follow.polling import polling_scheduler
 from hostler._core.job.invocation import RootOptions
+from hostler._core.job.text import printable
 from hostler._core.options.durations import format_duration, parse_duration
-from hostler._core.options.fields import option
+from hostler._core.options.fields import one_of, option, switch
+from hostler._core.protocol.findings import finding_line
+from hostler._core.store.events import EventReader
 from hostler._core.store.folder import Folder
 from hostler._core.store.state import final_status, has_ended, read_status
 from hostler._core.views.names import find_named
 
 _TIMED_OUT = 124  # As from `timeout`.
+_FOUND = 3
+_EVENTS = ("finding",)
 _LOOK_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
 class _Options(RootOptions):
     timeout: float | None = option(None, parse_duration, "T", "give up after T, with status 124")
+    until: str | None = option(
+        None, one_of(_EVENTS), "WHAT", "finding: also return at the first, with status 3", choices=_EVENTS
+    )
+    json: bool = switch(False, "print a list of the summaries")
 
 
 def _wait(given: dict[str, Any], arguments: list[str]) -> int:
-    root = root_of(given)
-    waiting = list(dict.fromkeys(run for name in arguments for run in find_named(root, name).running_parts()))
+    named = [find_named(root_of(given), name) for name in arguments]
+    waiting = list(dict.fromkeys(run for folder in named for run in folder.running_parts()))
+    every = list(waiting)
     try:
-        return 0 if _all_succeed(waiting, given.get("timeout")) else 1
+        status = _wait_for(waiting, given.get("timeout"), "until" in given)
     except TimeoutError:
         for folder in waiting:
-            status = "ending" if has_ended(folder) else read_status(folder)
+            still = "ending" if has_ended(folder) else read_status(folder)
             known = ", as far as is known here" if folder.submission_file.exists() else ""
-            say(f"{folder.name}: still {status} after {format_duration(given['timeout'])}{known}")
-        return _TIMED_OUT
+            say(f"{folder.name}: still {still} after {format_duration(given['timeout'])}{known}")
+        status = _TIMED_OUT
+    if given.get("json"):
+        from hostler._core.job.text import strict_json
+        from hostler._core.views.summary import read_summary, summary_json
+
+        gone = {"status": "removed"}
+        print(strict_json([summary_json(read_summary(f)) if f.exists() else {"name": f.name} | gone for f in every]))
+    return status
 
 
-def _all_succeed(waiting: list[Folder], seconds: float | None) -> bool:
-    """Take each run off the list as it ends."""
+def _wait_for(waiting: list[Folder], seconds: float | None, until_finding: bool) -> int:
+    """Take each run off the list as it ends, and return the exit status."""
     began, statuses = time.monotonic(), set()
+    readers = {folder.name: EventReader(folder.events) for folder in waiting if until_finding}
     with ExitStack() as polling:
         for folder in waiting:
             polling.enter_context(polling_scheduler(folder, warn_of(folder)))
@@ -50,8 +68,12 @@ def _all_succeed(waiting: list[Folder], seconds: float | None) -> bool:
                     say(f"{folder.name}: {status}{_failed_trials(folder)}")
                     statuses.add(status)
                     waiting.remove(folder)
+            for name, reader in readers.items():
+                if found := next((event for event in reader.new_events() if event["event"] == "finding"), None):
+                    say(printable(f"{name}: {finding_line(found)}"))
+                    return _FOUND
             if not waiting:
-                return statuses == {"succeeded"}
+                return int(statuses != {"succeeded"})
             if seconds is not None and time.monotonic() - began >= seconds:
                 raise TimeoutError
             time.sleep(_LOOK_SECONDS)

@@ -39,6 +39,7 @@ class Failure:
     explained: bool = False  # The message says all, so the traceback is not shown.
     dying_peers: Sequence[int] = ()  # Ranks that were already exiting when this was reported.
     exception: bytes = b""  # Pickled, for a Python caller.
+    worker: int | None = None  # The worker that `rank` is a process of, if that is a launcher.
     details: ErrorDetails = field(default_factory=lambda: ErrorDetails())
 
     @classmethod
@@ -56,7 +57,7 @@ class Failure:
         if death.template_status is not None:
             return cls(None, "TemplateDied", f"the warm template {describe_status(death.template_status)}")
         message = describe_status(death.status)
-        if death.out_of_memory:
+        if death.out_of_memory and death.status in (-signal.SIGKILL, 128 + signal.SIGKILL):
             message += ", and it looks like the kernel's OOM killer: the machine ran out of memory"
         elif death.status == -signal.SIGKILL:
             message += " from outside (the OOM killer does that too, but the kernel counted no such kill)"
@@ -81,9 +82,10 @@ class Failure:
         return cls(rank, "UnfinishedProcess", message, explained=True)
 
     @classmethod
-    def from_weights(cls, rank: int, problem: str) -> Failure:
+    def from_weights(cls, checked: messages.WeightsChecked) -> Failure:
         advice = "lower the learning rate, clip the gradients, or look for NaN in the data"
-        return cls(rank, NOT_FINITE, f"the training has left no usable model: {problem}; {advice}", explained=True)
+        message = f"the training has left no usable model: {checked.problem}; {advice}"
+        return cls(checked.own_rank, NOT_FINITE, message, explained=True, worker=checked.rank)
 
     @classmethod
     def from_json(cls, error: ErrorRecord, usage: bool) -> Failure:

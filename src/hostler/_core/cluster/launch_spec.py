@@ -148,6 +148,7 @@ class LaunchSpec:
                     "variables": common[worker.node]["variables"] | own.variables,
                     "cpus": own.cpus,
                     "gpu": own.gpu.name if own.gpu else None,
+                    "held_gpus": self._held_gpus(own),
                     "gpu_memory": own.gpu.memory if own.gpu else None,
                     "runtime": {
                         **common[worker.node]["runtime"],
@@ -180,6 +181,14 @@ class LaunchSpec:
         count = None if self.is_trial else gpus_needed(self.plan.job, workers)
         gpus = self.allocations[node].hardware.gpus[:count] if self.reports_gpu_use else ()
         return [gpu.position for gpu in gpus if gpu.position is not None]
+
+    def _held_gpus(self, own: WorkerEnvironment) -> list[str]:
+        """A lone worker sees all of a machine's GPUs, and holds them only if it has asked for them."""
+        settings, node = self.plan.job.settings, own.worker.node
+        is_asked_for = self.lease or self.is_trial or settings.devices or settings.num_gpus or not self.reports_gpu_use
+        if is_asked_for and len(self._workers_by_node[node]) == 1:
+            return [gpu.name for gpu in self.allocations[node].hardware.gpus]
+        return [own.gpu.name] if own.gpu else []
 
     def _cold_reason(self, node: int) -> str | None:
         return self.preload.cold_reason or self.allocations[node].node.report["cold_reason"]
@@ -231,6 +240,7 @@ class LaunchSpec:
             "debugger_input": None,
             "cpus": (),
             "gpu": None,
+            "held_gpus": (),
             "gpu_memory": None,
             "job": job.to_json(),
             "argv": self.argv and [text_on_node(each) for each in self.argv],

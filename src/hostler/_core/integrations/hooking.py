@@ -16,6 +16,7 @@ from hostler._core import boot
 if TYPE_CHECKING:
     from hostler._core.protocol.messages import WorkerToLauncher
     from hostler._core.protocol.specs import RuntimeSpec
+    from hostler._core.worker.connection import WorkerConnection
     from hostler._core.worker.managed import ManagedRuntime
 
 # Programs that only start the training, by their scripts or modules. Their arguments are no parameters.
@@ -72,18 +73,22 @@ def is_launcher() -> bool:
 
 def send(message: WorkerToLauncher) -> None:
     """Send a message from any process of the worker, without giving that a runtime."""
-    from hostler._core.worker import api
-    from hostler._core.worker.connection import WorkerConnection, connect
-    from hostler._core.worker.managed import ManagedRuntime
+    from hostler._core.worker import api, managed
 
-    if isinstance(runtime := api.installed(), ManagedRuntime):
+    if isinstance(runtime := api.installed(), managed.ManagedRuntime):
         runtime.send(message)
-    elif connected := connect(runtime_spec()["agent_address"]):
-        try:
-            WorkerConnection(connected[0], None).send(message)
-        finally:
-            os.close(connected[0])
-            os.close(connected[1].descriptor)
+    elif connection := _own_connection():
+        connection.send(message)
+
+
+@functools.cache
+def _own_connection() -> WorkerConnection | None:
+    from hostler._core.worker.connection import WorkerConnection, connect
+
+    if not (connected := connect(address := runtime_spec()["agent_address"])):
+        return None
+    os.close(connected[1].descriptor)
+    return WorkerConnection(connected[0], address)
 
 
 def say(text: str) -> None:
@@ -96,9 +101,13 @@ def guarded(doing: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if doing not in _has_failed:
-            _has_failed.add(doing)
-            say(f"warning: {doing} failed, and your code goes on without it: {type(error).__name__}: {error}")
+        warn_once(doing, error)
+
+
+def warn_once(doing: str, error: Exception) -> None:
+    if doing not in _has_failed:
+        _has_failed.add(doing)
+        say(f"warning: {doing} failed, and your code goes on without it: {type(error).__name__}: {error}")
 
 
 def calling_frames() -> Iterator[FrameType]:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hostler._core.machine.devices import open_nvml
+from hostler._core.machine.processes import family_of
 
 if TYPE_CHECKING:
     from hostler._core.protocol.events import ResourceUse
@@ -45,6 +47,27 @@ class Meter:
         }
         _add_gpu_use(use, self._gpu)
         return use
+
+
+def work_of(pid: int) -> list[float]:
+    """Return the CPU seconds that a process and its descendants have used, and the bytes that they have moved."""
+    seconds = moved = 0.0
+    for member in family_of(pid):
+        with suppress(OSError):
+            seconds += sum(map(int, Path(f"/proc/{member}/stat").read_bytes().rpartition(b")")[2].split()[11:15]))
+            moved += sum(int(line.split()[1]) for line in Path(f"/proc/{member}/io").read_text().splitlines()[:2])
+    return [seconds / os.sysconf("SC_CLK_TCK"), moved]
+
+
+def gpu_percents(names: Sequence[str]) -> dict[str, int]:
+    """Return how busy each of these GPUs is, as far as NVML knows."""
+    found = {}
+    for name in names:
+        use: ResourceUse = {"cpu": 0, "memory": 0, "gpu": None, "gpu_memory": None}
+        _add_gpu_use(use, name)
+        if use["gpu"] is not None:
+            found[name] = use["gpu"]
+    return found
 
 
 def _ticks(pid: int | str) -> int:

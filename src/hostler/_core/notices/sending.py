@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import subprocess
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
@@ -15,6 +16,7 @@ from hostler._core.errors import UsageError
 from hostler._core.job.invocation import NoticeOptions
 from hostler._core.job.text import pairs
 from hostler._core.protocol.endings import describe_status, error_line
+from hostler._core.protocol.findings import WASTEFUL, Finding, finding_line
 from hostler._core.store.files import replace_file
 from hostler._core.store.folder import Folder
 from hostler._core.store.layout import NOTICE_PROBLEMS
@@ -75,6 +77,25 @@ def send_notices(options: NoticeOptions, folder: Folder, outcome: Outcome, say: 
                 warn(f"the command of --on-end {describe_status(status)}")
 
 
+class FindingNotice:
+    """Sends the first finding that wastes the run, without holding that up."""
+
+    def __init__(self, options: NoticeOptions, folder: Folder, say: Callable[[str], None]) -> None:
+        self._urls, self._folder, self._say = list(dict.fromkeys(options.notify)), folder, say
+
+    def send(self, finding: Finding) -> None:
+        if self._urls and finding["kind"] in WASTEFUL:
+            urls, self._urls = self._urls, []
+            where = f"{os.uname().nodename}:{self._folder.path}"
+            body = f"{finding_line(finding)}\n`{self._folder.command('stop')}` stops it\n{where}"
+            message = {"title": f"{self._folder.name}: {finding['kind']}", "body": body, "status": "stopped"}
+            threading.Thread(target=self._deliver, args=({"urls": urls, "message": message},)).start()
+
+    def _deliver(self, request: Mapping[str, Any]) -> None:
+        for url in _run_notifier(request):
+            self._say(f"warning: the message to {url} could not be sent; `apprise -v -b test URL` says why")
+
+
 def _describe(folder: Folder, outcome: Outcome) -> tuple[dict[str, Any], str]:
     """Return what `--json` prints, and the text of a message. That has no line of a log, which may hold anything."""
     if not folder.exists():
@@ -88,6 +109,7 @@ def _describe(folder: Folder, outcome: Outcome) -> tuple[dict[str, Any], str]:
     if isinstance(state, RunState) and state.metrics:
         step = "" if state.step is None else f" (step {state.step})"
         lines.append(pairs(dict([*state.metrics.items()][:_MOST_METRICS])) + step)
+    lines += map(finding_line, state.findings)
     if isinstance(state, RunState) and state.changed_files:
         lines.append(f"note: {runs.changes_text(state)}")
     return summary_json(state), "\n".join([*lines, f"{os.uname().nodename}:{folder.path}"])

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from typing import Any, Literal, TypedDict
 
+from hostler._core.protocol.findings import Finding
+
 EndStatus = Literal["succeeded", "stopped", "pruned", "failed"]
 # `lost` is never written: it is a run without an `ended` event whose launcher is gone.
 Status = Literal["pending", "running", "lost", EndStatus]
@@ -196,6 +198,28 @@ class RestoredEvent(_Timed):
     step: int | None
 
 
+class _LoopDetails(TypedDict, total=False):
+    counted: bool  # As in `MetricsDetails`.
+    waits: list[float]  # Since the event before: the seconds spent waiting for data, and for other ranks.
+
+
+class LoopEvent(_Timed, _LoopDetails):
+    """The `loop/` metrics of the chief's steps since the event before."""
+
+    event: Literal["loop"]
+    rank: int
+    step: int
+    values: dict[str, Any]
+
+
+class _OfTrial(TypedDict, total=False):
+    trial: str  # In a sweep's events: the first that has had it.
+
+
+class FindingEvent(_Timed, Finding, _OfTrial):
+    event: Literal["finding"]
+
+
 class ResourceUse(TypedDict):
     cpu: float  # In cores.
     memory: int  # Bytes.
@@ -339,6 +363,8 @@ Event = (
     | StageEvent
     | SavedEvent
     | RestoredEvent
+    | LoopEvent
+    | FindingEvent
     | UsageEvent
     | CheckpointEvent
     | SavingEvent

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
         SavedEvent,
         StageEvent,
     )
+    from hostler._core.protocol.findings import FindingKind, LoopFacts, Point, Sample
     from hostler._core.protocol.specs import (  # noqa: F401
         DeviceUse,
         EnvironmentSpec,
@@ -247,6 +248,12 @@ class ReadStacks(Request[dict[str, str]]):
     gang: int
 
 
+class ReadWork(Request[dict[str, list[float]]]):
+    """The CPU seconds and the bytes read or written so far, by each process of `ReadStacks` and its children."""
+
+    gang: int
+
+
 class ProbeAddress(Request[bool]):
     """Whether this host reaches another's address."""
 
@@ -367,6 +374,7 @@ class WorkerOutput(WorkerMessage):
 
 class WorkerUsage(WorkerMessage):
     usage: ResourceUse
+    gpus: dict[str, int] | None = None  # How busy each GPU is that it holds, in percent.
 
 
 class WorkerDied(WorkerMessage):
@@ -424,7 +432,38 @@ class WeightsChecked(WorkerMessage):
 
     problem: str | None
     is_hopeless: bool  # The training goes on, though they have long been so.
-    process: str  # Tells the ranks within a worker apart.
+    own_rank: int  # Here and below: in its process group, since a worker may be a launcher of several.
+
+
+class LoopRan(WorkerMessage):
+    own_rank: int
+    size: int  # Of its process group.
+    pid: int
+    points: list[Point]
+    facts: LoopFacts | None  # If they have changed.
+    memory: int
+
+
+class ReplicasSampled(WorkerMessage):
+    own_rank: int
+    samples: list[Sample]
+
+
+class Found(WorkerMessage):
+    """A finding that only a look inside the process can make."""
+
+    own_rank: int
+    finding: FindingKind
+    step: int | None
+    text: str
+
+
+class SubprocessFailed(WorkerMessage):
+    """A Python process of a command has raised. Or its launcher says which has ended first, and with what status."""
+
+    own_rank: int | None
+    error: ExceptionReport | None = None
+    status: int = 1
 
 
 class CheckpointSaved(WorkerMessage):
@@ -527,7 +566,7 @@ class EnterCheckpointFolder(WorkerRequest[str]):
 
 
 class LeaveCheckpointFolder(WorkerRequest[None]):
-    pass
+    is_ruined: bool = False  # The weights are not finite, so it is not committed.
 
 
 class FileRequest(WorkerRequest[R]):
@@ -677,6 +716,7 @@ LauncherToAgent = (
     | EnterEnvironment
     | CountStopCalls
     | ReadStacks
+    | ReadWork
     | HostRequest
 )
 RunFolderRequest = ListCheckpoints | FindDamage | ListFiles | ReadFile | WriteFile | CommitCheckpoint
@@ -688,6 +728,10 @@ WorkerToLauncher = (
     | ParserRan
     | ConfigSeen
     | WeightsChecked
+    | LoopRan
+    | ReplicasSampled
+    | Found
+    | SubprocessFailed
     | SweptValuesSeen
     | CheckpointSaved
     | MarkCurves

@@ -100,6 +100,7 @@ class WorkerSpec(TypedDict):
     variables: dict[str, str]
     cpus: Sequence[int]  # To pin it to; none for no pinning.
     gpu: str | None
+    held_gpus: Sequence[str]  # The names of those that are kept for it.
     gpu_memory: int | None
     gpu_count: int  # On its host.
     proxy_exceptions: Sequence[str]  # The job's own addresses, if its host has a proxy set.

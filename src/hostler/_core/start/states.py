@@ -31,6 +31,7 @@ from hostler._core.cluster.failures import Failure
 from hostler._core.cluster.prepared_job import PreparedJob
 from hostler._core.errors import UnavailableError, UsageError
 from hostler._core.experiment.model_folder import drop_if_unused, holding_model, model_of
+from hostler._core.notices.sending import FindingNotice
 from hostler._core.project.provenance import provenance
 from hostler._core.protocol.endings import CLOSED_OUTPUT
 from hostler._core.start import chains, copies, hosts, waiting
@@ -356,6 +357,7 @@ class WaitingForDevices(State):
         launch.while_running.enter_context(self.signals.catching(under_scheduler=launch.request.origin == "scheduler"))
         launch.console.on_closed = partial(loop.post, partial(controller.stop, CLOSED_OUTPUT))
         controller.has_files_elsewhere = lambda: any(node.scratch for node in launch.cluster.nodes)
+        controller.on_finding = FindingNotice(launch.request.invocation, launch.folder, launch.console.say).send
         controller.start()
         tracker.enter_context(tracking(launch.folder, prepared.job.settings, prepared.environment, launch.console.say))
         loop.run_until(lambda: controller.is_launched or controller.has_ended)

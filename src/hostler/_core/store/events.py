@@ -17,7 +17,7 @@ from hostler._core.store.secrets import Secrets, for_view
 
 _NOT_FINITE = ("NaN", "Infinity", "-Infinity")
 _WITH_GIVEN_VALUES = ("params", "config", "attempt", "budget", "trial-asked")
-_MAY_HOLD_SECRETS = (*_WITH_GIVEN_VALUES, "result", "failure", "ended", "trial-ended")
+_MAY_HOLD_SECRETS = (*_WITH_GIVEN_VALUES, "result", "finding", "failure", "ended", "trial-ended")
 _TAIL_BYTES = 4096
 _ENCODER = json.JSONEncoder(allow_nan=False)
 
@@ -77,7 +77,7 @@ def moved_events(events: Iterable[Event], moves: Sequence[Move]) -> Iterable[Eve
     """Return events with the paths that are right after these moves of the project."""
     if not moves:
         return events
-    return (event if event["event"] == "metrics" else moved(event, moves, event["time"]) for event in events)
+    return (event if event["event"] in ("metrics", "loop") else moved(event, moves, event["time"]) for event in events)
 
 
 class EventReader:

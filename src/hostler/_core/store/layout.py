@@ -20,6 +20,7 @@ LIBRARY_CHECKPOINTS = "library-checkpoints"  # In a run: what our hooks have had
 WANDB_CONFIG = "wandb-config.yaml"
 TAGS = ".tags"  # A folder with an empty file for each tag.
 STACKS_REQUEST, STACKS_REPLY = ".stacks-request", ".stacks.json"  # Of `show --stacks`.
+PROGRESS = ".progress.json"  # While an attempt runs: its step, and when it last printed or reported anything.
 # In a snapshot: imported and named files from outside the project, by how many folders up they begin.
 OUTSIDE_CODE = ".outside"
 FILE_RECORDS = ".files"  # What a run has read and written: `files/record.py`.
@@ -92,7 +93,7 @@ NEEDED_TO_RUN = re.compile(
 
 # The rest is for hosts that do not see the run folder. Within one run's own folder: what is never sent to them.
 HOSTLERS_OWN = re.compile(
-    r"run\.json|events\.jsonl|lock|stop|queue\.json|\.queue\.lock|\.(mirrored|summary|secrets)\.json|mlflow\.json"
+    r"run\.json|events\.jsonl|lock|stop|queue\.json|\.queue\.lock|\.(mirrored|summary|secrets|progress)\.json|mlflow\.json"
     r"|launcher\.(out|err)|wandb-config\.yaml|(call|search|result-\d+)\.pickle|code(-\d+)?|from-[^/]+"
     rf"|{_LOG}|tensorboard/(rank-\d+/)?events\.out\.tfevents\.[\d.]+\.hostler"
     r"|install\.json|notices\.err|\.code(-\d+)?\.json|\.claims|\.hostler-work-[^/]*|\.on-host\.json|\.via\.lock"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -10,11 +11,12 @@ from typing import Any
 
 from hostler._core.job.job import Job
 from hostler._core.job.values import to_json
+from hostler._core.protocol.endings import error_line
 from hostler._core.protocol.events import WANDB_KEY_PREFIX, ErrorRecord, Event, PlannedWorker, Status
 from hostler._core.store.events import last_event, moved_events, read_events, unpack_metrics
 from hostler._core.store.files import replace_file, size_of
 from hostler._core.store.folder import Folder
-from hostler._core.store.layout import NOTICE_PROBLEMS
+from hostler._core.store.layout import NOTICE_PROBLEMS, PROGRESS
 from hostler._core.store.secrets import scrubber
 from hostler._core.store.submission import read_submission, with_own_log
 
@@ -34,6 +36,8 @@ class TimeSpent:
     saved: float = 0.0  # Time in the code that a checkpoint covers, with the saving.
     unsaved: float = 0.0
     lost: float = 0.0
+    for_data: float = 0.0
+    for_ranks: float = 0.0
     is_in_code: bool = False
     has_checkpoints: bool = False
 
@@ -45,6 +49,8 @@ class TimeSpent:
             self.starting += seconds
         if event["event"] == "metrics":
             return
+        if event["event"] == "loop" and "waits" in event:
+            self.for_data, self.for_ranks = self.for_data + event["waits"][0], self.for_ranks + event["waits"][1]
         if event["event"] == "params":
             self.is_in_code = True
         elif event["event"] == "saving":
@@ -58,7 +64,16 @@ class TimeSpent:
         """Return the seconds by name. Without checkpoints none count as lost, since the code may resume by itself."""
         lost = self.lost if self.has_checkpoints else 0.0
         training = max(self.saved + self.unsaved + self.lost - lost - self.saving, 0.0)
-        return {"starting": self.starting, "training": training, "saving": self.saving, "lost": lost}
+        for_data = min(self.for_data, training)
+        for_ranks = min(max(self.for_ranks, 0.0), training - for_data)
+        waits = {"waiting for data": for_data, "waiting for other ranks": for_ranks}
+        return {
+            "starting": self.starting,
+            "training": training - for_data - for_ranks,
+            **{name: seconds for name, seconds in waits.items() if seconds},
+            "saving": self.saving,
+            "lost": lost,
+        }
 
 
 @dataclass
@@ -77,7 +92,11 @@ class RunState:
     results: list[Any] = field(default_factory=list)
     metrics: dict[str, Any] = field(default_factory=dict)
     step: int | None = None
+    has_own_metrics: bool = False  # Until then, `metrics` are those of its loop.
+    loop_step: int | None = None
+    findings: list[dict[str, Any]] = field(default_factory=list)
     attempts: int = 0
+    attempt_began: float = 0.0
     resumes: int = 0  # The attempts, other than the first, that a launcher began with. The rest are restarts.
     integration_states: dict[str, Any] = field(default_factory=dict)
     saved_files: list[str] = field(default_factory=list)  # Of the latest `saved` events, which a worker is told of.
@@ -100,6 +119,8 @@ class RunState:
         self.last_time = None if is_waiting else event["time"]
         if event["event"] == "metrics":
             values = unpack_metrics(event["values"])
+            if not self.has_own_metrics:
+                self.has_own_metrics, self.metrics, self.step = True, {}, None
             if event["rank"] == 0:
                 self._from_chief.update(values)
                 if "source" not in event or event["step"] is not None:
@@ -107,6 +128,12 @@ class RunState:
                 self.metrics |= values
             else:
                 self.metrics |= {name: value for name, value in values.items() if name not in self._from_chief}
+        elif event["event"] == "loop":
+            self.loop_step = event["step"]
+            if not self.has_own_metrics:
+                self.metrics, self.step = self.metrics | unpack_metrics(event["values"]), event["step"]
+        elif event["event"] == "finding":
+            self.findings.append({key: value for key, value in event.items() if key not in ("event", "time")})
         elif event["event"] == "waiting":
             self.error = self.reason = None
         elif event["event"] == "launched" or is_waiting:
@@ -115,6 +142,7 @@ class RunState:
         elif event["event"] == "attempt":
             self.resumes += self.is_new_launch and self.attempts > 0
             self.attempts, self.is_new_launch = self.attempts + 1, False
+            self.attempt_began = event["time"]
             self.workers, self.devices = event["workers"], event.get("devices")
             self.results, self.resume_args = [None] * len(self.workers), event.get("resume_args")
         elif event["event"] == "parser":
@@ -130,7 +158,7 @@ class RunState:
         elif event["event"] == "discarded":
             self.saved_files.clear()
             self.attempts, self.step, self.metrics, self.integration_states = 0, None, {}, {}
-            self._from_chief = set()
+            self._from_chief, self.has_own_metrics, self.loop_step, self.findings = set(), False, None, []
         elif event["event"] == "files-changed":
             self.changed_files = sorted({*self.changed_files, *event["files"]})
         elif event["event"] == "params":
@@ -151,7 +179,27 @@ class RunState:
                     merged[name if is_free else f"{source}.{name}"] = value
         return merged
 
+    def progress(self) -> tuple[int | None, float | None]:
+        """Return its latest step and, while it runs, for how many seconds it has printed and reported nothing."""
+        step = self.step if self.loop_step is None else self.loop_step
+        if self.status != "running":
+            return step, None
+        latest: dict[str, Any] = {"time": self.attempt_began or time.time(), "step": None}
+        with suppress(OSError, ValueError):
+            latest = json.loads((self.folder.path / PROGRESS).read_bytes())
+        idle = max(time.time() - max(latest["time"], self.attempt_began), 0)
+        return step if latest["step"] is None else latest["step"], round(idle, 1)
+
+    def cause(self) -> str | None:
+        """Say in a line why it has stopped or failed, or what it waits for."""
+        if self.status == "lost":
+            return "its launcher is gone"
+        if self.status == "pending":
+            return waiting_reason(self.folder)
+        return error_line(self.error) if self.error else self.reason
+
     def summary(self) -> dict[str, Any]:
+        step, idle_seconds = self.progress()
         return {
             "name": self.folder.name,
             "path": str(self.folder.path),
@@ -162,6 +210,10 @@ class RunState:
             "restarts": max(self.attempts - 1, 0),
             "resumes": self.resumes,
             "metrics": to_json(self.metrics),
+            "step": step,
+            "idle_seconds": idle_seconds,
+            "reason": self.cause(),
+            "findings": self.findings,
             **({"waiting_for": waiting_reason(self.folder)} if self.status == "pending" else {}),
             "error": self.error and {name: self.error.get(name) for name in _ERROR_FIELDS},
         }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -16,10 +16,13 @@ from hostler._core.cluster.event_loop import TaskQueue
 from hostler._core.cluster.failures import GROWING, Failure
 from hostler._core.cluster.launch_spec import LaunchSpec
 from hostler._core.errors import UsageError
+from hostler._core.findings.stacks import Reading, labels_by_rank
+from hostler._core.findings.watch import Effects, LoopWatch
 from hostler._core.job.hardware import Hardware
 from hostler._core.options.redaction import redacted
 from hostler._core.protocol import messages
-from hostler._core.protocol.events import Event
+from hostler._core.protocol.events import Event, LoopEvent
+from hostler._core.protocol.findings import Finding
 from hostler._core.store.folder import Folder
 from hostler._core.supervisor.files import RunFiles
 from hostler._core.supervisor.folder_checkpoints import FolderCheckpoints, ShardedSaves
@@ -27,13 +30,15 @@ from hostler._core.supervisor.gang import Gang, Phase
 from hostler._core.supervisor.metrics import Metrics
 from hostler._core.supervisor.output import Output
 from hostler._core.supervisor.record_guard import RecordGuard
-from hostler._core.supervisor.stacks import read_stacks
+from hostler._core.supervisor.stacks import read_stacks, read_work
 from hostler._core.supervisor.stalls import StallWatch, stall_failure
+from hostler._core.supervisor.subprocess_failures import SubprocessFailures
 from hostler._core.sync import remote_files
 from hostler._core.sync.trees import within
 from hostler._core.workload.console import Console
 
 _NARROWEST_TERMINAL = 20
+_WATCHING_SECONDS = 8
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,8 @@ class RunContext:
     warn: Callable[[str], None]  # The user hears this of a trial too.
     on_worker_started: Callable[[], None]
     on_metrics: Callable[[Metrics], None]
+    on_loop: Callable[[LoopEvent], None]
+    on_finding: Callable[[Finding], None]
     on_swept_values: Callable[[messages.SweptValuesSeen], None]
     on_chief_lines: Callable[[bytes], None] | None  # Complete lines of output, on the reader thread.
     files: RunFiles
@@ -85,7 +92,10 @@ class Attempt:
         self._record_guard = RecordGuard(run.folder)
         self._stalls: StallWatch | None = None
         self._unfinished_saves: Counter[int] = Counter()  # By rank.
-        self._bad_weights: dict[tuple[int, str], Failure | None] = {}  # By rank and process.
+        self._bad_weights: dict[int, Failure | None] = {}  # By rank.
+        self._subprocess_failures = SubprocessFailures()
+        effects = Effects(run.on_loop, run.on_finding, self._read_ranks)
+        self.watch = LoopWatch(self._loop, run.folder, effects, self._settings.integrations)
         self._uses_checkpoint_folders = self._is_to_grow = False
         self._grows_after_step: int | None = None
         self._sharded_saves = ShardedSaves(self._loop, self._settings.start_timeout)
@@ -133,8 +143,10 @@ class Attempt:
     # The `GangListener`.
 
     def on_received(self, message: messages.AboutGang) -> None:
-        if self._stalls and not isinstance(message, messages.WorkerUsage):
-            self._stalls.note_progress()
+        if not isinstance(message, messages.WorkerUsage):
+            self.watch.note_progress()
+            if self._stalls:
+                self._stalls.note_progress()
         match message:
             case messages.WorkerOutput():
                 self._outputs[message.rank].feed(message.stream, message.data)
@@ -157,6 +169,15 @@ class Attempt:
                 self._explain(f"rank {message.rank} starts " + ("warm" if message.warm else f"cold: {message.reason}"))
             case messages.WorkerUsage():
                 record({"event": "usage", "time": time.time(), "rank": message.rank, **message.usage})
+                self.watch.on_usage(message)
+            case messages.LoopRan():
+                self.watch.on_loop(message)
+            case messages.ReplicasSampled():
+                self.watch.on_replicas(message)
+            case messages.Found():
+                self.watch.on_found(message)
+            case messages.SubprocessFailed():
+                self._subprocess_failures.add(message, time.monotonic())
             case messages.CheckpointSaved():
                 self._on_checkpoint(message.step)
             case messages.MarkCurves():
@@ -189,6 +210,7 @@ class Attempt:
                 self.gang.handle(self._node_of[agent], message)
             case messages.WorkerDied():
                 record({"event": "worker-ended", "rank": message.rank, "status": message.status})
+                self._subprocess_failures.note_death(message)
                 if message.status == 0 and message.rank in self.gang.unfinished:
                     self._tell_checkpoint_folders(partial(folders.finish, message.rank))
                 self.gang.handle(self._node_of[agent], message)
@@ -210,7 +232,7 @@ class Attempt:
                 self._uses_checkpoint_folders = True
                 disk.submit(partial(folders.enter, message.rank, message.step, partial(_on_entered, agent, message)))
             case messages.LeaveCheckpointFolder():
-                disk.submit(partial(folders.leave, message.rank, partial(_on_left, agent, message)))
+                disk.submit(partial(folders.leave, message.rank, partial(_on_left, agent, message), message.is_ruined))
             case messages.AbandonCheckpointFolder():
                 disk.submit(partial(folders.leave, message.rank, None))
             case messages.GpusAreTaken():
@@ -276,7 +298,9 @@ class Attempt:
             self._stalls.close()
         if not (failure or self.gang.was_stopped) and (ranks := sorted(+self._unfinished_saves)):
             failure = Failure(ranks[0], "UnfinishedSave", "ended before its background save had", explained=True)
+        failure = failure and self._subprocess_failures.behind(failure, time.monotonic())
         failure = self._record_guard.check() or failure or next(filter(None, self._bad_weights.values()), None)
+        self.watch.close(failure)
         self._on_end(dataclasses.replace(self._result, failure=failure and self._located(failure)))
 
     def _terminals(self) -> list[list[int] | None]:
@@ -299,9 +323,9 @@ class Attempt:
             )
 
     def _on_weights_checked(self, message: messages.WeightsChecked) -> None:
-        failure = Failure.from_weights(message.rank, message.problem) if message.problem else None
+        failure = Failure.from_weights(message) if message.problem else None
         if not message.is_hopeless:
-            self._bad_weights[message.rank, message.process] = failure
+            self._bad_weights[message.own_rank] = failure
         elif failure and self._spec.is_trial:
             self.gang.cut_short(failure)
 
@@ -364,14 +388,33 @@ class Attempt:
         else:
             call()
 
-    def _on_stall(self, seconds: float, stacks: dict[int, str]) -> None:
+    def _on_stall(self, seconds: float, stacks: dict[str, str]) -> None:
         if self._stalls and not self.gang.unfinished:  # A thread may yet turn out to keep a worker from its exit.
             self._stalls.note_progress()
             self._stalls.start()
             return
         ranks = [worker.rank for worker in self._spec.plan.workers if not worker.serves]
-        running = {rank: stack for rank, stack in stacks.items() if rank in self.gang.unfinished}
-        self.gang.cut_short(stall_failure({rank: running.get(rank, "") for rank in ranks}, seconds))
+        labels = self._labels(stacks, self.watch.ranks)
+        failure = stall_failure(
+            dict.fromkeys(ranks, "") | {rank: stacks[each] for rank, each in labels.items()}, seconds
+        )
+        worker = int(labels[failure.rank].partition(":")[0]) if failure.rank in labels else failure.rank
+        self.gang.cut_short(dataclasses.replace(failure, worker=worker))
+
+    def _labels(self, stacks: Mapping[str, str], known: Mapping[tuple[int, int], int]) -> dict[int, str]:
+        running = {who: text for who, text in stacks.items() if int(who.partition(":")[0]) in self.gang.unfinished}
+        return labels_by_rank(running, known, self._spec.plan.job.target.is_program)
+
+    def _read_ranks(self, known: Mapping[tuple[int, int], int]) -> dict[int, Reading]:
+        """On a background thread: watch the ranks for some seconds."""
+        before, began = read_work(self._agents, self._number), time.monotonic()
+        time.sleep(_WATCHING_SECONDS)
+        after, seconds, stacks = read_work(self._agents, self._number), time.monotonic() - began, self.read_stacks()
+        return {
+            rank: Reading(stacks[who], *((b - a) / seconds for a, b in zip(before[who], after[who], strict=True)))
+            for rank, who in self._labels(stacks, known).items()
+            if who in before and who in after
+        }
 
     def _serve_file_request(
         self, agent: AgentConnection, request: messages.RunFolderRequest | messages.CallCheckpointManager
@@ -396,7 +439,7 @@ class Attempt:
         """Add the failure's host and log."""
         if failure.rank is None:
             return failure.with_details({"host": self._spec.allocations[0].hardware.host})
-        worker = self._spec.plan.workers[failure.rank]
+        worker = self._spec.plan.workers[failure.rank if failure.worker is None else failure.worker]
         host, log = self._spec.allocations[worker.node].hardware.host, str(self._folder.log(worker.label))
         failure = failure.with_details({"host": host, "worker": worker.label, "log": log})
         return failure if failure.raised else failure.with_details({"last_lines": self._outputs[worker.rank].tail()})

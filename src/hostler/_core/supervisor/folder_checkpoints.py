@@ -92,13 +92,12 @@ class FolderCheckpoints:
             older.passed.add(rank)
             self._settle(older)
 
-    def leave(self, rank: int, answer: OnLeft | None) -> None:
+    def leave(self, rank: int, answer: OnLeft | None, is_ruined: bool = False) -> None:
         """Record that a rank has left the block. No `answer` means that it raised, and the draft is abandoned."""
         if draft := self._inside.pop(rank, None):
             if answer:
                 draft.waiting.append(answer)
-            else:
-                draft.abandoned = True
+            draft.abandoned |= is_ruined or not answer
             self._settle(draft)
 
     def finish(self, rank: int) -> None:

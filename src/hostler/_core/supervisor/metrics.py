@@ -11,8 +11,8 @@ from hostler._core.protocol.events import Event, MetricsDetails, MetricsEvent
 from hostler._core.store.events import pack_metrics
 from hostler._core.store.tensorboard import TensorBoardWriter
 
-# From `hostler.log`, from a hook into another library, or read from the chief's output.
-Source = Literal["logged", "captured", "printed"]
+# From `hostler.log`, from a hook into another library, read from the chief's output, or seen in its loop.
+Source = Literal["logged", "captured", "printed", "loop"]
 
 _PRECEDENCE: dict[Source, int] = {"printed": 0, "captured": 1, "logged": 2}
 
@@ -52,7 +52,7 @@ class MetricRecorder:
             "step": metrics.step,
             "values": pack_metrics(values),
         }
-        if metrics.source != "logged":
+        if metrics.source in ("captured", "printed"):
             event = {**event, "source": metrics.source, **(metrics.details or {})}
         self._record(event)
         if metrics.details and metrics.details["source"] == "summary":  # It is no point of a curve.

@@ -50,6 +50,12 @@ def read_stacks(agents: Sequence[AgentConnection], gang: int) -> dict[str, str]:
     return {who: text.removeprefix(before.get(who, "")) for who, text in written().items()}
 
 
+def read_work(agents: Sequence[AgentConnection], gang: int) -> dict[str, list[float]]:
+    return {
+        who: work for reply in ask_agents(agents, lambda: messages.ReadWork(gang=gang)) for who, work in reply.items()
+    }
+
+
 def by_place(stacks: Mapping[int, str]) -> list[tuple[str, list[int]]]:
     """Return each place with the ranks that are there. The last is the likeliest to hold the others up."""
     groups: dict[str, list[int]] = defaultdict(list)

@@ -26,7 +26,7 @@ class StallWatch:
         agents: Sequence[AgentConnection],
         gang: int,
         seconds: float,
-        on_stall: Callable[[dict[int, str]], None],
+        on_stall: Callable[[dict[str, str]], None],
     ) -> None:
         self._loop, self._agents, self._gang, self._seconds, self._on_stall = loop, agents, gang, seconds, on_stall
         self._tasks = TaskQueue(loop, "stalls")
@@ -56,19 +56,16 @@ class StallWatch:
         if time.monotonic() - self._last_progress < self._seconds:
             self.start()
         elif not self._is_closed:
-            self._tasks.submit(self._read_stacks, self._on_stall)
-
-    def _read_stacks(self) -> dict[int, str]:
-        return {int(who): stack for who, stack in read_stacks(self._agents, self._gang).items() if who.isdecimal()}
+            self._tasks.submit(lambda: read_stacks(self._agents, self._gang), self._on_stall)
 
 
 def stall_failure(stacks: Mapping[int, str], seconds: float) -> Failure:
     """Return the failure that shows the ranks' stacks, grouped by place, and blames the smallest group."""
     ordered = by_place(stacks)
     odd = ordered[-1][1] if len(ordered) > 1 else []
-    finding = (
-        f"{ranks_text(odd)} {'is' if len(odd) == 1 else 'are'} the odd one out" if odd else "all are at the same place"
-    )
+    finding = f"{ranks_text(odd)} {'is' if len(odd) == 1 else 'are'} the odd one out"
+    if not odd:
+        finding = "all are at the same place" if len(stacks) > 1 and any(stacks.values()) else "its stack is above"
     message = f"no rank has made progress for {format_duration(seconds)}; {finding}"
     return Failure(
         min(odd or stacks, default=None), "Stall", message, f"{places_text(ordered)}\n{message}", raised=True

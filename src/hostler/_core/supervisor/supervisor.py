@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
 from hostler._core.cluster.agent_connection import Agents
 from hostler._core.cluster.event_loop import TaskQueue
@@ -20,10 +21,13 @@ from hostler._core.job.text import some_of
 from hostler._core.options.durations import format_duration
 from hostler._core.protocol import messages
 from hostler._core.protocol.endings import Stop, error_line
-from hostler._core.protocol.events import INITIAL_STATE_KEY, AttemptEvent, Event, PlannedWorker
+from hostler._core.protocol.events import INITIAL_STATE_KEY, AttemptEvent, Event, FindingEvent, LoopEvent, PlannedWorker
+from hostler._core.protocol.findings import Finding, finding_line
+from hostler._core.store.events import unpack_metrics
 from hostler._core.store.files import shown_path
 from hostler._core.store.folder import Folder
 from hostler._core.store.layout import STACKS_REQUEST
+from hostler._core.store.secrets import scrubber
 from hostler._core.store.state import RunState, starts_over, write_summary
 from hostler._core.supervisor.attempt import Attempt, AttemptResult, RunContext
 from hostler._core.supervisor.cleanup import Cleanup
@@ -55,6 +59,7 @@ class Observer:
     on_metrics: Callable[[Metrics], None] | None = None
     on_chief_lines: Callable[[bytes], None] | None = None  # Complete lines of output, on the reader thread.
     on_swept_values: Callable[[messages.SweptValuesSeen], None] = lambda seen: None
+    on_finding: Callable[[Finding], None] = lambda finding: None
     on_files_changed: Callable[[list[str]], None] = lambda files: None
     on_warning: Callable[[str], None] | None = None
     conclude: Callable[[Outcome], Outcome] = lambda outcome: outcome  # Returns the outcome that is recorded.
@@ -97,6 +102,8 @@ class Supervisor(Controller):
             self._observer.on_warning or (lambda text: self._say(f"warning: {text}")),
             partial(self._start_time_limit, self._settings.time_limit),
             self._on_metrics,
+            self._on_loop,
+            self._on_finding,
             self._observer.on_swept_values,
             self._scrape if self._scrapers else self._observer.on_chief_lines,
             self.files,
@@ -354,15 +361,37 @@ class Supervisor(Controller):
 
     def _on_metrics(self, metrics: Metrics) -> None:
         self._metrics.add(metrics)
+        if self._attempt and metrics.rank == 0:
+            self._attempt.watch.on_metrics(metrics.step, metrics.values)
         if self._observer.on_metrics:
             self._observer.on_metrics(metrics)
+
+    def _on_loop(self, event: LoopEvent) -> None:
+        self._record(event)
+        if self._observer.on_metrics:
+            self._observer.on_metrics(Metrics(0, event["step"], unpack_metrics(event["values"]), "loop"))
+
+    def _on_finding(self, finding: Finding) -> None:
+        """Each kind is made once in a run."""
+        if all(each["kind"] != finding["kind"] for each in self._state.findings) and finding["kind"] not in self._said:
+            self._said.add(finding["kind"])
+            finding = scrubber(self.folder.path)(finding)
+            self._record(cast("FindingEvent", {"event": "finding", **finding}))
+            self._say(finding_line(finding))
+            self._observer.on_finding(finding)
+            if self._attempt and not self._attempt.watch.is_closed:  # Else the notice of the ending has it.
+                self.on_finding(finding)
 
     def _on_recorded(self, event: Event) -> None:
         self._state.take(event)
         if event["event"] == "checkpoint":
             self._mirrors.fetch_soon()  # A restart from it must find the files that were written before it.
         self._events_since_summary += 1
-        if self._events_since_summary >= _EVENTS_PER_SUMMARY and event["event"] == "metrics" and self._is_recorded:
+        if (
+            self._events_since_summary >= _EVENTS_PER_SUMMARY
+            and event["event"] in ("metrics", "loop")
+            and self._is_recorded
+        ):
             self._events_since_summary = 0
             write_summary(self._state)
 

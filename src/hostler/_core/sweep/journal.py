@@ -170,6 +170,8 @@ class SweepState:
     error: ErrorRecord | None = None
     reason: str | None = None
     seconds: float = 0.0
+    findings: list[dict[str, Any]] = field(default_factory=list)
+    cause: str | None = None
     pruning_metric: str | None = None  # The one that the result was found to follow.
 
     @classmethod
@@ -209,6 +211,7 @@ class SweepState:
     def settle(self, run: RunState) -> None:
         """Copy the sweep's status from its run state, and read those of unfinished trials from their folders."""
         self.status, self.error, self.reason, self.seconds = run.status, run.error, run.reason, run.seconds
+        self.findings, self.cause = run.findings, run.cause()
         for number, entry in self.entries.items():
             if not entry.has_ended:
                 entry.status = _unfinished_status(read_status(trial_folder(self.folder, number)), self.status)
@@ -276,6 +279,8 @@ class SweepState:
             "name": self.folder.name,
             "path": str(self.folder.path),
             "status": self.status,
+            "reason": self.cause,
+            "findings": self.findings,
             "counts": self.counts(),
             "trials": [trial.to_json() for trial in self.trials()],
             "best": best.to_json() if best else None,

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from hostler._core.cluster.cluster import Cluster, Node
 from hostler._core.cluster.event_loop import TaskQueue
@@ -19,7 +19,8 @@ from hostler._core.errors import UsageError
 from hostler._core.job.text import some_of
 from hostler._core.job.values import to_json
 from hostler._core.protocol.endings import TIME_LIMIT, Stop
-from hostler._core.protocol.events import TrialEndedEvent
+from hostler._core.protocol.events import FindingEvent, TrialEndedEvent
+from hostler._core.protocol.findings import Finding, finding_line
 from hostler._core.store.files import shown_path
 from hostler._core.store.lock import Lock
 from hostler._core.store.state import RunState, read_state
@@ -116,6 +117,7 @@ class SweepLoop(Controller):
         self._early_failures: dict[int, Failure] = {}  # This launch's by point, until any trial has done better.
         self._fresh_starts: set[int] = set()  # Trials that have ended, and are to run again from nothing.
         self._notes_said: set[str] = set()
+        self._kinds_found = {each["kind"] for each in state.findings}
         self._ignored_values = IgnoredValues(cluster.prepared)
         self._pruning_metric = state.pruning_metric
         # Trials that have reported already have fixed the metric, since the pruner compares with those reports.
@@ -315,6 +317,7 @@ class SweepLoop(Controller):
             observer = Observer(
                 on_metrics=objective.on_metrics,
                 on_swept_values=evidence.add,
+                on_finding=partial(self._on_finding, folder.name),
                 on_chief_lines=partial(self._scrape, number, objective) if objective.scrapers else None,
                 on_files_changed=partial(self._on_files_changed, folder.name),
                 on_warning=lambda text: self._say_once(text, f"warning: {text}"),
@@ -372,6 +375,14 @@ class SweepLoop(Controller):
     def _record_printed(self, number: int, index: int, values: Sequence[float]) -> None:
         if trial := self._running.get(number):
             trial.supervisor.record_printed((self._spec.options.metric or ["value"])[index], values)
+
+    def _on_finding(self, label: str, finding: Finding) -> None:
+        """The sweep has the first of each kind, and each trial its own."""
+        if finding["kind"] not in self._kinds_found:
+            self._kinds_found.add(finding["kind"])
+            self._record(event := cast("FindingEvent", {"event": "finding", "trial": label, **finding}))
+            self._display.say(finding_line(event))
+            self.on_finding(event)
 
     def _on_files_changed(self, label: str, files: list[str]) -> None:
         if new := [name for name in files if name not in self._changed_files]:

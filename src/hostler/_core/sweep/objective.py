@@ -77,12 +77,16 @@ class Objective:
     def remember(self, metrics: Mapping[str, Any]) -> None:
         """Fall back on what was recorded before a resume. A training that had ended logs nothing again."""
         self._remembered = {name: value for name, value in metrics.items() if isinstance(value, int | float)}
+        self._remembered = {k: v for k, v in self._remembered.items() if k in self._names or not k.startswith("loop/")}
 
     def on_metrics(self, metrics: Metrics) -> None:
         values = metrics.values
         numbers = {name: value for name, value in values.items() if isinstance(value, int | float)}
         if metrics.rank != 0:
             return
+        if metrics.source == "loop":  # These are an objective only when named.
+            numbers = {name: value for name, value in numbers.items() if name in self._names}
+            metrics = metrics._replace(source="captured")
         if numbers.keys() & set(self._names):
             self._lost.clear()
         for name, value in numbers.items():

@@ -41,6 +41,7 @@ _VALUE_HEADINGS = {
 }
 _FILE_HEADINGS = {"configs": "config files", "code": "code"}
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".toml", ".json", ".gin", ".cfg", ".lock", ".txt")
+_TIMINGS = ("loop/step_seconds", "loop/data_wait")  # No two runs have the same.
 _LONGEST_COMPARED = 20_000  # Lines. The time of difflib can grow with their square.
 
 
@@ -126,13 +127,14 @@ class _Side:
             "hosts": ", ".join(dict.fromkeys(worker.get("host", "") for worker in state.workers)),
         }
         result = dict(flatten({"result": row.result})) if row.result is not None else {}
+        metrics = {name: value for name, value in row.metrics.items() if name not in _TIMINGS}
         self.values: dict[str, Mapping[str, Any]] = {
             "params": params,
             "options": options,
             "environment": {name: value for name, value in environment.items() if value},
             "packages": about.get("packages", {}),
             "data": {name: f"{count:,} files" for name, count in folders.items()},
-            "metrics": {"status": row.status, **result} | _renamed(row.metrics, ("status", *result)),
+            "metrics": {"status": row.status, **result} | _renamed(metrics, ("status", *result)),
         }
 
 

@@ -11,7 +11,8 @@ from typing import Any
 from hostler._core.job.job import Job
 from hostler._core.job.values import flatten
 from hostler._core.protocol.endings import describe_status, error_line
-from hostler._core.protocol.events import Event, FailureEvent, MetricsEvent, Status, UsageEvent
+from hostler._core.protocol.events import Event, FailureEvent, LoopEvent, MetricsEvent, Status, UsageEvent
+from hostler._core.protocol.findings import finding_line
 from hostler._core.store.events import EventReader, moved_events
 from hostler._core.store.folder import Folder
 from hostler._core.store.state import RunState, read_status
@@ -57,7 +58,7 @@ class Marker:
     """A moment that the timeline labels."""
 
     time: float
-    kind: str  # One of restart, resume, stopping and failure.
+    kind: str  # One of restart, resume, stopping, failure and finding.
     text: str
 
 
@@ -117,7 +118,7 @@ class History:
         counts = Counter(name for _, name in self._drawn)
         return {
             f"{name} (stage {stages.index(stage)})" if counts[name] > 1 else name: drawn.curve
-            for (stage, name), drawn in self._drawn.items()
+            for (stage, name), drawn in sorted(self._drawn.items(), key=lambda item: item[0][1].startswith("loop/"))
             if drawn.curve.count or drawn.curve.not_finite
         }
 
@@ -131,8 +132,10 @@ class History:
         self._events += 1
         if not self._keeps_rows and self._events % _EVENTS_PER_DRAWING == 0:
             self._draw()
-        if event["event"] == "metrics":
+        if event["event"] == "metrics" or (event["event"] == "loop" and not self.state.has_own_metrics):
             self._take_metrics(event)
+        elif event["event"] == "finding":
+            self.markers.append(Marker(when, "finding", finding_line(event)))
         elif event["event"] == "usage":
             self._take_usage(event)
         elif event["event"] in ("detached", "submitted"):
@@ -176,10 +179,13 @@ class History:
             if not self._keeps_rows:
                 series.rows.clear()
             drawn.rows = len(series.rows)
-        in_order = sorted(self._drawn.items(), key=lambda item: item[0][0])
+        shown = (
+            item for item in self._drawn.items() if not (self._log.has_own_metrics and item[0][1].startswith("loop/"))
+        )
+        in_order = sorted(shown, key=lambda item: item[0][0])
         self.curves = {name: each.curve for (_, name), each in in_order if each.curve.count or each.curve.not_finite}
 
-    def _take_metrics(self, event: MetricsEvent) -> None:
+    def _take_metrics(self, event: MetricsEvent | LoopEvent) -> None:
         rank, step, when = event["rank"], event["step"], event["time"]
         steps = self.recent_steps
         if rank == 0 and step is not None and (not steps or when - steps[-1][0] >= 1):

@@ -18,6 +18,7 @@ from hostler._core.errors import UsageError
 from hostler._core.job.text import brief, pairs, printable, text_width
 from hostler._core.options.durations import format_duration
 from hostler._core.protocol.events import PlannedWorker
+from hostler._core.protocol.findings import finding_line
 from hostler._core.store.folder import Folder
 from hostler._core.sweep.planner import Planner
 from hostler._core.sweep.points import trial_folder
@@ -111,23 +112,24 @@ class RunView:
     def line(self) -> str:
         state = self.history.state
         progress = ", ".join([state.status, *pace_of_run(self.history).phrases()])
-        return "  ".join(filter(None, [progress, pairs(state.metrics)]))
+        return "  ".join(filter(None, [progress, pairs(state.metrics), *(each["kind"] for each in state.findings)]))
 
     def fingerprint(self) -> object:
         """Return a value that changes whenever a new plain line is worth printing."""
         state = self.history.state
-        return state.status, state.attempts, state.step, pairs(state.metrics)
+        return state.status, state.attempts, state.step, pairs(state.metrics), len(state.findings)
 
     def screen(self, console: Console) -> RenderableType:
         history = self.history
         metrics, workers = self._metrics(console), self._workers()
-        room = max(console.height - _RUN_ROWS, 2)
+        room = max(console.height - _RUN_ROWS - len(history.state.findings[-2:]), 2)
         for_workers = min(len(workers), max(room // 2, room - len(metrics)))
         failures = [printable(marker.text) for marker in history.markers if marker.kind == "failure"]
         warning = f"attempt {history.state.attempts}, after a failure of "
         return Group(
             *heading(history, pace_of_run(history), console.width),
             *(line(warning + text, "yellow") for text in failures[-1:]),
+            *(line(printable(finding_line(each)), "yellow") for each in history.state.findings[-2:]),
             *table(metrics, room - for_workers),
             *table(workers, for_workers),
         )
@@ -195,12 +197,13 @@ class SweepView:
         history = self.history
         self._follow_trials()
         slots = [self._slot(slot, console) for slot in sorted(history.slots)]
-        room = max(console.height - _SWEEP_ROWS, 2)
+        room = max(console.height - _SWEEP_ROWS - len(history.state.findings[-2:]), 2)
         for_slots = min(len(slots), max(room - 3, 1))
         counts = Text("  ").join(Text.assemble(f"{n:,} ", status_text(s)) for s, n in self._counts().items())
         return Group(
             *heading(history, pace_of_sweep(history), console.width),
             line(counts),
+            *(line(printable(finding_line(each)), "yellow") for each in history.state.findings[-2:]),
             *table(slots, for_slots),
             *table(self._leaders(min(room - for_slots, _MOST_LEADERS)), room),
             *self._trend(console),

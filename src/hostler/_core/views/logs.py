@@ -24,10 +24,10 @@ _BYTES_A_LINE, _LONGEST_LINE = 4096, 1000
 _ESCAPES = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(\x07|\x1b\\))")
 
 
-def read_logs(folder: Folder, rank: int | None, follow: bool) -> Iterator[bytes]:
+def read_logs(folder: Folder, rank: int | None, follow: bool, tail: int | None = None) -> Iterator[bytes]:
     """Yield a run's logs, and with `follow` go on until it ends. For a sweep, yield each trial's in turn."""
     if folder.record()["kind"] != "sweep":
-        yield from _run_logs(folder, rank, follow)
+        yield from _run_logs(folder, rank, follow, tail)
         return
     for number in itertools.count(len(SweepState.before_events(folder).entries)):
         trial = trial_folder(folder, number)
@@ -36,7 +36,7 @@ def read_logs(folder: Folder, rank: int | None, follow: bool) -> Iterator[bytes]
         if not trial.exists():
             return
         yield f"==> {trial.name} <==\n".encode()
-        yield from _run_logs(trial, rank, follow)
+        yield from _run_logs(trial, rank, follow, tail)
 
 
 def log_of(folder: Folder, worker: Mapping[str, Any]) -> Path:
@@ -54,13 +54,15 @@ def last_lines(log: Path, count: int) -> list[str]:
     return []
 
 
-def _run_logs(folder: Folder, rank: int | None, follow: bool) -> Iterator[bytes]:
+def _run_logs(folder: Folder, rank: int | None, follow: bool, tail: int | None) -> Iterator[bytes]:
     while not (workers := read_state(folder).workers) and follow and folder.is_alive():
         time.sleep(_POLL_SECONDS)
     if rank is not None and rank >= len(workers):
         raise UsageError(f"{folder.name} has no rank {rank}: it has {len(workers)}, counted from 0")
     chosen = workers if rank is None else [workers[rank]]
     logs = [_Log(log_of(folder, w), f"[{w['rank']}] ".encode() if len(chosen) > 1 else b"") for w in chosen]
+    for log in logs if tail is not None else ():
+        log.skip_all_but(tail or 0)
     while True:
         more_to_come = follow and folder.is_alive()
         for log in logs:
@@ -75,6 +77,17 @@ class _Log:
 
     def __init__(self, path: Path, prefix: bytes) -> None:
         self._path, self._prefix, self._offset = path, prefix, 0
+
+    def skip_all_but(self, lines: int) -> None:
+        with suppress(FileNotFoundError), self._path.open("rb") as file:
+            self._offset = end = file.seek(0, os.SEEK_END)
+            end -= 1  # A last newline begins no line.
+            while lines and self._offset:
+                file.seek(start := max(end - _CHUNK, 0))
+                chunk = file.read(end - start)
+                parts = chunk.rsplit(b"\n", lines)
+                self._offset = start + len(parts[0]) + 1 if len(parts) > lines else start
+                lines, end = lines - (len(parts) - 1), start
 
     def new_text(self, more_to_come: bool) -> Iterator[bytes]:
         with suppress(FileNotFoundError), self._path.open("rb") as file:

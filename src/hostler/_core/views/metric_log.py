@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from hostler._core.protocol.events import Event, MetricsEvent, StageEvent
 
@@ -12,6 +12,7 @@ Row = tuple[int, float | None, float, Any]  # The event's position, the step, th
 
 # A metric's values are those of its most exact source, and then of its lowest rank.
 _INEXACTNESS = {None: 0, "captured": 0, "printed": 1, "summary": 2}
+_LOOP = -1  # In the place of a rank, since the loop's steps are counted apart.
 
 
 @dataclass(eq=False)
@@ -35,6 +36,7 @@ class MetricLog:
 
     def _clear(self) -> None:
         self.series: dict[tuple[int, str], Series] = {}
+        self.has_own_metrics = False  # Besides those of its loop.
         self._attempt = self._stage = 0
         self._stages: dict[str, int] = {}  # By key.
         self._kinds: list[set[str]] = [set()]  # Of the keys that each stage has.
@@ -45,7 +47,10 @@ class MetricLog:
     def take(self, event: Event) -> None:
         self._position += 1
         if event["event"] == "metrics":
+            self.has_own_metrics = True
             self._take_metrics(event)
+        elif event["event"] == "loop":
+            self._take_metrics(cast("MetricsEvent", event), is_loop=True)
         elif event["event"] == "attempt":
             self._attempt, self._stage, self._restored, self._shifts = self._attempt + 1, 0, None, {}
         elif event["event"] == "discarded":
@@ -69,7 +74,7 @@ class MetricLog:
             self._stages[event["key"]] = self._stage
         self._stage = self._stages[event["key"]]
 
-    def _take_metrics(self, event: MetricsEvent) -> None:
+    def _take_metrics(self, event: MetricsEvent, is_loop: bool = False) -> None:
         source, is_counted = event.get("source"), "counted" in event
         origin, step = (_INEXACTNESS.get(source, 0), event["rank"]), event.get("x", event["step"])
         added: list[tuple[Series, Any]] = []
@@ -86,7 +91,7 @@ class MetricLog:
             added.append((series, value))
         dropped = self._rewind(continued, None if is_counted else step) if continued else None
         if is_counted and step is not None and added and self._attempt > 1:
-            step += self._shift(event["rank"], step, [series for series, _ in continued], dropped)
+            step += self._shift(_LOOP if is_loop else event["rank"], step, [series for series, _ in continued], dropped)
         for series, value in added:
             series.rows.append((self._position, step, event["time"], value))
 
@@ -145,8 +150,10 @@ class MetricLog:
         if shift is None or any(_last_step(series) >= step + shift for series in continued):
             own = [
                 series
-                for (stage, _), series in self.series.items()
-                if stage == self._stage and series.is_counted and series.origin[1] == rank
+                for (stage, name), series in self.series.items()
+                if stage == self._stage
+                and series.is_counted
+                and rank == (_LOOP if name.startswith("loop/") else series.origin[1])
             ]
             shift = max(map(_last_step, own), default=-1) + 1 - step
         self._shifts[self._stage, rank] = shift

@@ -6,6 +6,7 @@ from typing import Any
 
 from hostler._core.store.events import read_events, unpack_metrics
 from hostler._core.store.folder import Folder
+from hostler._core.store.state import read_state
 from hostler._core.views.metric_log import MetricLog
 
 
@@ -15,9 +16,10 @@ def metric_rows(folder: Folder) -> list[dict[str, Any]]:
     If the run has several stages, each row has its `stage`, from 0. A metric that is logged twice at one step, or
     without a step, begins another row.
     """
-    log, began = MetricLog(), None
+    log, began, has_own_metrics = MetricLog(), None, read_state(folder).has_own_metrics
     for event in read_events(folder.events):
-        log.take(event)
+        if event["event"] != "loop" or not has_own_metrics:
+            log.take(event)
         if event["event"] == "launched":
             began = began or event["time"]
     stages = {stage: number for number, stage in enumerate(sorted({stage for stage, _ in log.series}))}

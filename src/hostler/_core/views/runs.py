@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import shlex
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hostler._core.files.outputs import outputs_of
 from hostler._core.job.job import Job
 from hostler._core.job.plan import Plan
-from hostler._core.job.text import brief, pairs, some_of, strict_json, table
+from hostler._core.job.text import brief, pairs, printable, some_of, strict_json, table
 from hostler._core.options.durations import format_duration
+from hostler._core.protocol.findings import finding_line
 from hostler._core.store.files import shown_path, shown_size
 from hostler._core.store.folder import Folder, read_tags
 from hostler._core.store.old_reruns import copy_around
 from hostler._core.store.state import RunState, notice_problems, read_status, starts_over, waiting_reason
 from hostler._core.store.submission import read_submission
 from hostler._core.via.record import prefix_of, read_on_host
+
+_NOTABLY_IDLE = 30  # Seconds.
 
 
 def failure_text(name: str, error: Mapping[str, Any]) -> str:
@@ -44,7 +47,15 @@ def ending_text(state: RunState) -> str:
         then = "starts it over, unless it resumes by itself or has --resume-args" if has_nothing else "continues it"
         return f"{name} was stopped by {state.reason} after {took}; `{state.folder.command('resume')}` {then}"
     result = state.results[0] if state.results else None
-    return f"{name} {state.status} in {took}" + ("" if result is None else f"; result: {brief(result)}")
+    return (
+        f"{name} {state.status} in {took}"
+        + ("" if result is None else f"; result: {brief(result)}")
+        + _kinds_found(state)
+    )
+
+
+def _kinds_found(state: RunState) -> str:
+    return "; findings: " + ", ".join(each["kind"] for each in state.findings) if state.findings else ""
 
 
 def background_text(folder: Folder) -> str:
@@ -69,6 +80,7 @@ def details_text(state: RunState) -> str:
     rows = {
         "name": state.folder.name,
         "status": state.status + (f" (by {state.reason})" if state.reason else ""),
+        "idle for": (summary["idle_seconds"] or 0) >= _NOTABLY_IDLE and format_duration(summary["idle_seconds"]),
         "tags": ", ".join(read_tags(state.folder.path)),
         **whereabouts(state.folder),
         "path": shown_path(state.folder.path),
@@ -94,8 +106,12 @@ def details_text(state: RunState) -> str:
         "outputs": some_of(list(map(shown_path, outputs.kept))),
         "replaced since": some_of(list(map(shown_path, outputs.replaced))),
     }
-    text = table([(name, value) for name, value in rows.items() if value])
+    text = table([(name, value) for name, value in rows.items() if value]) + findings_text(state.findings)
     return f"{text}\n\n{failure_text(state.folder.name, state.error)}" if state.error else text
+
+
+def findings_text(findings: Sequence[Mapping[str, Any]]) -> str:
+    return "".join(f"\n\n{printable(finding_line(each))}" for each in findings)
 
 
 def whereabouts(folder: Folder) -> dict[str, str | None]:

@@ -14,7 +14,7 @@ from hostler._core.store.folder import Folder, read_tags
 from hostler._core.store.initial import has_checkpoint
 from hostler._core.sweep.journal import SweepState, Trial, params_of
 from hostler._core.sweep.points import Result, Standing
-from hostler._core.views.runs import background_text, failure_text, whereabouts
+from hostler._core.views.runs import background_text, failure_text, findings_text, whereabouts
 
 _NOTES = {
     Standing.UNFINISHED: "unfinished",
@@ -53,7 +53,7 @@ def details_text(state: SweepState) -> str:
     tables = [ranking_text(state), points_text(state) if state.seeds.count else ""] if state.entries else []
     if rows := [(name, value) for name, value in whereabouts(state.folder).items() if value]:
         heading += f"\n{table(rows)}"
-    parts = [heading, *tables, _best_text(state)]
+    parts = [heading, *tables, _best_text(state), findings_text(state.findings).strip()]
     return "\n\n".join(filter(None, [*parts, failure_text(state.folder.name, state.error) if state.error else ""]))
 
 

@@ -178,6 +178,9 @@ class ManagedRuntime:
             raise RuntimeError("call hostler.checkpoint_folder in the worker itself, not in its subprocess")
         self._has_saved = self.has_reported = True
         self._wait_for_folder()
+        from hostler._core.worker import saving
+
+        is_ruined = saving.is_ruined()
         draft = self._checkpoints.path / self._connection.ask(messages.EnterCheckpointFolder(step=step))
         try:
             with self._checkpoints.filling(draft) as path:
@@ -186,7 +189,7 @@ class ManagedRuntime:
         except BaseException:
             self._connection.send(messages.AbandonCheckpointFolder())
             raise
-        self._connection.ask(messages.LeaveCheckpointFolder())
+        self._connection.ask(messages.LeaveCheckpointFolder(is_ruined=is_ruined))
 
     def log(self, step: int | None, values: dict[str, Any]) -> None:
         if self._connection is None:

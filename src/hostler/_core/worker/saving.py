@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import io
+import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -18,6 +20,8 @@ from hostler._core.worker.state import pickling
 
 # The memory of the last background save. Filling it again is several times faster than getting new memory.
 _spare_memory: list[io.BytesIO] = []
+
+are_weights_ruined: Callable[[], bool] = bool  # The hooks into optimizers set it.
 
 
 @contextmanager
@@ -36,6 +40,10 @@ def save_state(runtime: Runtime, state: Any, step: int | None, in_background: bo
     if not runtime.rank_info.is_chief:
         shards.gather()
         return
+    if are_weights_ruined() and _has_nan(state) and is_ruined():
+        if shards:  # The other ranks wait to give theirs.
+            pickling.dump(state, io.BytesIO())
+        return
     if not in_background:
         with runtime.save_state(step, is_best) as draft, writing_state(draft) as file:
             pickling.dump(state, file)
@@ -49,6 +57,28 @@ def save_state(runtime: Runtime, state: Any, step: int | None, in_background: bo
         _spare_memory[:] = [memory]
 
     start_in_background(runtime, write)
+
+
+def is_ruined() -> bool:
+    """Tell whether the weights are not finite, so that a checkpoint of them must not displace a good one."""
+    if not are_weights_ruined():
+        return False
+    _say_once("hostler: warning: the weights are not finite, so no further checkpoint of them is kept")
+    return True
+
+
+@functools.cache
+def _say_once(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def _has_nan(value: Any, depth: int = 0) -> bool:
+    """A state may hold the best weights so far, and not the ruined ones."""
+    if hasattr(value, "is_floating_point"):
+        return bool(value.is_floating_point()) and not getattr(value, "_local_tensor", value).isfinite().all()
+    items = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
+    items = value.parameters() if callable(getattr(value, "named_parameters", None)) else items
+    return depth < 8 and any(_has_nan(each, depth + 1) for each in items)
 
 
 def start_in_background(runtime: Runtime, work: Callable[[], object], needs_other_ranks: bool = False) -> None:

@@ -1,4 +1,4 @@
-"""A worker's end: describe its exception for the launcher, and exit without tearing down the template's objects."""
+"""A worker's end: exit without tearing down the template's objects."""
 
 from __future__ import annotations
 
@@ -7,29 +7,17 @@ import ctypes
 import gc
 import io
 import os
-import re
 import sys
 import threading
-import traceback
 import weakref
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from types import TracebackType
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
-from hostler._core.errors import FatalRunError, UsageError
 from hostler._core.job.target import is_users_code
-
-if TYPE_CHECKING:
-    from hostler._core.protocol.specs import ExceptionReport
 
 _C_LIBRARY = ctypes.CDLL(None)
 _PATIENCE = 2.0  # An idle thread pool ends well within this.
-
-_OUR_CODE = os.path.dirname(os.path.dirname(__file__))
-# A frame of what stands in for `open` and its like, which under plain Python have none.
-_HOOKS_FRAME = re.compile(rf'  File "{re.escape(_OUR_CODE)}/files/.*\n(?:    .*\n)*')
-_LONGEST_TEXT = 64 * 1024
 
 
 def exit_worker(status: int, inherited_modules: Collection[str]) -> NoReturn:
@@ -108,26 +96,6 @@ def _release_users_modules(inherited: Collection[str]) -> None:
             vars(module).clear()
 
 
-def describe_failure(error: BaseException) -> ExceptionReport:
-    try:
-        message = str(error)
-    except Exception:
-        message = "<its message cannot be printed>"
-    trace = _from_users_code(error.__traceback__)
-    if trace is None and not isinstance(
-        error, UsageError | FatalRunError | SyntaxError | KeyboardInterrupt | SystemExit
-    ):
-        trace = error.__traceback__  # None of it is in the user's code, so it may be a fault of ours.
-    text = _HOOKS_FRAME.sub("", "".join(traceback.format_exception(type(error), error, trace)))
-    return {
-        "type": type(error).__name__,
-        "message": message[:_LONGEST_TEXT],
-        "traceback": text[-_LONGEST_TEXT:],
-        "usage": isinstance(error, UsageError),
-        "explained": isinstance(error, UsageError | FatalRunError),
-    }
-
-
 def interrupt_behind(error: BaseException) -> KeyboardInterrupt | None:
     """Return the interrupt that caused an error, if one did.
 
@@ -141,9 +109,3 @@ def interrupt_behind(error: BaseException) -> KeyboardInterrupt | None:
         seen.add(id(cause))
         cause = cause.__cause__
     return None
-
-
-def _from_users_code(trace: TracebackType | None) -> TracebackType | None:
-    while trace and trace.tb_frame.f_code.co_filename.startswith((_OUR_CODE, "<frozen ")):
-        trace = trace.tb_next
-    return trace

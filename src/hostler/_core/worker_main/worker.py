@@ -37,11 +37,11 @@ from hostler._core.warm.guard import Preloaded, StalenessGuard
 from hostler._core.worker import api, background, loading
 from hostler._core.worker.connection import WorkerConnection
 from hostler._core.worker.control_file import ControlFile
+from hostler._core.worker.exceptions import describe_failure
 from hostler._core.worker.managed import WORKER_VARIABLE, ManagedRuntime
 from hostler._core.worker.stack_dumps import dump_stacks_to
 from hostler._core.worker_main import execution, stand_in
 from hostler._core.worker_main.exit import (
-    describe_failure,
     exit_worker,
     flush_streams,
     interrupt_behind,

@@ -14,6 +14,7 @@ from hostler._core.cluster.event_loop import EventLoop, Timer
 from hostler._core.cluster.failures import Failure
 from hostler._core.protocol.endings import MOVED_FOLDER, STOP_COMMAND, TIME_LIMIT, Stop
 from hostler._core.protocol.events import EndedEvent, EndStatus, Event, Status
+from hostler._core.protocol.findings import Finding
 from hostler._core.store.events import EventWriter, ended_event
 from hostler._core.store.files import RequestFile, size_of
 from hostler._core.store.folder import Folder
@@ -37,6 +38,7 @@ class Controller(ABC):
         self.is_launched = False  # It has its first devices.
         # Tells whether files are still to be copied back at the end. The caller then calls `record_ending`, after that.
         self.has_files_elsewhere: Callable[[], bool] = lambda: False
+        self.on_finding: Callable[[Finding], None] = lambda finding: None  # While it runs.
         self._watches_its_place = True  # A trial leaves that to its sweep.
         self._events: EventWriter | None = None
         self._renames: RenameWatch | None = None

@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from hostler._core.integrations.hooking import call_after
+from hostler._core.integrations.loop.reporting import rank_and_size
 from hostler._core.integrations.loop.weights import report
 
 # Each with its variables, and the places of those that were not finite as it was built. A GAN has two.
@@ -46,7 +47,7 @@ def _check(pid: int) -> None:
             ):
                 problem = f"{len(bad)} of its {len(variables)} weight tensors are NaN or infinite, by step {count}"
         if last:
-            report(problem)
+            report(problem, rank_and_size()[0])
 
 
 def _not_finite(variables: Sequence[Any]) -> set[int]:

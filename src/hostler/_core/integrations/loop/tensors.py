@@ -29,12 +29,25 @@ class Later:
         return self._tensor.tolist()
 
 
-def is_traced() -> bool:
-    """Tell whether operations are being recorded for later, by `torch.compile` or for a CUDA graph."""
+def is_captured() -> bool:
+    """Tell whether operations are being recorded for a CUDA graph."""
+    cuda = sys.modules["torch"].cuda
+    return bool(cuda.is_initialized() and cuda.is_current_stream_capturing())
+
+
+def scalar(value: Any) -> Any:
+    """Return a number or a tensor of one as a float; on a GPU, as a tensor of our own. For all else return None."""
+    if type(value) in (float, int):
+        return float(value)
     torch = sys.modules["torch"]
-    return bool(
-        torch.compiler.is_compiling() or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
-    )
+    if not isinstance(value, torch.Tensor):
+        return float(value) if isinstance(value, float) else None
+    value = getattr(value, "_local_tensor", value)
+    if type(value) is not torch.Tensor or value.numel() != 1 or value.is_complex():
+        return None
+    if value.is_cpu:
+        return float(value.item())
+    return value.detach().reshape(()).to(torch.float32, copy=True) if value.is_cuda else None
 
 
 def local_parts(tensors: Iterable[Any]) -> list[Any]:
@@ -51,8 +64,8 @@ def local_parts(tensors: Iterable[Any]) -> list[Any]:
     return parts
 
 
-class Finiteness:
-    """Which of some tensors are finite. Their extremes tell, and need no memory of the tensors' size."""
+class Survey:
+    """Which of some tensors are finite, and a checksum of them. Neither needs memory of the tensors' size."""
 
     def __init__(self, tensors: Iterable[Any]) -> None:
         torch, parts = sys.modules["torch"], local_parts(tensors)
@@ -60,15 +73,21 @@ class Finiteness:
         for place, part in enumerate(parts):
             if part is not None:
                 places.setdefault((part.device, part.dtype), []).append(place)
-        self._found = [
-            (own, Later(torch.stack([end for place in own for end in torch.aminmax(parts[place])]).isfinite()))
-            for own in places.values()
-        ]
+        self._found = []
+        for own in places.values():
+            finite = torch.stack([end for place in own for end in torch.aminmax(parts[place])]).isfinite()
+            # As integers, so that a change of one bit shows.
+            kind = {2: torch.int16, 4: torch.int32, 8: torch.int64}[parts[own[0]].element_size()]
+            sums = torch.stack([parts[place].view(kind).sum(dtype=kind) for place in own])
+            self._found.append((own, Later(finite), Later(sums)))
 
     @property
     def is_ready(self) -> bool:
-        return all(later.is_ready for _, later in self._found)
+        return all(sums.is_ready for _, _, sums in self._found)
 
-    def others(self) -> set[int]:
-        """Return the places of the tensors that are not finite."""
-        return {own[index // 2] for own, later in self._found for index, ok in enumerate(later.value()) if not ok}
+    def not_finite(self) -> set[int]:
+        """Return the places of those tensors."""
+        return {own[index // 2] for own, finite, _ in self._found for index, ok in enumerate(finite.value()) if not ok}
+
+    def checksums(self) -> list[int]:
+        return [each for _, _, sums in self._found for each in sums.value()]

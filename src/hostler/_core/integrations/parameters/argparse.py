@@ -193,7 +193,8 @@ def _follow(parser: Any, passed: Mapping[str, Any], arguments: Sequence[str], na
         if name in passed or name in _passed_in(rest):
             continue
         longer = [each for each in parser._option_string_actions if each.startswith(flag)]
-        if len(longer) == 1 and parser.allow_abbrev and swept.plain_name(longer[0]) in swept.names():
+        is_abbreviation = len(longer) == 1 and longer[0] != flag and parser.allow_abbrev
+        if is_abbreviation and swept.plain_name(longer[0]) in swept.names():
             swept.overrule(name, f"its parser took {flag} for {longer[0]}")
         elif not any(each.nargs == "A..." for each in parser._actions):  # Else a subcommand's parser has said.
             swept.take([name])

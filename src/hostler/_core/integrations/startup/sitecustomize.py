@@ -25,6 +25,7 @@ def _install_hooks() -> None:
             importlib.import_module("hostler._core.integrations").install()
             importlib.import_module("hostler._core.integrations.generators").seed_subprocess()
             importlib.import_module("hostler._core.worker.stack_dumps").offer_stacks()
+            importlib.import_module("hostler._core.integrations.failures").install()
         else:
             importlib.import_module("hostler._core.integrations").install_in_helper()
     finally:

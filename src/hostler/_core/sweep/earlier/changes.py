@@ -119,5 +119,6 @@ def _changed(earlier: EarlierSweep, job: Job, spec: SweepSpec) -> tuple[list[str
     ]
     if spec.call and spec.call["code"] != (earlier.search.get("call") or {}).get("code"):
         changed.insert(0, f"the function {job.target.location}")
-    is_here = not (settings.flat().get("hosts") or settings.via or settings.on not in (None, "local"))
+    hosts = {worker.get("host") for each in earlier.trials[:1] for worker in read_state(each).workers}
+    is_here = hosts <= {os.uname().nodename} and not settings.via
     return changed, check_data(earlier.folder, earlier.job, top) if is_here else None

@@ -22,6 +22,7 @@ from hostler._core.job.job import ActionRequest
 from hostler._core.job.text import brief
 from hostler._core.job.values import as_text, to_json
 from hostler._core.options.durations import format_duration
+from hostler._core.protocol.findings import finding_line
 from hostler._core.store.folder import Folder
 from hostler._core.views.curves import Curve
 from hostler._core.views.differences import differences
@@ -82,6 +83,7 @@ def facts(history: History) -> dict[str, Any]:
         "seconds": history.seconds,
         "took": format_duration(history.seconds),
         "failure": state.error and failure_text(history.folder.name, state.error),
+        "findings": [[each["kind"], finding_line(each).replace(f"{each['kind']}: ", "", 1)] for each in state.findings],
         "setup": [[name, value] for name, value in setup.items() if value],
     }
 

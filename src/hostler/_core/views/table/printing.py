@@ -19,8 +19,10 @@ _FIRST_PARAMS, _FIRST_METRICS = 3, 2  # These get their room before any further 
 _MOST_DEFAULT_COLUMNS = 40
 _HELD_OUT = re.compile(r"(^|[_/.-])(val|valid|validation|eval|test)($|[_/.-])", re.IGNORECASE)
 _QUALITY = re.compile(r"loss|acc|f1|auc|error|mse|mae|bleu|rouge|wer|ppl|perplexity|reward|return|score", re.IGNORECASE)
-_BOOKKEEPING = re.compile(r"runtime|per_sec|flos|norm|^(epoch|step|lr|learning_rate|sps)$|time", re.IGNORECASE)
-_FACTS = ("kind", "target")  # Columns that are no keys.
+_BOOKKEEPING = re.compile(
+    r"runtime|per_sec|flos|norm|^(epoch|step|lr|learning_rate|sps)$|time|^loop/(?!loss)", re.IGNORECASE
+)
+_FACTS = ("kind", "target", "findings")  # Columns that are no keys.
 
 
 def main_metrics(rows: Sequence[Row]) -> list[str]:
@@ -62,12 +64,24 @@ def rows_text(
     results = sum(row.result is not None and not isinstance(row.result, dict) for row in rows)
     own = (["tag"] if any(row.tags for row in rows) else []) + (["result"] if results else [])
     first = ["result", *metrics[:1]] if results > len(rows) / 2 else metrics[:1]
-    facts = [fact for fact in _FACTS if len({getattr(row, fact) for row in rows}) > 1]
-    needed = ["name", "status", *named]
+    facts = [fact for fact in _FACTS[:2] if len({getattr(row, fact) for row in rows}) > 1]
+    needed = ["name", "status", *(["findings"] if any(row.findings for row in rows) else []), *named]
     by_worth = [*first, *params[:_FIRST_PARAMS], *own, *metrics[:_FIRST_METRICS], *params, *facts]
     by_worth += [*metrics[:4], "created", "seconds", *metrics]
     shown = _fitting({key: key in needed for key in [*needed, *by_worth]}, rows, keys, width)
-    order = ["name", "status", "kind", "tag", *keys.params, "result", *metrics, *keys.metrics, "seconds", "created"]
+    order = [
+        "name",
+        "status",
+        "findings",
+        "kind",
+        "tag",
+        *keys.params,
+        "result",
+        *metrics,
+        *keys.metrics,
+        "seconds",
+        "created",
+    ]
     text = _joined([shown[key] for key in dict.fromkeys([*order, "target"]) if key in shown])
     return text, [keys.short(key) for key in (*params, *metrics) if key not in shown]
 
@@ -140,7 +154,7 @@ def _cell(key: str, value: Any) -> str:
         return time.strftime("%Y-%m-%d %H:%M", time.localtime(value))
     if key == "seconds":
         return format_duration(value)
-    return ",".join(value) if key == "tag" and isinstance(value, list) else brief(value)
+    return ",".join(value) if key in ("tag", "findings") and isinstance(value, list) else brief(value)
 
 
 def _spread_cell(spread: Spread | None, rows: int) -> str:

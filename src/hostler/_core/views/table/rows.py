@@ -50,6 +50,7 @@ class Row:
     metrics: dict[str, Any] = field(default_factory=dict)
     args: list[str] | None = None  # A script's, as they were typed.
     tags: list[str] = field(default_factory=list)
+    findings: list[str] = field(default_factory=list)  # Their kinds.
 
     @property
     def folder(self) -> Folder:
@@ -96,6 +97,7 @@ def read_row(folder: Folder) -> Row:
 def _add_run(row: Row, state: RunState, job: Job | None, record: Mapping[str, Any]) -> None:
     row.status, row.seconds = str(state.status), state.seconds
     row.result = state.results[0] if state.results else None
+    row.findings = [each["kind"] for each in state.findings]
     row.metrics = {name: value for name, value in state.metrics.items() if value is not None}
     if job is None:
         row.args = list(record["argv"][1:])
@@ -166,6 +168,7 @@ def _add_best_trial(row: Row, folder: Folder) -> None:
 
     state = read_sweep(folder)
     row.status, row.seconds = str(state.status), state.seconds
+    row.findings = [each["kind"] for each in state.findings]
     if best := state.best():
         row.result = best.value
 
@@ -176,6 +179,7 @@ def _add_actions(row: Row, actions: list[Row]) -> None:
         is_training = "train" in os.path.basename(action.name)
         row.params = row.params | action.params if is_training else action.params | row.params
         row.metrics |= action.metrics
+        row.findings = list(dict.fromkeys([*row.findings, *action.findings]))
     if actions:
         current = next((each for each in actions if each.status in ("running", "pending")), actions[-1])
         row.status, row.result = current.status, current.result

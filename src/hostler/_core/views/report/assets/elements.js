@@ -107,6 +107,10 @@ function folded(key, isOpen, summary, ...body) {
 
 const logText = (key, text) => keyed(`log ${key}`, el("pre", { followsEnd: true }, text));
 
+function findingCards({ name, findings }, isNamed) {
+  return findings.map(([kind, message]) => el("div.card.finding", {}, el("h3", {}, isNamed ? `${name}: ${kind}` : kind), el("p", {}, message)));
+}
+
 function failureCard(title, text) {
   return el("div.card.failure", {}, el("h3", {}, title), keyed(`failure ${title}`, el("pre", {}, text)));
 }

@@ -23,6 +23,7 @@ function runsPage({ runs, sweeps, diffs, pictures, title, kind, groupBy, leftOut
     sweeps.length > 0 && sweepsSection(sweeps),
     only ? runTiles(only) : runs.length > 0 && section(kind === "model" ? "Actions" : "Runs", note("Click one for its details."), comparison(runs, filter, hidden)),
     failed.length > 0 && section("Failure", null, stack(failed.map((run) => (failed.length > 3 ? folded(`failure ${run.name}`, false, run.name, el("pre", {}, run.failure)) : failureCard(run.name, run.failure))))),
+    runs.some((run) => run.findings.length) && section("Findings", null, stack(runs.flatMap((run) => findingCards(run, !only)))),
     runs.length > 0 && metricsSection(runs, shownRuns, ways, way),
     differencesSection(diffs),
     pictures.length > 0 && section("Pictures", note("Click one to enlarge it."), grid(pictures.map(pictureCard))),
@@ -139,6 +140,7 @@ function runPanel(run) {
   return run && [
     [run.name, badge(run.status)],
     run.failure && failureCard("Failure", run.failure),
+    ...findingCards(run, false),
     ownCurves(`run ${run.name}`, run.curves),
     logCards("panel", run, true),
     run.lives.length > 0 && workersCard("panel", run, "Timeline"),

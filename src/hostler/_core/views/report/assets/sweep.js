@@ -29,6 +29,7 @@ function sweepPage(sweep) {
     trials.length > 0 && section("Trials", note("Click one for its curves and its log."), trialsTable(sweep, filter)),
     curvesSection(sweep, ranked, filter),
     sweep.turns.length > 0 && section("Slots", null, slotsCard(sweep, byNumber)),
+    sweep.findings.length > 0 && section("Findings", null, stack(findingCards(sweep, false))),
     failuresSection(sweep, byNumber),
     section("Repeat it", null, grid(
       sweep.repeat && commandCard(`Trial ${best.id}, as a run of its own`, sweep.repeat),

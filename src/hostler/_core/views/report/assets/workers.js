@@ -1,7 +1,7 @@
 // A run's workers: their timeline, their use of resources and their logs.
 
 const RESOURCES = [["cpu", "CPU", "cores", 1], ["memory", "Memory", "GiB", 2 ** 30], ["gpu", "GPU", "% busy", 1], ["gpu_memory", "GPU memory", "GiB", 2 ** 30]];
-const MARKS = { failure: "failed", restart: "muted", resume: "muted", stopping: "pruned" };
+const MARKS = { failure: "failed", restart: "muted", resume: "muted", stopping: "pruned", finding: "pruned" };
 
 const rule = (x, tone) => ({ type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line: { color: colour(tone), width: 1, dash: "dot" } });
 

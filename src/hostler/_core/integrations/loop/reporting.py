@@ -1,0 +1,37 @@
+"""What the watchers of a loop share: this process's rank, the user's line, and sending a finding."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import sys
+
+from hostler._core.integrations.hooking import calling_frames, runtime_spec, send
+from hostler._core.job.target import is_users_code
+from hostler._core.protocol import messages
+from hostler._core.protocol.findings import FindingKind, place_text
+
+_sent: set[str] = set()
+
+
+def rank_and_size() -> tuple[int, int]:
+    distributed = getattr(sys.modules.get("torch"), "distributed", None)
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return int(distributed.get_rank()), int(distributed.get_world_size())
+    own = os.environ.get("RANK", "")
+    return int(own) if own.isdecimal() else runtime_spec()["rank_info"]["rank"], 1
+
+
+def users_line() -> str:
+    """Return the innermost line of the user's own code that this thread is in."""
+    for frame in calling_frames():
+        path = frame.f_code.co_filename
+        if is_users_code(path) and path[0] != "<" and not str(frame.f_globals.get("__name__")).startswith("hostler."):
+            return place_text(path, frame.f_lineno, linecache.getline(path, frame.f_lineno))
+    return "the training loop"
+
+
+def report_finding(kind: FindingKind, step: int | None, text: str) -> None:
+    if kind not in _sent:
+        _sent.add(kind)
+        send(messages.Found(finding=kind, own_rank=rank_and_size()[0], step=step, text=text))
