@@ -34,7 +34,17 @@ TRAIN = """
             time.sleep(0.05)
 """
 # Other tests check these, since they need a library, a restart, an edit or another trial's file.
-EVENTS_TESTED_ELSEWHERE = ("parser", "integration", "stage", "saved", "files-changed", "discarded")
+EVENTS_TESTED_ELSEWHERE = (
+    "parser",
+    "config",
+    "loop",
+    "finding",
+    "integration",
+    "stage",
+    "saved",
+    "files-changed",
+    "discarded",
+)
 
 
 def keys(value, prefix=""):

@@ -43,6 +43,7 @@ def test_each_fault_is_named_with_its_line(project):
     assert waited["findings"][0]["kind"] == "diverging"
 
 
+@pytest.mark.slow
 def test_faults_of_data_parallel_training_are_named(project):
     summary = project.json("sweep", "--name=s", "-n2", "faulty.py:train", "how=well,no-sampler,bypass")
     found = [findings(project, trial["label"]) for trial in summary["trials"]]
@@ -99,6 +100,7 @@ def test_under_a_launcher_the_failure_is_the_ranks_own(project, launcher, how):
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_a_stall_under_a_launcher_shows_each_ranks_stack(project):
     done = project.hostler(
         "run", "--stall-timeout=25", "torchrun", "--nproc-per-node=2", "faulty.py", "hangs", status=1
@@ -136,7 +138,8 @@ def test_the_hooks_add_no_graph_and_no_break(project):
         batches = iter(torch.utils.data.DataLoader(torch.randn(24, 2), 2))
         for _ in range(12):
             step(batches)
-        torch.compile(lambda: torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0), backend="eager", fullgraph=True)()
+        clip = lambda: torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        torch.compile(clip, backend="eager", fullgraph=True)()
         print(counters["stats"]["unique_graphs"], sum(counters["graph_break"].values()), model.weight.tolist())
     """
     project.write("t.py", code)

@@ -62,6 +62,9 @@ def test_folders_of_format_1_open_whole(project, request, name):
     assert name == "sweep" or shown.pop("resumes") <= shown["restarts"]  # This too.
     for key in ("outputs", "replaced_outputs", "best_checkpoint", "changed_files") if name == "run" else ():
         assert not shown.pop(key)
+    assert (shown.pop("findings"), shown.pop("reason")) == ([], None)
+    added = {key: shown.pop(key) for key in (("counts",) if name == "sweep" else ("config", "step", "idle_seconds"))}
+    assert added.get("counts") == {"succeeded": 2, "failed": 1} or added["config"] == expected["params"]
     assert shown == {**expected, "path": str(project / "runs" / name)}
     assert name in project.hostler("show", name).stdout
 

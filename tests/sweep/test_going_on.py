@@ -147,7 +147,7 @@ def test_trials_without_a_score_keep_their_checkpoints(project):
 
 @pytest.mark.parametrize("target", ["t.py:fit", "s.py"])
 def test_the_best_value_can_be_the_score(project, target):
-    project.write("s.py", "print('loss: 2\\nloss: 1\\nloss: nan\\nloss: 2')")
+    project.write("s.py", "import sys; sys.argv[1]; print('loss: 2\\nloss: 1\\nloss: nan\\nloss: 2')")
     [trial] = project.json("sweep", "--metric=loss", "--score=best", target, "x=choice(3)")["trials"]
     assert (trial["value"], trial["metrics"]["loss"]) == (1, 2)
 

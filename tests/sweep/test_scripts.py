@@ -18,7 +18,7 @@ SWITCHES = """
 # The first trial waits, so that the test can edit a file before the second begins.
 READS_A_FILE = """
     import pathlib, sys, time
-    print("loss:", pathlib.Path("base.yaml").read_text().split()[1])
+    print("loss:", pathlib.Path("base.yaml").read_text().split()[1], "with", len(sys.argv), "arguments")
     pathlib.Path("started").touch()
     while not pathlib.Path("edited").exists():
         time.sleep(0.01)
@@ -31,7 +31,14 @@ def values(summary):
 
 def test_a_switch_that_refuses_a_value_names_the_option_for_it(project):
     project.write("t.py", SWITCHES.format("'store_true'"))
-    assert "--pass-as switches" in project.hostler("sweep", "--metric=loss", "t.py", "aug=true,false", status=1).stderr
+    unobserved = project.hostler("sweep", "--no-integrations", "--metric=loss", "t.py", "aug=true,false", status=1)
+    assert "--pass-as switches" in unobserved.stderr
+    assert values(project.json("sweep", "--metric=loss", "t.py", "aug=true,false", "sizes=[1,2],[4]")) == [
+        3,
+        4,
+        103,
+        104,
+    ]
     summary = project.json("sweep", "--metric=loss", "--pass-as=switches", "t.py", "aug=true,false", "sizes=[1,2],[4]")
     assert values(summary) == [3, 4, 103, 104]
 
@@ -50,7 +57,7 @@ def test_spaces_may_come_last_in_a_command_and_the_best_is_repeated(project):
 
 
 def test_a_sweep_whose_trials_all_tie_says_so(project):
-    project.write("t.py", "print('loss: 1')")
+    project.write("t.py", "import sys\nprint('loss: 1', sys.argv)")
     assert "all 2 trials have the same score" in project.hostler("sweep", "--metric=loss", "t.py", "x=1,2").stderr
 
 

@@ -54,11 +54,9 @@ def test_with_a_login_the_trials_stay_online_in_the_files_project(project):
     assert "None mine" in (project / "runs/s/0000/logs/worker-0.log").read_text()
 
 
-def test_a_bare_yes_is_text_and_is_warned_of(project):
-    project.write("sweep.yaml", SWEEP + "  a: {values: [yes, 'no']}\napiVersion: v1\nkind: sweep")
-    said = project.hostler("sweep", "--dry-run", "sweep.yaml").stderr
-    assert "line 7: yes is text here, and a boolean to W&B: write true, or quote it" in said
-    assert "no is text" not in said
+def test_a_bare_yes_is_a_boolean_as_in_wandb(project):
+    project.write("sweep.yaml", SWEEP + "  a: {values: [yes, 'no', Off]}\napiVersion: v1\nkind: sweep")
+    assert project.json("sweep", "--dry-run", "sweep.yaml")["spaces"]["a"].lower() == "one of true, no, false"
 
 
 @pytest.mark.parametrize("key", ["job", "scheduler"])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,8 +46,6 @@ def sweep_from_arguments(given: Mapping[str, Any], arguments: Sequence[str]) -> 
     spaces, args = spaces_from_arguments(arguments[1:])
     path = Path(arguments[0])
     file = read_sweep_file(path)
-    for warning in file.warnings:
-        print(f"hostler: warning: {warning}", file=sys.stderr)
     given = {**_for_objective_of(given, _options_in(file)), **given}
     target, command = _target_of(file, path)
     spec = SweepSpec(

@@ -42,9 +42,9 @@ def read_text(path: Path, max_bytes: int = MAX_BYTES, errors: str = "strict") ->
         raise UsageError(f"{path}, line {line}: this is not UTF-8 text; save the file as UTF-8") from None
 
 
-def read_document(path: Path) -> dict[str, Any]:
+def read_document(path: Path, text: str | None = None) -> dict[str, Any]:
     """Return the mapping in a file. Its suffix gives the format: `.json`, `.toml`, or else YAML 1.2."""
-    text = read_text(path)
+    text = read_text(path) if text is None else text
     parse = {".json": _parse_json, ".toml": parse_toml}.get(path.suffix.lower(), _parse_yaml)
     try:
         document = parse(text) if text.strip() else None

@@ -100,7 +100,6 @@ class SweepFile:
     program: str | None = None
     command: tuple[str, ...] = DEFAULT_COMMAND
     variables: Mapping[str, str] = field(default_factory=dict)  # By which the trials' runs reach the file's project.
-    warnings: tuple[str, ...] = ()
 
     @property
     def sampler(self) -> str | None:
@@ -110,6 +109,8 @@ class SweepFile:
 
 def read_sweep_file(path: Path) -> SweepFile:
     document = read_document(path)
+    if text := _with_booleans(path):
+        document = read_document(path, text)
     with naming(path):
         if key := next((key for key in _OF_LAUNCH if key in document), None):
             raise UsageError(f'the key "{key}" is for W&B Launch, which Hostler does not use; name a `program` instead')
@@ -137,12 +138,11 @@ def read_sweep_file(path: Path) -> SweepFile:
             variables={
                 f"WANDB_{key.upper()}": str(document[key]) for key in ("project", "entity") if document.get(key)
             },
-            warnings=tuple(_boolean_warnings(path)),
         )
 
 
-def _boolean_warnings(path: Path) -> Iterator[str]:
-    """Yield a warning for each bare `yes` or the like. It is true in W&B's YAML 1.1, and text in our YAML 1.2."""
+def _with_booleans(path: Path) -> str | None:
+    """Return the text with `true` for each bare `yes` or the like. It is so in W&B's YAML 1.1, but not in our 1.2."""
     from ruamel.yaml import YAML
     from ruamel.yaml.nodes import MappingNode, ScalarNode, SequenceNode
 
@@ -154,17 +154,14 @@ def _boolean_warnings(path: Path) -> Iterator[str]:
                 yield from scalars(item[1] if isinstance(node, MappingNode) else item)
 
     if path.suffix.lower() not in (".yaml", ".yml") or not path.is_file():
-        return
-    top = YAML(typ="safe", pure=True).compose(read_text(path))
-    parameters = next((value for key, value in top.value if key.value == "parameters"), None)
-    lines = {
-        node.start_mark.line + 1: node.value
-        for node in reversed(list(scalars(parameters)))
-        if not node.style and node.value.lower() in _YAML_1_1_BOOLEANS
-    }
-    for line, word in sorted(lines.items()):
-        meant = "true" if word.lower() in ("yes", "on") else "false"
-        yield f"{path}, line {line}: {word} is text here, and a boolean to W&B: write {meant}, or quote it"
+        return None
+    top = YAML(typ="safe", pure=True).compose(text := read_text(path))
+    parameters = next((value for key, value in getattr(top, "value", ()) if key.value == "parameters"), None)
+    words = {node.start_mark.index: node.value for node in scalars(parameters) if not node.style}
+    for start, word in sorted(words.items(), reverse=True):
+        if word.lower() in _YAML_1_1_BOOLEANS and text[start : start + len(word)] == word:
+            text = text[:start] + str(word.lower() in ("yes", "on")).lower() + text[start + len(word) :]
+    return text
 
 
 def _metric(entry: object) -> tuple[str | None, str | None, float | None]:
