@@ -47,7 +47,8 @@ def test_spaces_on_the_command_line_reach_the_config_too(project):
 
 
 def test_with_a_login_the_trials_stay_online_in_the_files_project(project):
-    project.write("t.py", "import os; print('val_loss: 1', os.environ.get('WANDB_MODE'), os.environ['WANDB_PROJECT'])")
+    printed = "'val_loss: 1', os.environ.get('WANDB_MODE'), os.environ['WANDB_PROJECT'], sys.argv"
+    project.write("t.py", f"import os, sys; print({printed})")
     project.write(".netrc", "machine api.wandb.ai\n  login user\n  password 0123")
     project.write("sweep.yaml", SWEEP + "project: mine")
     project.hostler("sweep", "--name=s", "sweep.yaml")

@@ -28,8 +28,6 @@ def test_the_cases_that_the_report_shares():
 def test_a_mistake_is_named():
     with pytest.raises(UsageError, match="did you mean val/loss"):
         matching("val_los < 1")
-    with pytest.raises(UsageError, match=r"write params\.both or metrics\.both"):
-        matching("both = 1")
 
 
 def test_random_expressions_agree_with_a_model():

@@ -32,13 +32,14 @@ class TrialEvidence:
 class IgnoredValues:
     """Judges each trial that has run to its end."""
 
-    def __init__(self, prepared: PreparedJob) -> None:
+    def __init__(self, prepared: PreparedJob, pass_as: str | None) -> None:
+        self._omits_false = pass_as in ("switches", "negatable")
         self._prepared, self._target = prepared, prepared.job.target
         self._changed: dict[str, tuple[Any, Any, Sequence[float] | None]] = {}  # Given, changed to, and the score.
 
     def judge(self, evidence: TrialEvidence, params: Mapping[str, Any], score: Sequence[float] | None) -> str | None:
         """Return why the sweep must stop, if it must."""
-        for name in params:
+        for name in (name for name in params if not (self._omits_false and params[name] is False)):
             if why := evidence.overruled.get(name):
                 return f"{self._target} overruled {name}: {why}; let the argument win, or sweep what it goes by"
             if (why := evidence.unread.get(name)) and name not in evidence.taken and not self._may_read_config_file():

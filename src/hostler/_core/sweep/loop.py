@@ -118,7 +118,7 @@ class SweepLoop(Controller):
         self._fresh_starts: set[int] = set()  # Trials that have ended, and are to run again from nothing.
         self._notes_said: set[str] = set()
         self._kinds_found = {each["kind"] for each in state.findings}
-        self._ignored_values = IgnoredValues(cluster.prepared)
+        self._ignored_values = IgnoredValues(cluster.prepared, spec.options.pass_as)
         self._pruning_metric = state.pruning_metric
         # Trials that have reported already have fixed the metric, since the pruner compares with those reports.
         is_fixed = state.pruning_metric or spec.scrapers() or any(entry.reports for entry in state.entries.values())

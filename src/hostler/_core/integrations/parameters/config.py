@@ -118,7 +118,7 @@ def _leaves(entries: Mapping[Any, Any], prefix: str, depth: int) -> Iterator[tup
 def _entries(value: Any) -> Mapping[Any, Any] | None:
     kinds = {kind.__name__ for kind in type(value).__mro__}
     if kinds & {"DictConfig"}:
-        from hostler._core.integrations.parameters.hydra import resolved
+        from hostler._core.integrations.parameters.omegaconf import resolved
 
         return dict(resolved(value))
     if isinstance(value, Mapping):

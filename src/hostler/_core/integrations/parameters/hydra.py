@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import re
 import sys
 from contextlib import suppress
 from types import ModuleType
@@ -11,11 +10,9 @@ from typing import Any
 
 from hostler._core.integrations.hooking import guarded, hooked_runtime, is_helper
 from hostler._core.integrations.parameters import config, swept
-from hostler._core.job.arguments import seed_among, typed
+from hostler._core.job.arguments import seed_among
 
 _DOING = "recording Hydra's config"
-# A resolver of the program's own may count its calls, or draw a random number.
-_FOREIGN_RESOLVER = re.compile(r"\$\{\s*(?!oc\.)[\w.-]+\s*:")
 
 
 def hook(module: ModuleType) -> None:
@@ -27,7 +24,7 @@ def hook(module: ModuleType) -> None:
         if (seed := swept.seed()) is not None:
             with suppress(Exception):  # Hydra reports what is wrong with the config, in a moment.
                 composed = self.compose_config(config_name, overrides, module.RunMode.RUN)
-                values = config.flat(_without_resolvers(composed, resolves=False))
+                values = config.flat(sys.modules["omegaconf"].OmegaConf.to_container(composed, resolve=False))
                 own = [k for k, v in values.items() if not k.startswith("hydra.") and "${" not in str(v)]
                 if name := seed_among(own):
                     overrides, swept.has_given_seed = [*overrides, f"{name}={seed}"], True
@@ -47,37 +44,3 @@ def hook(module: ModuleType) -> None:
         return job
 
     module.Hydra.run = run_and_report
-
-
-def resolved(composed: Any) -> Any:
-    """Return an OmegaConf config as plain values, without calling any resolver of the program's."""
-    return _without_resolvers(composed, resolves=True)
-
-
-def _without_resolvers(composed: Any, resolves: bool) -> Any:
-    omega = sys.modules["omegaconf"].OmegaConf
-    raw = omega.to_container(composed, resolve=False)
-    if not resolves:
-        return raw
-    copy = omega.create(_escaped(raw), flags={"allow_objects": True})
-
-    def values(node: Any, written: Any) -> Any:
-        if not isinstance(written, dict | list):
-            return omega.to_container(node, resolve=True) if omega.is_config(node) else node
-        found: Any = written.copy()
-        for key in written if isinstance(written, dict) else range(len(written)):
-            with suppress(Exception):  # It is missing, or refers to what is not there yet.
-                value = values(node[key], written[key])
-                is_from_variable = isinstance(value, str) and "oc.env" in str(written[key])
-                found[key] = written[key] if is_from_variable and isinstance(typed(value), str) else value
-        return found
-
-    return values(copy, raw)
-
-
-def _escaped(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _escaped(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_escaped, value))
-    return value.replace("${", "\\${") if isinstance(value, str) and _FOREIGN_RESOLVER.search(value) else value

@@ -69,6 +69,7 @@ function fullKey(key, keys) {
   let found = spellings.filter((each) => keys.includes(each));
   if (!found.length && key === "tags") return "tag";
   if (!found.length) found = keys.filter((each) => spellings.map(loose).includes(loose(each)));
+  if (found.length === 2 && found[0].replace("params.", "metrics.") === found[1]) found.pop(); // A parameter wins a clash.
   if (found.length > 1) refuse(`"${key}" is ambiguous: write ${found.join(" or ")}`);
   if (found.length) return found[0];
   const names = [...new Set(keys.map((each) => each.replace(/^(params|metrics)\./, "")))], closest = closestName(key, [...names, ...keys]);
