@@ -36,6 +36,7 @@ WITHOUT_TARGETS = """
         tensorflow.observe_scalars(None)
         tensorflow._wait_for_rebuilt_peers(1)
         tensorflow.release_replica_threads()
+        assert not tensorflow.SUMMARY_SCALARS.applies()
         assert tensorflow.profile_planes(b"") == []
         tensorflow.patch_tpu_resolver(None, None, None)()
         keras.build_from_first_replica()
