@@ -41,6 +41,8 @@ VALUES = {
     "--pass-as": "flags",
     "--pruner": "none",
     "--sampler": "random",
+    "--code": "snapshot",
+    "--until": "finding",
     "--score": "best",
     "--tpu-rules": "10.0.0.*:8470 -> D",
     "--tpu-topology": "2x2",
@@ -51,7 +53,7 @@ VALUES = {
 OTHERS_FLAGS = """
     --lr --aug --ema --expr --flag --no-flag --layers --note --optim.lr --table --table.a --output_dir --out_dir
     --default_root_dir --trainer.default_root_dir --master-port --nnodes --multirun --userns --version -v
-    --hostler-NAME --hostler-niceness -r -c -e -E -I --amp --no-amp --set --nproc-per-node
+    --hostler-NAME --hostler-niceness -r -c -e -E -I --amp --no-amp --set --nproc-per-node --LR
     """.split()  # noqa: SIM905
 # The command that a page's tables of options are about, where it is not `run`.
 COMMAND_OF_PAGE = {"sweeps.md": "sweep", "experiments.md": "do", "finding.md": "ls", "report.md": "report"}
