@@ -88,3 +88,10 @@ def test_a_python_caller_inherits_the_arguments_and_is_asked_after_an_edit(proje
     assert "the function fit changed" in project.python("d.py", 5, status=1).stderr
     project.write("d.py", code.format(call='{}, from_="p", seeds=3, trials=0'))
     assert project.python("d.py", 5).stdout == "[11.0]\n"
+
+
+def test_a_command_that_is_typed_again_inherits_both_programs_options(project):
+    words = ["--name=c", "--seeds=2", "--metric=loss", "env", "-u", "X", "python", "t.py", "--steps=10", "lr=1"]
+    project.hostler("sweep", *words)
+    summary = project.json("sweep", "--from=c", "--seeds=3", "env", "t.py")
+    assert points(summary) == [(1, 11, 3, None)]

@@ -53,7 +53,8 @@ def test_a_loss_that_recovers_or_is_followed_by_the_objective_does_no_harm(proje
     [
         (["loss: 0.1  aux loss: 0.9"], 0.1),
         (["aux loss: 0.01", "epoch 3 loss: 0.1", "val loss: 0.9"], 0.1),
-        (["mode: train loss: 0.1", "aux loss: 0.9"], 0.1),
+        (["opt: adam loss: 0.1", "aux loss: 0.9"], 0.1),
+        (["Epoch 1: train loss: 0.5", "Epoch 1: val loss: 0.1"], None),
         (["train loss: 0.5", "train loss: 0.1"], 0.1),
         (["loss: 0.5", "Final loss: 0.1"], 0.1),
         (["train loss: 0.5, val loss: 0.1"], None),

@@ -33,7 +33,7 @@ from hostler._core.views.names import real_name
 from hostler._core.views.runs import failure_text
 from hostler._core.views.summary import read_summary
 from hostler._core.views.table.query import filtered, find_rows, opened, ordered, sort_keys, with_tagged_trials
-from hostler._core.views.table.rows import Row
+from hostler._core.views.table.rows import Row, config_of
 from hostler._core.workload.controller import Outcome
 from hostler._core.workload.signals import pass_on
 
@@ -172,6 +172,16 @@ class Run(Handle):
         """The first failure's `rank`, `host`, `type` and `message`, or None."""
         error: dict[str, Any] | None = self._state().summary()["error"]
         return error
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The parameters that its program really had, defaults included, by dotted name."""
+        return config_of(self._state())
+
+    @property
+    def findings(self) -> list[dict[str, Any]]:
+        """What Hostler has found wrong with it so far: each with its `kind`, `rank`, `step` and `message`."""
+        return self._state().findings
 
     @property
     def outputs(self) -> list[Path]:

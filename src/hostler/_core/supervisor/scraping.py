@@ -22,7 +22,9 @@ _NOT_FINITE = re.compile(r"(?i)(?<![A-Za-z])[+-]?(nan|inf(?:inity)?)(?![A-Za-z])
 # Numbers of several shapes, one of which a pattern for a number is likely to match.
 _STAND_INS = ("0.0", "0", *(f"0.{'0' * digits}{end}" for digits in range(2, 9) for end in ("", "e-00")))
 # A word just before a name makes it another's, as in `aux loss`; unless that word is a value, or only a label.
-_QUALIFIER = re.compile(r"(?:^|[^\w:=\s]|(?<![:=])\s)([A-Za-z][\w/-]*) $")
+_QUALIFIER = re.compile(
+    r"(?i)(?:^|[^\w:=\s]|(?<![:=])\s|:\s(?=(?:train(?:ing)?|val(?:id(?:ation)?)?|eval|test|aux|best) ))([a-z][\w/-]*) $"
+)
 _NO_QUALIFIER = re.compile(r"(?i)final|last|info|debug|warning|with|and|the|has|got|of|at|done|nan|inf")
 
 

@@ -20,6 +20,7 @@ from hostler._core.store.state import RunState, notice_problems, read_status, st
 from hostler._core.store.submission import read_submission
 from hostler._core.via.record import prefix_of, read_on_host
 
+_MOST_SHOWN = 20
 _NOTABLY_IDLE = 30  # Seconds.
 
 
@@ -99,6 +100,7 @@ def details_text(state: RunState) -> str:
         "commit": commit_text(record.get("git"), length=12),
         "note": changes_text(state),
         "params": pairs(params),
+        "config": pairs(config) if len(config := state.config) <= _MOST_SHOWN else f"{len(config)} values, in --json",
         "metrics": pairs(state.metrics) + ("" if state.step is None else f" (step {state.step})"),
         "result": None if summary["result"] is None else brief(summary["result"]),
         "checkpoint": (latest := state.folder.checkpoints.latest()) and shown_path(latest.path),

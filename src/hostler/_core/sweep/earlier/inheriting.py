@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from hostler._core.errors import UsageError, naming
-from hostler._core.job.arguments import flag_params
+from hostler._core.job.arguments import SCRIPT_SUFFIXES, flag_params
 from hostler._core.job.job import Job
 from hostler._core.job.overriding import overridden, without_options
+from hostler._core.job.target import Target
 from hostler._core.options.fields import pick
 from hostler._core.protocol.events import ParserRecord
 from hostler._core.store.events import read_events
@@ -84,8 +86,7 @@ def inherit(
     if swept := earlier.now_swept(spec):
         args = tuple(without_options(args, swept, earlier.parsers))
     if job.args and job.args != args:
-        is_whole = job.target.kind == "command" and job.args[:1] == args[:1]  # As in `torchrun train.py`.
-        args = _command_with(job, args) if is_whole else tuple(overridden(job.target, args, job.args, earlier.parsers))
+        args = _with_changes(job, args, earlier.parsers)
     settings = {name: getattr(theirs.settings, name) for name in (*DECIDING_SETTINGS, *_OTHER_SETTINGS)}
     settings = {name: value for name, value in settings.items() if name not in given}
     for name in ("env", "include", "link"):
@@ -110,13 +111,20 @@ def inherit(
     return job.with_settings(**settings), spec, limits
 
 
-def _command_with(job: Job, earlier: tuple[str, ...]) -> tuple[str, ...]:
-    """Return a command that was typed again, with those of its earlier options that it leaves out."""
-    named = flag_params(job.args)
-    positionals = [value for name, value in flag_params(earlier).items() if name.startswith("arg")]
-    scripts = [index for index, each in enumerate(earlier) if each in job.args and each.endswith((".py", ".sh"))]
-    rest = without_options(earlier[scripts[-1] + 1 if scripts else 0 :], named)
-    return (*job.args, *(each for each in rest if not (each in positionals and each in job.args)))
+def _with_changes(job: Job, earlier: Sequence[str], parsers: Sequence[ParserRecord]) -> tuple[str, ...]:
+    """Return the earlier arguments with the job's own. What is typed again, such as a script's name, counts once."""
+    scripts = [each for each in job.args if each in earlier and each.endswith(SCRIPT_SUFFIXES)]
+    launcher: Sequence[str] = ()
+    target, own = job.target, job.args
+    if target.kind == "command" and scripts:  # As in `torchrun --standalone train.py`.
+        theirs, ours = earlier.index(scripts[0]), own.index(scripts[0])
+        launcher = (*(own[:ours] or earlier[:theirs]), scripts[0])
+        target, earlier, own = Target("file", scripts[0]), earlier[theirs + 1 :], own[ours + 1 :]
+        parsers = [each for each in parsers if each["program"] == os.path.basename(scripts[0])]
+    same = 0  # Leading positional arguments, such as a subcommand.
+    while own[same : same + 1] and own[same : same + 1] == tuple(earlier[same : same + 1]) and own[same][:1] != "-":
+        same += 1
+    return (*launcher, *overridden(target, earlier, own[same:], parsers))
 
 
 def with_spaces(earlier: EarlierSweep, job: Job, spec: SweepSpec, say: Callable[[str], None]) -> SweepSpec:
