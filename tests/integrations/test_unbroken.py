@@ -23,6 +23,7 @@ TWO = ("-n", 2)
 ON_TENSORFLOW, ON_TORCH = ("--env=KERAS_BACKEND=tensorflow",), ("--env=KERAS_BACKEND=torch",)
 BY_EPOCH = {"eval_strategy": "epoch", "save_strategy": "epoch", "logging_strategy": "epoch", "eval_on_start": True}
 OWN_SAVES = {"eval_strategy": "epoch", "save_steps": 3, "load_best_model_at_end": False, "max_steps": 27}
+WORKERS = {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}
 TIMES = re.compile(r"runtime|per_second|seconds|^loop/")
 
 
@@ -34,7 +35,7 @@ CASES = [
     case("trainer", TRAINER, "--resumes", is_release=False),
     case("trainer-2-ranks", *TWO, TRAINER),
     case("trainer-by-epoch", TRAINER, "--noise=own", "--arguments", json.dumps(BY_EPOCH)),
-    case("trainer-workers", TRAINER, "--arguments", json.dumps(OWN_SAVES | {"dataloader_num_workers": 1})),
+    case("trainer-workers", TRAINER, "--arguments", json.dumps(OWN_SAVES | WORKERS)),
     case("trainer-stream", "--save-checkpoints-steps=1", TRAINER, "--noise=stream"),
     case("trainer-fsdp", *TWO, TRAINER, "--sharded=fsdp"),
     case("trainer-deepspeed", *TWO, "--env=DS_ACCELERATOR=cpu", TRAINER, "--sharded=deepspeed"),

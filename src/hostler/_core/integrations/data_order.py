@@ -192,6 +192,8 @@ def _whole(data: Any) -> object:
     if hasattr(data, "dataset") and hasattr(data, "indices"):
         return _whole(data.dataset), digest(sys.modules["torch"].as_tensor(data.indices))
     if hasattr(data, "with_format") and hasattr(data, "_fingerprint"):  # Of Hugging Face's Datasets.
-        return digest(repr(data.with_format(None)[spread(len(data), 2000)]))
+        return digest({name: repr(column) for name, column in data.with_format(None)[spread(len(data), 2000)].items()})
+    if isinstance(getattr(data, "datasets", None), list):
+        return [_whole(each) for each in data.datasets]
     held = getattr(data, "tensors", None) or [data, *getattr(data, "__dict__", {}).values()]
     return [digest(each) for each in held if hasattr(each, "dtype") and hasattr(each, "shape")]

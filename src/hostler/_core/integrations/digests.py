@@ -44,7 +44,7 @@ def _parts(value: Any, depth: int) -> Iterator[object]:
         yield type(value).__name__
     elif isinstance(value, Mapping):
         yield len(value)
-        for key in islice(value, _SAMPLES):
+        for key in sorted(islice(value, _SAMPLES), key=repr):  # Their order may come from a set's.
             yield from _parts((key, value[key]), depth + 1)
     elif isinstance(value, list | tuple | deque):
         yield len(value)

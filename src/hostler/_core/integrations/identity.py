@@ -30,6 +30,7 @@ from hostler._core.store.places import Move, unmoved
 Facts = dict[str, Any]
 
 WEIGHTS, DATA, ORIGIN = "the starting weights", "the data", "the checkpoint that the code names"
+VALIDATION = "the validation data"
 _MOST_NAMED = 4
 
 

@@ -247,6 +247,7 @@ class _Fit(_Metrics):
             facts[identity.DATA] = probe([(arguments["x"].dataset, arguments["x"].collate_fn)]).examples
         else:
             facts[identity.DATA] = digest([self.params["steps"], _arrays_in(arguments["x"])])
+        facts[identity.VALIDATION] = digest(arguments.get("validation_data"))
         # Under a strategy, reading a variable that differs between the replicas would take all workers.
         facts[identity.WEIGHTS] = digest("".join(digest(_local_value(each)) for each in model.weights))
         return facts

@@ -319,7 +319,7 @@ class _Fit:
     def _facts(self) -> Facts:
         trainer, model = self._trainer, self._trainer.lightning_module
         loaders = patches.train_loaders(trainer)
-        self._probe = probe([(getattr(each, "dataset", None), getattr(each, "collate_fn", None)) for each in loaders])
+        self._probe = _probe(loaders)
         facts = as_facts({name: getattr(trainer, name, None) for name in _SETTINGS}, with_texts=True)
         for owner in (model, trainer.datamodule):
             hparams = {k: v for k, v in dict(getattr(owner, "hparams", {})).items() if k not in _NO_PARAMETERS}
@@ -331,11 +331,17 @@ class _Fit:
         facts |= identity.settings_read_by(model)
         if self._probe.examples:
             facts[identity.DATA] = self._probe.examples
+        if examples := _probe(patches.validation_loaders(trainer)).examples:
+            facts[identity.VALIDATION] = examples
         if not self._has_loaded_named:  # Else that checkpoint stands for them.
             schedulers = [each.scheduler for each in trainer.lr_scheduler_configs]
             facts |= identity.optimizer_facts(trainer.optimizers, schedulers)
             facts[identity.WEIGHTS] = identity.torch_weights([model])
         return facts
+
+
+def _probe(loaders: Sequence[Any]) -> Probe:
+    return probe([(getattr(each, "dataset", None), getattr(each, "collate_fn", None)) for each in loaders])
 
 
 def _ignore(*_: Any, **__: Any) -> None:

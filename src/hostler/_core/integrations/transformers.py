@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import logging
 import math
 import os
@@ -217,6 +218,9 @@ class _Loop(_Callback):
                 _set_epoch(self._loader, epoch.number)
                 self._batches = iter(self._loader)
                 order.take_batches(epoch, self._batches.__next__)
+        if progress["has_evaluated"] and self._trainer.args.dataloader_persistent_workers:
+            for name in _validation_sets(self._trainer):
+                list(itertools.islice(self._trainer.get_eval_dataloader(name), 1))  # It draws a seed only once.
         self._attributes.restore(progress["attributes"])
         type(self._trainer)._load_rng_state(self._trainer, self._checkpoint)  # It knows more kinds of device.
         generators.restore(progress["generators"], order.own_generators)
@@ -325,6 +329,7 @@ class _Loop(_Callback):
         return {
             "has_ended": self._is_last_step(),
             "is_in_epoch": self._is_in_epoch,
+            "has_evaluated": any(key.startswith("eval_") for each in self._trainer.state.log_history for key in each),
             "batch_size": self._trainer.args.train_batch_size,
             "seconds": time.time() - self._began,
             "last_logs": (grad_norm.item() if hasattr(grad_norm, "item") else grad_norm, rate),
@@ -365,11 +370,18 @@ class _Loop(_Callback):
         facts |= identity.settings_read_by(trainer, model, getattr(trainer, "compute_loss_func", None))
         if self._probe.examples:
             facts[identity.DATA] = self._probe.examples
+        if examples := probe([(each, None) for each in _validation_sets(trainer).values()]).examples:
+            facts[identity.VALIDATION] = examples
         # Some scripts load the model from the checkpoint that they resume from.
         if not named or os.path.abspath(str(getattr(model, "name_or_path", ""))) != os.path.abspath(named):
             models = [each for each in vars(trainer).values() if isinstance(each, sys.modules["torch"].nn.Module)]
             facts[identity.WEIGHTS] = identity.torch_weights(dict.fromkeys(models))
         return facts
+
+
+def _validation_sets(trainer: Any) -> dict[str | None, Any]:
+    given = trainer.eval_dataset
+    return dict(given) if isinstance(given, dict) else {} if given is None else {None: given}
 
 
 def _patterns(trainer: Any) -> list[str]:
