@@ -28,3 +28,4 @@ def without_tensorflow(project):
     """As in most of PyTorch's environments. TensorBoard would else import it, for seconds in each process."""
     hidden = project.write("site-packages/tensorflow.py", "raise ModuleNotFoundError(name='tensorflow')")
     project.env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(hidden.parent), os.environ.get("PYTHONPATH")]))
+    project.env["USE_TF"] = "0"  # Transformers 4 goes by the installed distributions.
