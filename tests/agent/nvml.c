@@ -1,6 +1,7 @@
 /* A stand-in for libnvidia-ml.so.1. GPU i has (i + 1) GiB, and is near the CPU named in STAND_IN_CPU_i.
    STAND_IN_GPUS counts them; below zero, the driver is not loaded. STAND_IN_LOST has fallen off the bus.
    STAND_IN_MIG is divided into two instances, in the first and third of its seven places.
+   STAND_IN_BUSY is every GPU's utilization in percent; without it, that is not known.
    The file named i in the folder STAND_IN_PROCESSES lists the processes that compute on GPU i while they live. */
 #include <errno.h>
 #include <stdio.h>
@@ -34,6 +35,11 @@ int nvmlDeviceGetUUID(void *device, char *uuid, unsigned length) {
 int nvmlDeviceGetMemoryInfo(void *device, unsigned long long *total_free_used) {
     total_free_used[0] = (index_of(device) + 1ULL) << 30;
     return SUCCESS;
+}
+
+int nvmlDeviceGetUtilizationRates(void *device, unsigned *gpu_memory) {
+    gpu_memory[0] = gpu_memory[1] = setting("STAND_IN_BUSY");
+    return setting("STAND_IN_BUSY") < 0 ? NOT_SUPPORTED : SUCCESS;
 }
 
 int nvmlDeviceGetCpuAffinity(void *device, unsigned words, unsigned long *mask) {
