@@ -4,7 +4,7 @@
 
 The programs are in findings_programs/, and `cases.py` there has their labels. A NAME is a case, a kind of finding, a
 program, or `healthy`. A fault counts if its finding names the right rank within a minute of its start, or two for a
-hang. Steps mostly sleep, so that many programs can run at once. The GPU is the tests' stand-in for NVML, which needs gcc.
+hang. Steps mostly sleep, so that many programs can run at once. A GPU is the tests' stand-in for NVML.
 
 With `--traceml`, TraceML runs in place of Hostler, from the FOLDER of `pip install --target FOLDER traceml-ai`.
 The exit status is 1 if a target is missed.
@@ -121,7 +121,9 @@ def with_hostler(cases, project):
         has_exited = launcher.poll() is not None
         for case, folder in list(folders.items()):
             began, found, ending = read_run(folder)
-            is_known = case.kind and began and (Outcome(case, found).is_right or time.time() > began + allowed(case) + 5)
+            is_known = (
+                case.kind and began and (Outcome(case, found).is_right or time.time() > began + allowed(case) + 5)
+            )
             if is_known and not ending:
                 for worker in events_of(folder, "worker-started"):
                     with contextlib.suppress(ProcessLookupError):
@@ -161,8 +163,8 @@ def is_for_traceml(case):
 
 
 def batches(cases, at_once, is_warm):
-    for (_, launcher), alike in itertools.groupby(cases, lambda case: (case.program, case.launcher)):
-        alike, size = list(alike), at_once if is_warm and launcher in WARM else 1
+    for (_, launcher), group in itertools.groupby(cases, lambda case: (case.program, case.launcher)):
+        alike, size = list(group), at_once if is_warm and launcher in WARM else 1
         yield from (alike[start : start + size] for start in range(0, len(alike), size))
 
 

@@ -1,9 +1,10 @@
-"""The share of a Trainer's and of Lightning's step that is spent in Hostler's hooks.
+"""The time of a step that is spent in Hostler's hooks: in a plain loop, under a Trainer, and under Lightning.
 
-The hooks are timed from inside one run, since the difference between two runs is far below their noise. The models
-are tiny and log every 10 steps. Saving, which Lightning's hook does once an epoch, is not part of a step.
+The hooks are timed from inside one run, since the difference between two runs is far below their noise. The clock is
+the thread's CPU time, and its own cost counts against the hooks. The models are tiny and log every 10 steps.
 """
 
+import inspect
 import json
 import tempfile
 import time
@@ -11,25 +12,73 @@ from pathlib import Path
 
 from measuring import HOSTLER, Row, main, run
 
-STEPS = 300
+STEPS = 1000
+LIMITS = {"a plain loop": 100, "Trainer": 200, "Lightning": 200}  # Microseconds.
 
 
-def _timed(owner, names, spent):
-    def wrap(original):
-        def timed(*args, **kwargs):
-            began = time.perf_counter()
+class Stopwatch:
+    """Runs while a hook does, but not while that calls the library's function which it wraps."""
+
+    def __init__(self):
+        self.seconds, self._since = 0.0, None
+        self.ticks = []  # At each step: the seconds in the hooks so far, and in all.
+
+    def tick(self):
+        self.ticks.append((self.seconds, time.thread_time()))
+
+    def _switch(self, runs):
+        was_running = self._since is not None
+        if runs and not was_running:
+            self._since = time.thread_time()
+        elif was_running and not runs:
+            self.seconds, self._since = self.seconds + time.thread_time() - self._since, None
+        return was_running
+
+    def timed(self, function, runs=True, wraps=False):
+        def call(*args, **kwargs):
+            if wraps:
+                args = (args[0], self.timed(args[1], runs=False), *args[2:])
+            before = self._switch(runs)
             try:
-                return original(*args, **kwargs)
+                return function(*args, **kwargs)
             finally:
-                spent.append(time.perf_counter() - began)
+                self._switch(before)
 
-        return timed
+        return call
 
-    for name in names:
-        setattr(owner, name, wrap(getattr(owner, name)))
+    def time_methods(self, *owners):
+        for owner in owners:
+            for name, method in list(vars(owner).items()):
+                if inspect.isfunction(method):
+                    setattr(owner, name, self.timed(method, wraps="original" in inspect.signature(method).parameters))
 
 
-def _trainer(spent, ticks):
+def _layers():
+    import torch
+
+    return torch.nn.Sequential(torch.nn.Linear(784, 128), torch.nn.ReLU(), torch.nn.Linear(128, 10))
+
+
+def _loader():
+    import torch
+
+    return torch.utils.data.DataLoader(torch.rand(32 * STEPS, 784), batch_size=32)
+
+
+def _plain(watch):
+    import torch
+
+    model = _layers()
+    optimizer = torch.optim.Adam(model.parameters())
+    for x in _loader():
+        watch.tick()
+        optimizer.zero_grad()
+        (model(x)[:, 0] - x[:, 0]).pow(2).mean().backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+
+
+def _trainer(watch):
     import torch
     import transformers as hf
 
@@ -37,17 +86,16 @@ def _trainer(spent, ticks):
 
     class Clock(hf.TrainerCallback):
         def on_step_end(self, *_, **__):
-            ticks.append(time.perf_counter())
+            watch.tick()
 
-    _timed(hooks._StopCallback, ["on_step_begin", "__getattr__"], spent)
-    _timed(hooks.HostlerMetricsCallback, ["on_log", "__getattr__"], spent)
-    model = hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=256, n_embd=64, n_layer=2, n_head=2))
+    watch.time_methods(hooks._Callback, hooks._Loop, hooks.HostlerMetricsCallback)
+    model = hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=256, n_embd=32, n_layer=1, n_head=2))
     data = [{"input_ids": row, "labels": row} for row in torch.randint(256, (8 * STEPS, 32))]
     args = hf.TrainingArguments("out", max_steps=STEPS, logging_steps=10, save_strategy="no", disable_tqdm=True)
     hf.Trainer(model, args, train_dataset=data, callbacks=[Clock]).train()
 
 
-def _lightning(spent, ticks):
+def _lightning(watch):
     import lightning
     import torch
 
@@ -56,37 +104,54 @@ def _lightning(spent, ticks):
     class Model(lightning.LightningModule):
         def __init__(self):
             super().__init__()
-            self.layers = torch.nn.Sequential(torch.nn.Linear(784, 512), torch.nn.ReLU(), torch.nn.Linear(512, 10))
+            self.layers = _layers()
 
         def training_step(self, x, _):
-            ticks.append(time.perf_counter())
-            self.log("loss", loss := self.layers(x).pow(2).mean())
+            watch.tick()
+            self.log("loss", loss := (self.layers(x)[:, 0] - x[:, 0]).pow(2).mean())
             return loss
 
         def configure_optimizers(self):
             return torch.optim.Adam(self.parameters())
 
-    _timed(hooks._Fit, ["on_train_batch_end"], spent)
-    _timed(hooks, ["capture_from_trainer"], spent)
+    watch.time_methods(hooks._Fit)
+    hooks.capture_from_trainer = watch.timed(hooks.capture_from_trainer)
     trainer = lightning.Trainer(max_epochs=1, logger=False, log_every_n_steps=10, enable_progress_bar=False)
-    trainer.fit(Model(), torch.utils.data.DataLoader(torch.rand(64 * STEPS, 784), batch_size=64))
+    trainer.fit(Model(), _loader())
 
 
 def measure(library: str):
-    """Return the milliseconds of a step in the hooks, and in all."""
-    spent, ticks = [], []
-    {"Trainer": _trainer, "Lightning": _lightning}[library](spent, ticks)
-    return 1000 * sum(spent) / STEPS, 1000 * (ticks[-1] - ticks[0]) / (len(ticks) - 1)
+    """Return the microseconds of a step in the hooks, and in all."""
+    from hostler._core.integrations import data_order
+    from hostler._core.integrations.loop import torch as hooks
+
+    watch = Stopwatch()
+    hooks._observe = watch.timed(hooks._observe)
+    data_order.DataOrder.before_batch = watch.timed(data_order.DataOrder.before_batch)
+    {"a plain loop": _plain, "Trainer": _trainer, "Lightning": _lightning}[library](watch)
+    ticks = watch.ticks[1:]  # The first step has the hooks' set-up.
+    return [1e6 * (last - first) / (len(ticks) - 1) for first, last in zip(ticks[0], ticks[-1], strict=True)]
 
 
-def steps(repeats):
-    for library in ("Trainer", "Lightning"):
-        with tempfile.TemporaryDirectory() as scratch:
-            command = (HOSTLER, "run", "--json", f"{Path(__file__).resolve()}:measure", f"--library={library}")
-            results = [json.loads(run(*command, cwd=scratch))["result"] for _ in range(repeats)]
-        hooks, step = sorted(results, key=lambda pair: pair[0] / pair[1])[len(results) // 2]
-        yield Row(f"{library}: a step's time in the hooks", hooks, "ms", "the step", step, at_most=0.01)
+def _row(library, repeats):
+    with tempfile.TemporaryDirectory() as scratch:
+        command = (HOSTLER, "run", "--json", "--env=OMP_NUM_THREADS=1", f"{Path(__file__).resolve()}:measure")
+        results = [json.loads(run(*command, f"--library={library}", cwd=scratch))["result"] for _ in range(repeats)]
+    hooks, step = sorted(results)[len(results) // 2]
+    return [Row(f"{library}: a step's time in the hooks", hooks, "µs", "the step", step, under=LIMITS[library])]
+
+
+def plain(repeats):
+    return _row("a plain loop", repeats)
+
+
+def trainer(repeats):
+    return _row("Trainer", repeats)
+
+
+def lightning(repeats):
+    return _row("Lightning", repeats)
 
 
 if __name__ == "__main__":
-    main(__doc__, steps)
+    main(__doc__, plain, trainer, lightning)

@@ -104,6 +104,7 @@ def train(rank, case):
             dist.all_reduce(total)
             if rank == 0:
                 print(f"step {step} loss {total.item() / 2:.4f}", flush=True)
+    dist.barrier()  # Gloo's threads can deadlock if the group goes while they still hold a tensor.
     dist.destroy_process_group()
 
 

@@ -21,6 +21,8 @@ def test_all_frameworks_pass_on_cpus_and_nothing_is_left(project):
         checks = ("restarts after a kill", "a warm fork equals a cold start", "all-reduce", "packed trials")
         assert [rows[f"{framework}: {check}"] for check in checks] == ["ok"] * 4
         assert rows[f"{framework}: memory limit"] == "skipped"
+    checks = ("changes no weight", "makes no GPU wait", "breaks no compiled graph")
+    assert [rows[f"torch: watching {check}"] for check in checks] == ["ok", "skipped", "ok"]
     assert [path.name for path in project.path.glob("runs/*")] in ([], [".gitignore"])
 
 

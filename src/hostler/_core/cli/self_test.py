@@ -24,7 +24,7 @@ from hostler._core.store.files import make_root, shown_path
 _STRATEGIES = {"torch": "ddp", "jax": "jax", "tensorflow": "multi-worker"}
 _LIMITS = ("--time-limit=150", "--grace=5", "--start-timeout=90")
 _SHOWN_OPTIONS = ("--on", "--nodes", "--gpus-per-node", "--num-gpus", "--devices", "--interface", "--accelerator")
-_PACKED_TRIALS = 4
+_PACKED_TRIALS, _WATCHED_STEPS = 4, 120
 _IDLE_BYTES = 256 * 2**20  # By this much an idle GPU's memory may differ.
 _JOBS = "from hostler._core.frameworks.self_test.jobs import *\n"
 
@@ -129,6 +129,25 @@ class _SelfTest:
         yield _row(f"{framework}: memory limit", lambda: self._memory_limit(framework), advice)
         advice = "raise --gpus-per-trial, and see whether the GPU is in use or in exclusive mode"
         yield _row(f"{framework}: packed trials", lambda: self._packed_trials(framework), advice)
+        if framework == "torch":
+            yield from self._rows_of_watching()
+
+    def _rows_of_watching(self) -> Iterator[Row]:
+        """Compare a loop that Hostler watches with one that it does not."""
+        advice, job = "give --no-integrations to your runs, and report this table", "with_torch.py:train"
+        arguments = [*self._one_worker, job, f"--steps={_WATCHED_STEPS}", "--framework=torch"]
+        try:
+            plain = self._command("run", "--name=torch-plain", "--no-integrations", *arguments)["result"]
+            watched = self._command("run", "--name=torch-watched", *arguments)
+            is_seen = (watched["step"] or 0) >= _WATCHED_STEPS and "loop/loss" in watched["metrics"]
+            _require(is_seen, "the loop's steps or its loss were not seen")
+            _require(watched["result"]["weights"] == plain["weights"], "the weights differ")
+        except _CheckFailedError as failure:
+            yield Row("torch: watching changes no weight", "FAILED", f"{failure}; {advice}")
+            return
+        yield Row("torch: watching changes no weight", "ok", "bit for bit")
+        yield _row("torch: watching makes no GPU wait", lambda: _waits(plain, watched["result"]), advice)
+        yield _row("torch: watching breaks no compiled graph", lambda: _graphs(plain, watched["result"]), advice)
 
     def _memory_limit(self, framework: str) -> str | Row:
         if not self._gpu_bytes:
@@ -244,6 +263,22 @@ def _all_reduce(results: Sequence[Any]) -> str | Row:
     if (devices := results[0]["devices"]) == 1:
         return _skipped("there is only one device")
     return f"{min(each['bytes_per_second'] for each in results) / 1e9:.2g} GB/s of data, over {devices} devices"
+
+
+def _waits(plain: Mapping[str, Any], watched: Mapping[str, Any]) -> str | Row:
+    if plain["waits"] is None:
+        return _skipped("there is no GPU")
+    _require(watched["waits"] <= plain["waits"], f"the loop has waited {watched['waits']} times, not {plain['waits']}")
+    return f"in {_WATCHED_STEPS} steps"
+
+
+def _graphs(plain: Mapping[str, Any], watched: Mapping[str, Any]) -> str | Row:
+    if plain["graphs"] is None:
+        return _skipped("this torch cannot compile on this Python")
+    _require(
+        watched["graphs"] == plain["graphs"], f"its graphs and breaks are {watched['graphs']}, not {plain['graphs']}"
+    )
+    return f"{_counted(plain['graphs'][0], 'graph')}, with the hooks and without"
 
 
 def _hosts_text(probes: Sequence[Any]) -> str:

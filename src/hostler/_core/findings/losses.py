@@ -6,25 +6,44 @@ import math
 from collections import deque
 from statistics import median
 
-from hostler._core.protocol.findings import Finding
+from hostler._core.protocol.findings import Finding, Point
 
 _WINDOW = 10
 _LEAST_NOT_FINITE = 10
+_LEAST_PAUSE = 1.0
 # A rise counts once it has lasted for so many values, and then either for so long, or for so many steps and 5 s.
 _LEAST_VALUES, _LONG_SECONDS, _MANY_STEPS = 20, 20, 200
 
 
 class LossWatch:
-    def __init__(self, name: str, rank: int | None) -> None:
-        self.name, self.place, self._rank = name, "", rank
+    def __init__(self, name: str) -> None:
+        self.name, self.place = name, ""
         # How many times its first level a healthy loss may reach. That of a value function rises with the returns.
         self.tolerance = 20.0
         self.is_supervised = False
         self._recent: deque[float] = deque(maxlen=_WINDOW)
         self._first: float | None = None
         self._best = math.inf
+        self._since_pause, self._usual_seconds = _WINDOW + 1, math.inf
+        self._logged_at: float | None = None
         self._bad: list[tuple[int | None, float]] = []  # The latest values in a row that are not finite.
         self._high: list[tuple[int | None, float, float]] = []  # Likewise those that are high, with their times.
+
+    def add_point(self, point: Point, now: float) -> Finding | None:
+        """A loop without a loader that pauses may be gathering data of another scale, such as longer episodes."""
+        if "seconds" in point:
+            seconds, usual = point["seconds"][0], self._usual_seconds
+            self._usual_seconds = seconds
+            if seconds > max(_LEAST_PAUSE, 10 * usual) and not self.is_supervised and not self._high:
+                self._since_pause = 0
+        return self.add(point["step"], point["values"]["loss"], now)
+
+    def add_logged(self, step: int | None, value: float, now: float) -> Finding | None:
+        """A value that is logged seldom, such as an epoch's, counts once for each second since the one before."""
+        times = min(max(int(now - (self._logged_at or now)), 1), _WINDOW // 2) if math.isfinite(value) else 1
+        self._logged_at = now
+        found = [self.add(step, value, now) for _ in range(times)]
+        return next(filter(None, found), None)
 
     def add(self, step: int | None, value: float, now: float) -> Finding | None:
         if not math.isfinite(value):
@@ -32,12 +51,15 @@ class LossWatch:
             return self._not_finite() if len(self._bad) == _LEAST_NOT_FINITE else None
         self._bad.clear()
         self._recent.append(value)
-        if len(self._recent) < _WINDOW:
+        self._since_pause += 1
+        if len(self._recent) < _WINDOW or self._since_pause < _WINDOW:
             return None
         level = median(self._recent)
-        self._first, self._best = level if self._first is None else self._first, min(self._best, level)
-        is_back_at_the_start = self.is_supervised and level > max(50 * self._best, 0.7 * self._first)
-        if self._best <= 0 or not (level > self.tolerance * self._first or is_back_at_the_start):
+        if self._first is None or self._since_pause == _WINDOW:
+            self._first = max(level, self._first or level)
+        self._best = min(self._best, level)
+        # A loss that has diverged swings widely, so a rise ends only well below where it began.
+        if self._best <= 0 or level <= self._limit() / (4 if self._high else 1):
             self._high.clear()
             return None
         self._high.append((step, now, value))
@@ -51,19 +73,27 @@ class LossWatch:
         """Return what has not lasted for long, but never ended."""
         return self._not_finite() if len(self._bad) >= 2 else self._diverging()
 
+    def _limit(self) -> float:
+        """Return the level above which the loss is high. With a loader, so is one that is back at its start."""
+        first = self._first or 0.0
+        return min(self.tolerance * first, max(50 * self._best, 0.7 * first) if self.is_supervised else math.inf)
+
     def _not_finite(self) -> Finding:
         step, value = self._bad[0]
         since = "" if step is None else f" since step {step}"
         before = f", after {self._recent[-1]:.4g}" if self._recent else ", from its first value"
         advice = "lower the rate, clip the gradients, or look for NaN in the data and for a log or a division of 0"
         message = f"{self._subject()} has been {value}{since}{before}; {advice}"
-        return {"kind": "non-finite", "rank": self._rank, "step": step, "message": message}
+        return {"kind": "non-finite", "rank": None, "step": step, "message": message}
 
     def _diverging(self) -> Finding | None:
         values, third = [value for _, _, value in self._high], len(self._high) // 3
-        if len(values) < _LEAST_VALUES or median(values[-third:]) < 0.7 * median(values[-2 * third : -third]):
-            return None  # It is recovering.
-        rise = f"has risen from {self._best:.4g} to {median(self._recent):.4g}, and has stayed high"
+        if len(values) < _LEAST_VALUES:
+            return None
+        early, middle, late = median(values[:third]), median(values[third:-third]), median(values[-third:])
+        if late <= self._limit() or (late < 0.7 * middle and middle < early):  # It is recovering.
+            return None
+        rise = f"has risen from {self._best:.4g} to {late:.4g}, and has stayed high"
         step = self._high[0][0]
         since = "" if step is None else f" since step {step}"
         message = f"{self._subject()} {rise}{since}; lower the rate or warm it up, and clip the gradients"

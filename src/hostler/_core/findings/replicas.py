@@ -7,6 +7,7 @@ from collections import Counter
 from hostler._core.protocol.findings import Finding, Sample
 
 _STEPS_OF_DATA = 10
+_LONGEST_PERIOD = 130  # Ranks that average their weights only now and then do so at least this often.
 _MOST_OPEN = 5000  # Samples that some rank has not sent yet.
 # For each cause: for how many samples in a row the weights must differ, what was seen, and what to try.
 _CAUSES = {
@@ -15,8 +16,12 @@ _CAUSES = {
         "no forward pass has gone through DistributedDataParallel, so the gradients are not averaged",
         "call the wrapper itself, and not its `.module` or the model that it wraps",
     ),
-    "no-sync": (250, "the gradients are never averaged", "leave `no_sync` before each step's last forward pass"),
-    "no-wrapper": (250, "nothing averages the gradients", "wrap the model in DistributedDataParallel"),
+    "no-sync": (
+        _LONGEST_PERIOD,
+        "the gradients are never averaged",
+        "leave `no_sync` before each step's last forward pass",
+    ),
+    "no-wrapper": (_LONGEST_PERIOD, "nothing averages the gradients", "wrap the model in DistributedDataParallel"),
     "": (
         20,
         "DistributedDataParallel does average the gradients",
@@ -33,8 +38,10 @@ class ReplicaWatch:
 
     def add(self, rank: int, sample: Sample) -> Finding | None:
         ranks = tuple(sample["ranks"])
-        if len(ranks) < 2 or len(self._open) > _MOST_OPEN:
+        if len(ranks) < 2:
             return None
+        if len(self._open) > _MOST_OPEN:
+            del self._open[next(iter(self._open))]
         digests = self._open.setdefault(key := (sample["of"], ranks, sample["step"]), {})
         digests[rank] = sample["digest"]
         if len(digests) < len(ranks):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+from collections import deque
+from statistics import fmean
 
 from hostler._core.cluster.failures import Failure
 from hostler._core.findings.stacks import innermost_users_frame
@@ -23,6 +25,7 @@ class ResourceWatch:
         self.peaks: dict[int, int] = {}  # Resident bytes by rank.
         self._memory: dict[int, MemorySeries] = {}
         self._idle: dict[tuple[int, str], tuple[float, int]] = {}  # Since when, and the progress at that time.
+        self._percents: dict[tuple[int, str], deque[int]] = {}  # The latest of each GPU.
         self._began = 0.0  # When the first progress was seen.
 
     def add_memory(self, rank: int, size: int, now: float, step: int | None, progress: int) -> Finding | None:
@@ -40,6 +43,7 @@ class ResourceWatch:
     ) -> Finding | None:
         """`progress` counts the steps and metrics so far. `is_on_gpu` says that the weights are known to be on one."""
         for name, percent in percents.items():
+            self._percents.setdefault((rank, name), deque(maxlen=3)).append(percent)
             if percent:
                 self._idle[rank, name] = now, progress
         others_work = any(percents.values())
@@ -60,6 +64,10 @@ class ResourceWatch:
                 return {"kind": "idle-gpu", "rank": rank, "step": step, "message": message}
         return None
 
+    def least_busy(self) -> float | None:
+        """Return the percentage of the time for which the least busy GPU has lately worked, if that is known."""
+        return min(map(fmean, self._percents.values()), default=None)
+
     def out_of_memory(self, failure: Failure, step: int | None) -> Finding | None:
         said = f"{failure.type}: {failure.message}"
         if not _OUT_OF_MEMORY.search(said):
@@ -76,7 +84,8 @@ class ResourceWatch:
         else:
             peaks = sorted(self.peaks.items(), key=lambda each: -each[1])[:4]
             used = ", ".join(f"rank {rank} had {shown_size(size)}" for rank, size in peaks)
-            used = "; ".join(filter(None, [used and f"when last seen, {used}", failure.message]))
+            asked = re.sub(r"^\[enforce fail.*?DefaultCPUAllocator: |\. Error code.*", "", failure.message)
+            used = "; ".join(filter(None, [used and f"when last seen, {used}", asked]))
             what, advice = "the host's", "lower the batch size or the loader's workers, or keep less data in memory"
         message = (
             f"rank {failure.rank} ran out of {what} memory{when}{where}: {printable(used[:400]).rstrip('.')}; {advice}"

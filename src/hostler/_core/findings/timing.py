@@ -11,6 +11,7 @@ from hostler._core.protocol.findings import Finding, Point
 
 _STRETCH_SECONDS, _STRETCH_STEPS = 1.0, 4  # Steps are judged together, since a loader's workers deliver in bursts.
 _STRETCHES, _FEWEST_AT_END = 8, 3
+_BUSY_PERCENT = 80
 _LEAST_WAIT = 0.01  # Seconds a step. Below that, a tiny model's loop would count, which nobody can speed up.
 
 
@@ -63,12 +64,19 @@ class TimingWatch:
         means = {rank: own.own_seconds / own.steps for rank, own in self._ranks.items() if own.steps}
         return (max(means.values()) - means[0]) * self._ranks[0].steps if 0 in means and self._size > 1 else 0.0
 
-    def judge(self, is_end: bool = False) -> Finding | None:
+    def judge(self, is_end: bool = False, is_on_gpu: bool = False, least_busy: float | None = None) -> Finding | None:
+        """A GPU works while its process waits, in any line that reads a result. So one must be seen to idle.
+
+        A GPU that waits for another rank counts as busy, since NCCL spins.
+        """
+        if is_on_gpu and (least_busy or 0) >= _BUSY_PERCENT:
+            return None
         fewest = _FEWEST_AT_END if is_end else _STRETCHES
         ranks = {rank: own for rank, own in self._ranks.items() if len(own.stretches) >= fewest}
         if len(ranks) < self._size or not ranks:
             return None
-        return (self._straggler(ranks) if self._size > 1 else None) or self._input_bound(ranks)
+        may_straggle = self._size > 1 and (least_busy is not None or not is_on_gpu)
+        return (self._straggler(ranks) if may_straggle else None) or self._input_bound(ranks)
 
     def _straggler(self, ranks: dict[int, _Rank]) -> Finding | None:
         rank = max(ranks, key=lambda each: ranks[each].usual("own"))

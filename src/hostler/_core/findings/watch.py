@@ -20,10 +20,11 @@ from hostler._core.findings.losses import LossWatch
 from hostler._core.findings.replicas import ReplicaWatch
 from hostler._core.findings.resources import ResourceWatch
 from hostler._core.findings.stacks import Reading, hang, is_in_collective
+from hostler._core.findings.stages import LoopStages
 from hostler._core.findings.timing import TimingWatch
 from hostler._core.protocol import messages
-from hostler._core.protocol.events import LoopEvent
-from hostler._core.protocol.findings import Finding, LoopFacts
+from hostler._core.protocol.events import LoopEvent, StageEvent
+from hostler._core.protocol.findings import Finding, LoopFacts, Training
 from hostler._core.store.events import pack_metrics
 from hostler._core.store.files import replace_file
 from hostler._core.store.folder import Folder
@@ -40,6 +41,7 @@ class Effects:
     """All that a `LoopWatch` does to the world."""
 
     record: Callable[[LoopEvent], None]
+    mark: Callable[[StageEvent], None]
     on_finding: Callable[[Finding], None]
     read_ranks: Callable[[Mapping[tuple[int, int], int]], dict[int, Reading]]  # It blocks for some seconds.
 
@@ -51,7 +53,7 @@ class LoopWatch:
         self.ranks: dict[tuple[int, int], int] = {}  # Of the processes that train, by their workers and ids.
         self._loop, self._folder, self._effects, self._makes_findings = loop, folder, effects, makes_findings
         self._curve, self._timing, self._replicas = LoopCurve(), TimingWatch(), ReplicaWatch()
-        self._resources = ResourceWatch()
+        self._resources, self._stages = ResourceWatch(), LoopStages()
         self._losses: dict[int | str, LossWatch] = {}  # By rank for a loop, and else by the metric's name.
         self._facts: dict[int, LoopFacts] = {}
         self._chief: tuple[int, int] | None = None  # The process whose curve is recorded.
@@ -77,30 +79,51 @@ class LoopWatch:
         rank, now, process = message.own_rank, time.monotonic(), (message.rank, message.pid)
         if process not in self.ranks:
             self.ranks[process] = rank
-            self._losses[rank] = LossWatch("the loss", rank if message.size > 1 else None)
+            self._losses[rank] = LossWatch("the loss")
             # A later process of a command goes on where the one before has ended. One beside it is left out.
             if rank == 0 and (self._chief is None or now - self._chief_seen > 1):
                 self._flush()
                 self._chief, self._shift = process, (self._step or 0) if self._chief else 0
-        loss = self._losses[rank]
         if facts := message.facts:
             self._facts[rank] = facts
             self._timing.set_places(rank, facts["data"], facts["loss"])
-            loss.place, loss.is_supervised = facts["loss"], bool(facts["data"]) and facts["optimizers"] == 1
-            loss.tolerance = 5 if loss.is_supervised else 20 if facts["optimizers"] == 1 else 1000
-        if self._has_rewards or (facts and facts["is_reinforced"]):
-            loss.tolerance, loss.is_supervised = 1e4, False
         self._resources.peaks[rank] = max(self._resources.peaks.get(rank, 0), message.memory)
         self._progress += 1
         for point in message.points:
+            if "begins" in point:
+                self._begin(rank, point["begins"], process == self._chief)
             if process == self._chief:
                 self._chief_seen, self._step = now, point["step"] + self._shift
                 self._data_seconds += point["seconds"][1] if "seconds" in point else 0
+                self._stages.on_step()
                 self._record(self._curve.add(point))
             if "loss" in point["values"]:
-                self._make(loss.add(point["step"], point["values"]["loss"], now))
+                self._make(self._loss_of(rank).add_point(point, now))
             if self._timing.add(rank, message.size, point) and rank == 0:
-                self._make(self._timing.judge())
+                self._judge_timing()
+
+    def _begin(self, rank: int, training: Training, is_chief: bool) -> None:
+        self._losses[rank] = LossWatch("the loss")
+        if is_chief and (event := self._stages.begin(training)):
+            self._flush()
+            self._effects.mark(event)
+
+    def _loss_of(self, rank: int) -> LossWatch:
+        loss, facts = self._losses[rank], self._facts[rank]
+        loss.place, loss.is_supervised = facts["loss"], bool(facts["data"]) and facts["optimizers"] == 1
+        loss.tolerance = 5 if loss.is_supervised else 20 if facts["optimizers"] == 1 else 1000
+        if self._has_rewards or facts["is_reinforced"]:
+            loss.tolerance, loss.is_supervised = 1e4, False
+        return loss
+
+    def _judge_timing(self, is_end: bool = False) -> None:
+        is_on_gpu = any(each["is_on_gpu"] for each in self._facts.values())
+        self._make(self._timing.judge(is_end, is_on_gpu, self._resources.least_busy()))
+
+    def before_stage(self) -> None:
+        """A library is about to begin a stage of the curves."""
+        self._flush()
+        self._stages.on_other_stage()
 
     def on_replicas(self, message: messages.ReplicasSampled) -> None:
         for sample in message.samples:
@@ -112,20 +135,21 @@ class LoopWatch:
     def on_metrics(self, step: int | None, values: Mapping[str, Any]) -> None:
         """The chief has logged these. Where no loop is seen, its first training loss stands for the loop's."""
         self._progress += 1
+        self._stages.on_metrics()
         if self.ranks and self._has_rewards:
             return
         for name in values.keys() - self._names:
             self._names.add(name)
             self._has_rewards |= bool(_REWARD.search(name))
             if "loss" in name.lower() and not _HELD_OUT.search(name) and len(self._losses) < 4 and not self.ranks:
-                self._losses[name] = LossWatch(f'"{name}"', None)
+                self._losses[name] = LossWatch(f'"{name}"')
         if self.ranks:
             return
         self._step = self._step if step is None else step
         for key, loss in self._losses.items():
             if isinstance(value := values.get(str(key)), float):
                 loss.tolerance = 1e4 if self._has_rewards or len(self._losses) > 1 else 20
-                self._make(loss.add(step, value, time.monotonic()))
+                self._make(loss.add_logged(step, value, time.monotonic()))
 
     def on_usage(self, message: messages.WorkerUsage) -> None:
         rank, now, resources = message.rank, time.monotonic(), self._resources
@@ -149,7 +173,7 @@ class LoopWatch:
         for key, loss in self._losses.items():
             if isinstance(key, int) or not self.ranks:
                 self._make(loss.at_end())
-        self._make(self._timing.judge(is_end=True))
+        self._judge_timing(is_end=True)
         if failure and failure.type == NOT_FINITE:
             self._make({"kind": "non-finite", "rank": failure.rank, "step": self._step, "message": failure.message})
 
@@ -176,7 +200,7 @@ class LoopWatch:
         now = time.monotonic()
         self._timer = self._loop.call_later(_TICK_SECONDS, self._tick)
         if now - self._last_tick > 10 * _TICK_SECONDS:  # The launcher was suspended, and its workers with it.
-            self._last_sign = now
+            self._last_sign = min(self._last_sign + now - self._last_tick, now)
         self._last_tick, silence = now, now - self._last_sign
         if self._written_sign != self._last_sign:
             self._written_sign = self._last_sign

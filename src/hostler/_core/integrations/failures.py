@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import os
 import sys
+from collections.abc import Callable
 from contextlib import suppress
-from types import TracebackType
+from types import ModuleType, TracebackType
+from typing import Any
 
 _reported: list[BaseException] = []
 
@@ -22,7 +25,25 @@ def install() -> None:
     atexit.register(lambda: _report(getattr(sys, "last_value", None), pid))  # The code may replace the hook.
 
 
-def _report(error: BaseException | None, pid: int) -> None:
+def hook_spawn(module: ModuleType) -> None:
+    """`torch.multiprocessing.spawn` catches each process's exception, and passes on only the text of one of them."""
+    original = module._wrap
+
+    @functools.wraps(original)
+    def wrap(function: Callable[..., Any], rank: int, *rest: Any) -> Any:
+        def reporting(*args: Any) -> Any:
+            try:
+                return function(*args)
+            except Exception as error:
+                _report(error, os.getpid(), rank)
+                raise
+
+        return original(reporting, rank, *rest)
+
+    module._wrap = wrap  # type: ignore[attr-defined]
+
+
+def _report(error: BaseException | None, pid: int, rank: int | None = None) -> None:
     if not isinstance(error, Exception) or error in _reported or pid != os.getpid():
         return
     _reported.append(error)
@@ -31,7 +52,11 @@ def _report(error: BaseException | None, pid: int) -> None:
         from hostler._core.protocol import messages
         from hostler._core.worker.exceptions import describe_failure
 
-        rank = int(own) if (own := os.environ.get("RANK", "")).isdecimal() else None
+        distributed = sys.modules.get("torch.distributed")
+        if distributed and distributed.is_available() and distributed.is_initialized():
+            rank = distributed.get_rank()
+        elif rank is None and (own := os.environ.get("RANK", "")).isdecimal():
+            rank = int(own)
         if hasattr(error, "get_first_failure"):  # It is torchrun's, which knows of ranks that a signal has ended.
             rank, first = error.get_first_failure()
             send(messages.SubprocessFailed(own_rank=rank, status=first.exitcode))

@@ -176,10 +176,10 @@ class MetricsEvent(_Timed, MetricsDetails):
 
 
 class StageEvent(_Timed):
-    """The chief has begun a training or a W&B run. The metrics that follow belong to it."""
+    """The chief has begun a library's training, a W&B run or a plain loop. The metrics that follow belong to it."""
 
     event: Literal["stage"]
-    kind: Literal["training", "wandb"]
+    kind: Literal["training", "wandb", "loop", "next-loop"]  # The last is never in the stage before it.
     key: str  # The same in each attempt.
 
 

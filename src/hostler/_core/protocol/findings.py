@@ -36,7 +36,15 @@ class Finding(TypedDict):
     message: str
 
 
+class Training(TypedDict):
+    """Another optimizer has become the main one."""
+
+    key: str  # Of the place that made it, alike in each attempt. Empty if that is not known.
+    is_new: bool  # It has replaced an earlier one, and holds none of that one's weights.
+
+
 class _Timed(TypedDict, total=False):
+    begins: Training
     seconds: list[float]  # Of all its steps: in all, waiting for data, and in backward passes and collectives.
 
 

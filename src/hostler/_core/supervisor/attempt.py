@@ -94,7 +94,7 @@ class Attempt:
         self._unfinished_saves: Counter[int] = Counter()  # By rank.
         self._bad_weights: dict[int, Failure | None] = {}  # By rank.
         self._subprocess_failures = SubprocessFailures()
-        effects = Effects(run.on_loop, run.on_finding, self._read_ranks)
+        effects = Effects(run.on_loop, run.record, run.on_finding, self._read_ranks)
         self.watch = LoopWatch(self._loop, run.folder, effects, self._settings.integrations)
         self._uses_checkpoint_folders = self._is_to_grow = False
         self._grows_after_step: int | None = None
@@ -181,6 +181,8 @@ class Attempt:
             case messages.CheckpointSaved():
                 self._on_checkpoint(message.step)
             case messages.MarkCurves():
+                if message.event["event"] == "stage":
+                    self.watch.before_stage()
                 record(message.event)
             case messages.BackgroundSave():
                 self._unfinished_saves[message.rank] += -1 if message.has_ended else 1

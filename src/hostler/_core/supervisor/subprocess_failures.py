@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 import signal
 
 from hostler._core.cluster.failures import Failure, first_failure
 from hostler._core.protocol import messages
 
 _LONGEST_EXIT = 45  # Seconds from a rank's failure to its launcher's exit. torchrun gives the others 30 to end.
-_OF_A_LAUNCHER = ("exit", "ChildFailedError", "CalledProcessError")
+_OF_A_LAUNCHER = ("exit", "ChildFailedError", "CalledProcessError", "ProcessRaisedException", "ProcessExitedException")
+_SPAWNED_DEATH = re.compile(r"process (\d+) terminated with signal (SIG\w+)")
 
 
 class SubprocessFailures:
@@ -29,6 +31,9 @@ class SubprocessFailures:
         if failure.type not in _OF_A_LAUNCHER:
             return failure
         recent = [report for when, report in self._reports if now - when < _LONGEST_EXIT]
+        if (spawned := _SPAWNED_DEATH.match(failure.message)) and spawned[2] in signal.Signals.__members__:
+            status, worker = -signal.Signals[spawned[2]], failure.rank or 0
+            recent.append(messages.SubprocessFailed(rank=worker, own_rank=int(spawned[1]), status=status))
         raised = [self._raised(report) for report in recent if report.error]
         causes = [each for each in raised if not each.is_lost_peer and each.type not in _OF_A_LAUNCHER]
         # A rank that a signal has ended has said nothing, and the others only miss it.

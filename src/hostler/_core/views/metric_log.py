@@ -67,7 +67,7 @@ class MetricLog:
     def _take_stage(self, event: StageEvent) -> None:
         """A stage has at most one training and one W&B run of its own, whichever of them begins first."""
         if event["key"] not in self._stages:
-            if event["kind"] in self._kinds[self._stage]:
+            if event["kind"] == "next-loop" or event["kind"] in self._kinds[self._stage] - {"loop"}:
                 self._stage = len(self._kinds)
                 self._kinds.append(set())
             self._kinds[self._stage].add(event["kind"])

@@ -104,6 +104,11 @@ def hold_memory(framework: str, held_bytes: int, trial: int) -> float:
     return float(own.to_host(held[:1])[0]) + trial
 
 
+def train(framework: str, steps: int) -> Any:
+    """Only PyTorch has this."""
+    return importlib.import_module(f"{__package__}.on_{framework}").train(steps)
+
+
 def _framework(name: str) -> Framework:
     return cast("Framework", importlib.import_module(f"{__package__}.on_{name}"))
 

@@ -17,21 +17,22 @@ from hostler._core.integrations.loop.reporting import report_finding, users_line
 from hostler._core.job.target import is_users_code
 from hostler._core.protocol.findings import MemorySeries, growth_text
 
-_MEANT_TO_FILL = re.compile(r"replay|buffer|memory|experience|transition|rollout", re.IGNORECASE)
+_MEANT_TO_FILL = re.compile(r"replay|buffer|memory|experience|transition|rollout|cache|dataset", re.IGNORECASE)
 _SECONDS_BETWEEN_LOOKS = 3
 _MOST_VARIABLES = 300  # Of one frame or object.
+_MOST_OBJECTS, _DEPTH = 2000, 4
 _CONTAINERS = (list, dict, set, deque)
 
 
 def _sizes() -> tuple[int, int]:
-    """Return the bytes that this process has reserved, and those that it has touched."""
+    """Return the bytes that this process has reserved, and those that it has touched, but for files' pages."""
     with suppress(OSError):
         descriptor = os.open("/proc/self/statm", os.O_RDONLY)
         try:
-            reserved, resident = map(int, os.read(descriptor, 200).split()[:2])
+            reserved, resident, shared = map(int, os.read(descriptor, 200).split()[:3])
         finally:
             os.close(descriptor)
-        return reserved * os.sysconf("SC_PAGE_SIZE"), resident * os.sysconf("SC_PAGE_SIZE")
+        return reserved * os.sysconf("SC_PAGE_SIZE"), (resident - shared) * os.sysconf("SC_PAGE_SIZE")
     return 0, 0
 
 
@@ -91,19 +92,28 @@ def resident_bytes() -> int:
 
 
 def _containers() -> Iterator[tuple[str, Any]]:
-    """Yield those that the user's variables hold, themselves or in an attribute."""
+    """Yield those that the user's variables hold, themselves or in attributes, the nearest first."""
+    pending: deque[tuple[str, Any, int]] = deque()
     for frame in calling_frames():
         if is_users_code(frame.f_code.co_filename) and not str(frame.f_globals.get("__name__")).startswith("hostler."):
-            for name, value in itertools.islice({**frame.f_globals, **frame.f_locals}.items(), _MOST_VARIABLES):
-                if isinstance(value, _CONTAINERS) and not name.startswith("__"):
-                    yield name, value
-                elif not isinstance(value, type(sys) | type):
-                    with suppress(TypeError, AttributeError):
-                        attributes = itertools.islice(
-                            object.__getattribute__(value, "__dict__").items(), _MOST_VARIABLES
-                        )
-                        kind = f" ({type(value).__name__})" if _MEANT_TO_FILL.search(type(value).__name__) else ""
-                        yield from [(f"{name}.{k}{kind}", v) for k, v in attributes if isinstance(v, _CONTAINERS)]
+            variables = itertools.islice({**frame.f_globals, **frame.f_locals}.items(), _MOST_VARIABLES)
+            pending += [(name, value, 1) for name, value in variables if not name.startswith("__")]
+    seen: set[int] = set()
+    dataset = sys.modules["torch"].utils.data.Dataset
+    while pending and len(seen) < _MOST_OBJECTS:
+        name, value, depth = pending.popleft()
+        kind = type(value)  # Unlike `isinstance`, this runs none of the object's code.
+        if id(value) in seen or issubclass(kind, type(sys) | type | str | int | float):
+            continue
+        seen.add(id(value))
+        if issubclass(kind, _CONTAINERS):
+            yield name, value
+        elif depth < _DEPTH:
+            with suppress(TypeError, AttributeError):
+                attributes = list(object.__getattribute__(value, "__dict__").items())[:_MOST_VARIABLES]
+                if issubclass(kind, dataset) or _MEANT_TO_FILL.search(kind.__name__):
+                    name += f" ({'Dataset' if issubclass(kind, dataset) else kind.__name__})"
+                pending += [(f"{name}.{key}", each, depth + 1) for key, each in attributes]
 
 
 def _last(container: Any) -> Any:

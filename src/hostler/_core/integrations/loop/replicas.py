@@ -14,7 +14,8 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from hostler._core.integrations.hooking import send
-from hostler._core.integrations.loop.reporting import users_line
+from hostler._core.integrations.loop import weights
+from hostler._core.integrations.loop.reporting import rank_and_size, users_line
 from hostler._core.integrations.loop.tensors import Later, is_captured, local_parts
 from hostler._core.protocol import messages
 
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
     from hostler._core.protocol.findings import Sample
 
 _STEPS_WITH_INPUTS = 16
-_EACH_SAMPLED, _STEPS_BETWEEN_SAMPLES = 256, 16
+_EACH_SAMPLED, _STEPS_BETWEEN_SAMPLES = 144, 16
 _SENT_TOGETHER = 8
 _MOST_TENSORS, _MOST_NUMBERS = 4, 32
 
@@ -44,8 +45,9 @@ def on_new_wrapper(args: Any, _: Any) -> None:
     _Seen.replicas = None
 
 
-def on_distributed_sampler(*_: Any) -> None:
-    _Seen.has_sampler = True
+def on_distributed_sampler(sampler: Any, _: Any) -> None:
+    """One that divides the data among fewer than all ranks is for a model that is itself divided."""
+    _Seen.has_sampler |= sampler.num_replicas == rank_and_size()[1]
 
 
 def on_forward(wrapper: Any, inputs: Any) -> None:
@@ -86,7 +88,13 @@ def _tensors_in(value: Any, depth: int) -> Iterator[Any]:
             yield from _tensors_in(item, depth + 1)
 
 
-def after_step(optimizer: Any, rank: int, own_steps: int, step: int, loss: Any) -> None:
+def before_step(optimizer: Any, step: int) -> None:
+    """The weights are sampled before a step, since ranks that average them do so after it."""
+    if _Seen.steps <= _EACH_SAMPLED or not _Seen.steps % _STEPS_BETWEEN_SAMPLES:
+        _sample_weights(optimizer, _Seen.steps, step)
+
+
+def after_step(rank: int, own_steps: int, step: int, loss: Any) -> None:
     _Seen.steps, _Seen.rank = own_steps, rank
     if _Seen.inputs:
         ranks, numbers, place = _Seen.inputs
@@ -96,8 +104,6 @@ def after_step(optimizer: Any, rank: int, own_steps: int, step: int, loss: Any) 
             _unread.extend([(sample, numbers), ({**sample, "of": "loss"}, [own])])
         elif numbers:
             _unread.append((sample, numbers))
-    if own_steps <= _EACH_SAMPLED or not own_steps % _STEPS_BETWEEN_SAMPLES:
-        _sample_weights(optimizer, own_steps, step)
     _Seen.inputs, _Seen.has_synced, _Seen.has_skipped_sync = None, False, False
     if len(_unread) >= _SENT_TOGETHER or (_unread and own_steps <= 2 * _STEPS_WITH_INPUTS):
         _send(wait=False)
@@ -110,19 +116,9 @@ def _sample_weights(optimizer: Any, own_steps: int, step: int) -> None:
     parts = [part for part in local_parts(each() for each in references) if part is not None]
     if not parts:
         return
-    # Ranks that average their weights only now and then differ on purpose, at most steps.
-    cause = (
-        "no-wrapper"
-        if not is_wrapped
-        else ""
-        if _Seen.has_synced
-        else "no-sync"
-        if _Seen.has_skipped_sync
-        else "bypass"
-    )
-    if any(getattr(each, "_comm_hooks", None) for each in _wrappers) and not cause:
-        cause = "no-sync"
-    if cause in ("no-wrapper", "no-sync") and own_steps > _EACH_SAMPLED:
+    cause = _cause() if is_wrapped else "no-wrapper"
+    # A second optimizer may be an outer one, which brings the ranks together only after hundreds of steps.
+    if cause in ("no-wrapper", "no-sync") and (own_steps > _EACH_SAMPLED or weights.count_optimizers() > 1):
         return
     numbers = [
         part.view(-1)[:_MOST_NUMBERS] for part in parts if part.is_contiguous() and part.device == parts[0].device
@@ -130,6 +126,13 @@ def _sample_weights(optimizer: Any, own_steps: int, step: int) -> None:
     if numbers:
         sample: Sample = {"of": "weights", "ranks": ranks, "step": step, "place": _Seen.place, "digest": 0}
         _unread.append(({**sample, "cause": cause}, [Later(sys.modules["torch"].cat(numbers))]))
+
+
+def _cause() -> str:
+    """Return why DDP's weights may differ at this step."""
+    if _Seen.has_synced:
+        return "no-sync" if any(getattr(each, "_comm_hooks", None) for each in _wrappers) else ""
+    return "no-sync" if _Seen.has_skipped_sync else "bypass"
 
 
 def _replicas_in(optimizer: Any) -> tuple[list[int], list[weakref.ref[Any]], bool]:

@@ -14,6 +14,7 @@ import threading
 import time
 import weakref
 from collections import deque
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from hostler._core.integrations.hooking import calling_frames, guarded, send
@@ -21,31 +22,33 @@ from hostler._core.integrations.loop import replicas, weights
 from hostler._core.integrations.loop.memory import MemoryWatch, resident_bytes
 from hostler._core.integrations.loop.reporting import rank_and_size, report_finding, users_line
 from hostler._core.integrations.loop.tensors import Later, is_captured, scalar
+from hostler._core.integrations.loop.trainings import Trainings
 from hostler._core.protocol import messages
 from hostler._core.worker.managed import note_progress
 
 if TYPE_CHECKING:
-    from hostler._core.protocol.findings import LoopFacts, Point
+    from hostler._core.protocol.findings import LoopFacts, Point, Training
 
-_SENT_AT_ONCE, _EACH_A_POINT = 200, 1000  # So many of the first steps.
-_SECONDS_A_POINT = 0.1  # After those.
+_SENT_AT_ONCE, _EACH_A_POINT = 20, 1000  # So many of the first steps.
+_SECONDS_A_MESSAGE, _SECONDS_A_POINT = 0.25, 0.1  # After those.
 _MOST_VALUES = 32  # Of one name, in one point's mean.
 _MOST_OPTIMIZERS, _SILENT_STEPS, _MOST_SKIPPED = 4, 50, 50
+_NAMES = [(f"loss{end}", f"lr{end}", f"grad_norm{end}") for end in ("", "_2", "_3", "_4")]
 _ENVIRONMENTS = ("gym", "gymnasium", "envpool", "dm_env", "pettingzoo", "torchrl")
 
 _clock = time.perf_counter
 
 
 class _Loop:
-    """The training of this process."""
+    """The training of this process, whose main thread is `thread`."""
 
-    def __init__(self) -> None:
-        self.step = 0
+    def __init__(self, thread: int | None) -> None:
+        self.step, self.thread = 0, thread
         self.loss: Any = None  # Since the last step of any optimizer.
         self.unscaled: Any = None
         self.norm: Any = None
         self.skipped = 0  # Steps in a row that a scaler has left out.
-        self.is_in_backward = self.is_in_collective = self.has_hooked_steps = False
+        self.is_in_backward = self.is_in_collective = self.has_hooked_steps = self.is_loss_placed = False
         self.open_steps: list[int] = []  # The ids of their frames, the outermost first.
         self.waits: dict[int, float] = {}  # For each data loader's iterator, since the last backward pass.
         self.data_seconds = self.sync_seconds = 0.0  # Since the last point.
@@ -58,6 +61,8 @@ class _Loop:
             "optimizers": 1,
             "is_counted": True,
         }
+        self.trainings = Trainings()
+        self._begins: Training | None = None  # For the next point.
         self._sent_facts: LoopFacts | None = None
         self._optimizers: list[weakref.ref[Any]] = []
         self._since_main = self._own_steps = self._steps_in_point = 0
@@ -68,19 +73,24 @@ class _Loop:
         self._points: list[Point] = []
         self._rank, self._memory = (0, 1), MemoryWatch()
 
+    def before_step(self, optimizer: Any) -> None:
+        weights.before_step(optimizer, self.step, type(self.loss) is float and not math.isfinite(self.loss))
+        if self._rank[1] > 1 and self._optimizers[0]() is optimizer:
+            replicas.before_step(optimizer, self.step)
+
     def on_step(self, optimizer: Any) -> None:
         place = self._place_of(optimizer)
         if place is None:
             self.loss = self.norm = None
             return
-        suffix = f"_{place + 1}" if place else ""
-        rates = [rate for group in optimizer.param_groups[:8] if (rate := scalar(group.get("lr"))) is not None]
-        rate = max(rates) if all(type(each) is float for each in rates) and rates else next(iter(rates), None)
-        for name, value in (("loss", self.loss), ("lr", rate), ("grad_norm", self.norm)):
-            if value is not None and len(own := self._values.setdefault(name + suffix, [])) < _MOST_VALUES:
+        groups, values = optimizer.param_groups, self._values
+        if len(groups) != 1 or type(rate := groups[0].get("lr")) is not float:
+            rate = _highest_rate(groups)
+        for name, value in zip(_NAMES[place], (self.loss, rate, self.norm), strict=False):
+            if value is not None and len(own := values.setdefault(name, [])) < _MOST_VALUES:
                 own.append(value)
         if not place:
-            self._on_main_step(optimizer)
+            self._on_main_step()
         self.loss = self.norm = None
         self.skipped = 0
 
@@ -88,8 +98,9 @@ class _Loop:
         known = self._optimizers
         if not (known and known[0]() is optimizer):
             self._since_main += 1
-            if not known or known[0]() is None or self._since_main > _SILENT_STEPS * len(known) * _MOST_OPTIMIZERS:
-                self._begin(optimizer)
+            has_replaced = not known or known[0]() is None or self.trainings.is_successor(optimizer, self.step)
+            if has_replaced or self._since_main > _SILENT_STEPS * len(known) * _MOST_OPTIMIZERS:
+                self._begin(optimizer, has_replaced)
             else:
                 known[1:] = [each for each in known[1:] if each() is not None]
                 if not any(each() is optimizer for each in known) and len(known) < _MOST_OPTIMIZERS:
@@ -99,7 +110,7 @@ class _Loop:
         self._since_main = 0
         return 0
 
-    def _begin(self, optimizer: Any) -> None:
+    def _begin(self, optimizer: Any, has_replaced: bool) -> None:
         if not self._optimizers:
             note_progress()
             atexit.register(_end, os.getpid())
@@ -109,39 +120,52 @@ class _Loop:
             count = next((each.get("step") for each in optimizer.state.values() if isinstance(each, dict)), None)
             if type(count := scalar(count)) is float:
                 self.step, self.facts["is_counted"] = max(int(count) - 1, 0), False
+        begins = self.trainings.begin(optimizer, self.step, has_replaced)
+        if begins["is_new"] or not has_replaced or not self._optimizers:
+            if self._steps_in_point:
+                self._add_point(None)
+            self._begins, self._point_began, self._sent_at = begins, None, 0.0
+            self.is_loss_placed &= not self._optimizers
         self._optimizers[:], self._rank = [weakref.ref(optimizer)], rank_and_size()
         first = next((each for group in optimizer.param_groups for each in group["params"]), None)
         self.facts["is_on_gpu"] = bool(first is not None and first.is_cuda)
         self.facts["optimizers"] = 1
         self.facts["is_reinforced"] = not sys.modules.keys().isdisjoint(_ENVIRONMENTS)
 
-    def _on_main_step(self, optimizer: Any) -> None:
+    def _on_main_step(self) -> None:
         now = _clock()
         self.step += 1
         self._own_steps += 1
         self._steps_in_point += 1
         if self._rank[1] > 1:
-            replicas.after_step(optimizer, self._rank[0], self._own_steps, self.step, self.loss)
+            replicas.after_step(self._rank[0], self._own_steps, self.step, self.loss)
         if self._own_steps <= _EACH_A_POINT or now - (self._point_began or 0) >= _SECONDS_A_POINT:
             self._add_point(now)
-            if self._own_steps <= _SENT_AT_ONCE or now - self._sent_at >= _SECONDS_A_POINT:
+            if self._own_steps <= _SENT_AT_ONCE or now - self._sent_at >= _SECONDS_A_MESSAGE:
                 self._sent_at = now
                 self._send(wait=False)
 
     def _add_point(self, now: float | None) -> None:
         count, began = self._steps_in_point, self._point_began
         point: Point = {"step": self.step, "steps": count, "values": {}}
+        if self._begins:
+            point["begins"], self._begins = self._begins, None
         if now is not None and began is not None:
             point["seconds"] = [now - began, self.data_seconds, self.sync_seconds]
-        on_device = [(name, each) for name, own in self._values.items() for each in own if type(each) is not float]
+        on_device: list[tuple[str, Any]] = []
         for name, own in self._values.items():
-            if type(own[0]) is float:
-                point["values"][name] = _mean([each for each in own if type(each) is float])
-        later = None
+            if len(own) == 1 and type(own[0]) is float:
+                point["values"][name] = own[0]
+            elif there := [(name, each) for each in own if type(each) is not float]:
+                on_device += there
+            else:
+                point["values"][name] = _mean(own)
         if on_device:
             device = on_device[0][1].device
             later = Later(sys.modules["torch"].stack([each.to(device, non_blocking=True) for _, each in on_device]))
-        self._unread.append((point, [name for name, _ in on_device], later))
+            self._unread.append((point, [name for name, _ in on_device], later))
+        else:
+            self._unread.append((point, [], None))
         self._values, self._steps_in_point, self._point_began = {}, 0, now
         self.data_seconds = self.sync_seconds = 0.0
 
@@ -166,6 +190,11 @@ class _Loop:
         self._send(wait=True)
 
 
+def _highest_rate(groups: list[dict[str, Any]]) -> Any:
+    rates = [rate for group in groups[:8] if (rate := scalar(group.get("lr"))) is not None]
+    return max(rates) if all(type(each) is float for each in rates) and rates else next(iter(rates), None)
+
+
 def _mean(numbers: list[float]) -> float:
     """A batch whose loss alone is not finite must not hide the others."""
     if len(numbers) == 1:
@@ -174,12 +203,12 @@ def _mean(numbers: list[float]) -> float:
     return math.fsum(finite) / len(finite) if finite else numbers[-1]
 
 
-_loop = _Loop()
+_loop = _Loop(threading.main_thread().ident)
 
 
 def _start_afresh() -> None:
     global _loop
-    _loop = _Loop()
+    _loop = _Loop(threading.get_ident())
 
 
 os.register_at_fork(after_in_child=_start_afresh)
@@ -194,19 +223,21 @@ def _end(pid: int) -> None:
             weights.end_all()
 
 
-def before_step(optimizer: Any) -> None:
-    """One optimizer may call another's step, or its base class's, and only the outermost counts."""
+def on_new_optimizer(args: Any, _: Any) -> None:
+    weights.on_new_optimizer(args[0])
+    _loop.trainings.on_new_optimizer(args[0], _loop.step)
+
+
+def before_step(optimizer: Any, frame: FrameType) -> None:
+    """One optimizer may call another's step, or its base class's, and only the outermost frame counts."""
     if is_captured():
         return
-    frame: Any = sys._getframe(1)
-    while frame and "pre_hook" not in frame.f_code.co_varnames:
-        frame = frame.f_back
     if opened := _loop.open_steps:  # Those that have raised are no longer on the stack.
-        outer = {id(each) for each in calling_frames() if frame and each.f_code is frame.f_code and each is not frame}
+        outer = {id(each) for each in calling_frames() if each.f_code is frame.f_code and each is not frame}
         opened[:] = [each for each in opened if each in outer]
     _loop.has_hooked_steps = True
     if not opened:
-        weights.before_step(optimizer, _loop.step)
+        _loop.before_step(optimizer)
     opened.append(id(frame))
 
 
@@ -221,18 +252,20 @@ def before_backward(args: Any, kwargs: Any) -> float | None:
     loop = _loop
     if loop.is_in_backward or is_captured():  # Activation checkpointing calls it again from within.
         return None
-    _count_unseen_steps()
+    if not loop.has_hooked_steps:
+        _count_unseen_steps()
     loss = args[0] if args else kwargs.get("tensors")
     value, loop.unscaled = scalar(loss) if loop.unscaled is None else loop.unscaled, None
     if value is not None:
         is_alike = type(value) is type(loop.loss) and getattr(value, "device", 0) == getattr(loop.loss, "device", 0)
         loop.loss = loop.loss + value if is_alike else value
-    if loop.waits:
-        loop.data_seconds += sum(loop.waits.values())
-        loop.facts["data"] = loop.places.get(max(loop.waits, key=loop.waits.__getitem__), loop.facts["data"])
-        loop.waits.clear()
-    if not loop.facts["loss"]:
-        loop.facts["loss"] = users_line()
+    if waits := loop.waits:
+        loop.data_seconds += sum(waits.values())
+        longest = max(waits, key=waits.__getitem__) if len(waits) > 1 else waits.popitem()[0]
+        loop.facts["data"] = loop.places.get(longest, loop.facts["data"])
+        waits.clear()
+    if not loop.is_loss_placed:
+        loop.facts["loss"], loop.is_loss_placed = users_line(), True
     weights.before_backward(loss)
     loop.is_in_backward = True
     return _clock()
@@ -242,7 +275,7 @@ def _count_unseen_steps() -> None:
     """A compiled step calls no hook, but still raises its weights' versions."""
     if not _loop.has_hooked_steps:
         for optimizer in weights.stepped_unseen():
-            weights.before_step(optimizer, _loop.step)
+            _loop.before_step(optimizer)
             _loop.on_step(optimizer)
 
 
@@ -275,7 +308,7 @@ def before_scaler_update(*_: Any) -> None:
 
 
 def before_batch(args: Any, _: Any) -> tuple[int, float] | None:
-    if threading.current_thread() is not threading.main_thread() or not sys.modules["torch"].is_grad_enabled():
+    if threading.get_ident() != _loop.thread or not sys.modules["torch"].is_grad_enabled():
         return None  # It is fetched ahead, or for an evaluation.
     if (key := id(args[0])) not in _loop.places:
         if len(_loop.places) > _MOST_VALUES:

@@ -32,18 +32,18 @@ class Later:
 def is_captured() -> bool:
     """Tell whether operations are being recorded for a CUDA graph."""
     cuda = sys.modules["torch"].cuda
-    return bool(cuda.is_initialized() and cuda.is_current_stream_capturing())
+    return bool(getattr(cuda, "_initialized", True) and cuda.is_initialized() and cuda.is_current_stream_capturing())
 
 
 def scalar(value: Any) -> Any:
     """Return a number or a tensor of one as a float; on a GPU, as a tensor of our own. For all else return None."""
-    if type(value) in (float, int):
-        return float(value)
     torch = sys.modules["torch"]
-    if not isinstance(value, torch.Tensor):
-        return float(value) if isinstance(value, float) else None
-    value = getattr(value, "_local_tensor", value)
-    if type(value) is not torch.Tensor or value.numel() != 1 or value.is_complex():
+    if type(value) is not torch.Tensor:
+        if isinstance(value, float | int):
+            return float(value)
+        if type(value := getattr(value, "_local_tensor", None)) is not torch.Tensor:
+            return None
+    if value.numel() != 1 or value.is_complex():
         return None
     if value.is_cpu:
         return float(value.item())

@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from hostler._core.integrations.hooking import warn_once
-from hostler._core.integrations.loop import replicas, steps, weights
+from hostler._core.integrations.loop import replicas, steps
 
 _COLLECTIVES = (
     *("all_reduce", "reduce", "broadcast", "barrier", "gather", "all_gather", "all_gather_into_tensor"),
@@ -21,6 +21,12 @@ _FAILED = object()
 
 _broken: set[Callable[..., Any]] = set()
 _skipped_code: list[Any] = []
+
+
+def _observe(observer: Callable[..., Any], *arguments: Any) -> Any:
+    if _compiler_callback() is not None:
+        return _observe_hidden(observer, *arguments)
+    return _observe_eagerly(observer, *arguments)
 
 
 def _observe_eagerly(observer: Callable[..., Any], *arguments: Any) -> Any:
@@ -33,17 +39,18 @@ def _observe_eagerly(observer: Callable[..., Any], *arguments: Any) -> Any:
     return None
 
 
-_observe = _observe_eagerly
+_observe_hidden = _observe_eagerly
+_compiler_callback: Callable[[], object] = type(None)  # It returns None outside compiled code.
 
 
-def _around(owner: Any, name: str, before: Callable[..., Any], after: Callable[..., Any] | None = None) -> None:
+def _around(owner: Any, name: str, before: Callable[..., Any] | None, after: Callable[..., Any] | None = None) -> None:
     """Have `before` get a function's arguments. `after` then gets what that returned, and the function's result."""
     original, is_compiling = getattr(owner, name), sys.modules["torch"].compiler.is_compiling
 
     def observed(*args: Any, **kwargs: Any) -> Any:
         if is_compiling():
             return original(*args, **kwargs)
-        token, result = _observe(before, args, kwargs), _FAILED
+        token, result = _observe(before, args, kwargs) if before else True, _FAILED
         try:
             result = original(*args, **kwargs)
             return result
@@ -63,7 +70,7 @@ def hook(torch: ModuleType) -> None:
 
     def before_step(optimizer: Any, *_: Any) -> None:
         if not is_compiling():
-            _observe(steps.before_step, optimizer)
+            _observe(steps.before_step, optimizer, sys._getframe(1))
 
     def after_step(optimizer: Any, *_: Any) -> None:
         if not is_compiling():
@@ -73,14 +80,14 @@ def hook(torch: ModuleType) -> None:
     optimizers = sys.modules["torch.optim.optimizer"]
     optimizers.register_optimizer_step_pre_hook(before_step)
     optimizers.register_optimizer_step_post_hook(after_step)
-    _around(optimizers.Optimizer, "__init__", weights.on_new_optimizer)
+    _around(optimizers.Optimizer, "__init__", steps.on_new_optimizer)
     with suppress(Exception):  # TorchScript knows its built-in functions by their identity, from its first look on.
         torch.jit._builtins._get_builtin_table()
     _around(torch.autograd, "backward", steps.before_backward, steps.after_backward)
     with suppress(Exception):
         torch.jit._builtins._register_builtin(torch.autograd.backward, "aten::backward")
     for owner in (torch.nn.utils, torch.nn.utils.clip_grad):
-        _around(owner, "clip_grad_norm_", _nothing, steps.after_clipping)
+        _around(owner, "clip_grad_norm_", None, steps.after_clipping)
     _around(torch.amp.GradScaler, "scale", steps.before_scaling)
     _around(torch.amp.GradScaler, "update", steps.before_scaler_update)
     loading = sys.modules["torch.utils.data.dataloader"]
@@ -89,7 +96,7 @@ def hook(torch: ModuleType) -> None:
     if torch.distributed.is_available():
         for name in (name for name in _COLLECTIVES if hasattr(torch.distributed, name)):
             _around(torch.distributed, name, steps.before_collective, steps.after_collective)
-        _around(torch.utils.data.DistributedSampler, "__init__", replicas.on_distributed_sampler)
+        _around(torch.utils.data.DistributedSampler, "__init__", _itself, replicas.on_distributed_sampler)
         _around(torch.nn.parallel.DistributedDataParallel, "__init__", replicas.on_new_wrapper)
         _around(torch.nn.parallel.DistributedDataParallel, "_pre_forward", _before_ddp, steps.after_collective)
 
@@ -100,7 +107,7 @@ def hook_fsdp(module: ModuleType) -> None:
             replicas.on_inputs(args[0].process_group, args[2:])
 
     _around(module, "_root_pre_forward", before)
-    _around(module.FullyShardedDataParallel, "clip_grad_norm_", _nothing, steps.after_clipping)
+    _around(module.FullyShardedDataParallel, "clip_grad_norm_", None, steps.after_clipping)
 
 
 def hook_fully_shard(module: ModuleType) -> None:
@@ -115,9 +122,10 @@ def hook_fully_shard(module: ModuleType) -> None:
 
 def hide_from_compiler(dynamo: ModuleType) -> None:
     """Compiled code calls the hooks after a break in its graph, and Dynamo would then compile them too."""
-    global _observe
-    _observe = dynamo.disable(_observe_eagerly)
-    for code in _skipped_code:
+    global _observe_hidden, _compiler_callback
+    _observe_hidden = dynamo.disable(_observe_eagerly)  # It takes microseconds, so it is used only where it must be.
+    _compiler_callback = getattr(sys.modules["torch"]._C._dynamo.eval_frame, "get_eval_frame_callback", object)
+    for code in (*_skipped_code, _observe.__code__):
         dynamo.eval_frame.skip_code(code)
 
 
@@ -126,8 +134,8 @@ def _before_ddp(args: Any, kwargs: Any) -> float | None:
     return steps.before_collective(args, kwargs)  # It waits for the others' buffers.
 
 
-def _nothing(*_: Any) -> bool:
-    return True
+def _itself(args: Any, _: Any) -> Any:
+    return args[0]
 
 
 def _now(*_: Any) -> float:

@@ -15,7 +15,8 @@ from hostler._core.protocol import messages
 from hostler._core.worker import saving
 
 _DOING = "checking the weights"
-_FIRST_CHECKS, _STEPS_BETWEEN_CHECKS, _SECONDS_BETWEEN_CHECKS = (10, 20), 50, 10
+_FIRST_CHECKS, _STEPS_BETWEEN_CHECKS = (10, 20), 50
+_FEWEST_STEPS, _FEWEST_SECONDS, _MOST_SECONDS = 5, 2, 10  # Between checks.
 _HOPELESS_STEPS = 100
 _MOST_NEW_EACH_SECOND = 50  # Some code makes an optimizer for every step.
 _MOST_DISCARDED = 60  # Gradients that are cleared before any step. A scaler skips the first few.
@@ -34,6 +35,7 @@ class _Backward:
 
     count = discarded = 0
     first_survey: Survey | None = None
+    last_survey: Survey | None = None
     is_graph_wanted = False
     unheld = 0  # How many of the weights that the loss depends on no optimizer has, when that was last asked.
 
@@ -52,18 +54,18 @@ class Weights:
         self._steps = self._checked_step = self._bad_since = self._loop_step = 0
         self._at_first = self._previous = Survey(self._parameters())
         self._check: tuple[int, Survey] | None = None
+        self._last: Survey | None = None  # Of an optimizer that has gone, until it is judged.
+        self._tensors = len(self._parameters())
         self._backward_count = _Backward.count
         weakref.finalize(optimizer, self.end).atexit = False
 
-    def step(self, optimizer: Any, loop_step: int) -> None:
+    def step(self, optimizer: Any, loop_step: int, is_loss_bad: bool) -> None:
         self._steps += 1
         self.last_tick, self._groups, self._loop_step = next(_ticks), optimizer.param_groups, loop_step
         since = self._steps - self._checked_step
-        is_due = since >= _STEPS_BETWEEN_CHECKS or self._steps in _FIRST_CHECKS
-        if not self._check and (
-            is_due or (since >= 5 and time.monotonic() - self._checked_at > _SECONDS_BETWEEN_CHECKS)
-        ):
-            self._check = since, Survey(self._parameters())
+        if not self._check and since >= _FEWEST_STEPS and self._is_check_due(since, is_loss_bad):
+            parameters = self._parameters()
+            self._tensors, self._check = len(parameters), (since, Survey(parameters))
             self._checked_step, self._checked_at = self._steps, time.monotonic()
         if self._check and self._check[1].is_ready:
             (since, survey), self._check = self._check, None
@@ -73,16 +75,29 @@ class Weights:
             if not self.problem:
                 self._judge_change(survey, since)
 
+    def _is_check_due(self, steps: int, is_loss_bad: bool) -> bool:
+        """A check costs as much as the model has tensors, so quick steps get few of them while all is well."""
+        seconds = time.monotonic() - self._checked_at
+        if steps < _STEPS_BETWEEN_CHECKS:
+            return self._steps in _FIRST_CHECKS or seconds > _MOST_SECONDS
+        return seconds > _FEWEST_SECONDS or is_loss_bad or bool(self.problem or self.unchanged_steps)
+
     def is_ruined(self) -> bool:
         """Tell whether the weights are not finite now. This waits for the device."""
         return not self.has_ended and bool(self._not_finite(Survey(self._parameters())))
 
-    def end(self) -> None:
-        if self._pid == os.getpid() and not self.has_ended:
-            with guarded(_DOING):
-                self._judge_finiteness(Survey(self._parameters()), is_last=True)
-            self.has_ended, self._groups = True, []
-            _report_last_training(self._rank)
+    def end(self, wait: bool = False) -> None:
+        """Let go of the weights. An optimizer may go in the midst of a training, so this need not wait for them."""
+        if self._pid != os.getpid():
+            return
+        with guarded(_DOING):
+            if not self.has_ended:
+                self.has_ended, parameters, self._groups = True, self._parameters(), []
+                self._tensors, self._last = len(parameters), Survey(parameters)
+            if self._last and (wait or self._last.is_ready):
+                last, self._last = self._last, None
+                self._judge_finiteness(last, is_last=True)
+                _report_last_training(self._rank)
 
     def _parameters(self) -> list[Any]:
         return [each for group in self._groups for each in group["params"]]
@@ -90,15 +105,13 @@ class Weights:
     def _not_finite(self, survey: Survey) -> set[int]:
         # A mask may be infinite on purpose. But if most were, the training began from a ruined checkpoint.
         at_first = self._at_first.not_finite()
-        return survey.not_finite() - (at_first if len(at_first) <= len(self._parameters()) / 2 else set())
+        return survey.not_finite() - (at_first if len(at_first) <= self._tensors / 2 else set())
 
     def _judge_finiteness(self, survey: Survey, is_last: bool = False) -> None:
         bad, has_stayed = self._not_finite(survey), self.problem is not None
         if not has_stayed:
             self._bad_since = self._steps
-        text = (
-            f"{len(bad)} of its {len(self._parameters())} weight tensors are NaN or infinite, by step {self._bad_since}"
-        )
+        text = f"{len(bad)} of its {self._tensors} weight tensors are NaN or infinite, by step {self._bad_since}"
         self.problem = text if bad else None
         if bad and has_stayed and not is_last:
             advice = "lower the rate, clip the gradients, or look for NaN in the data"
@@ -146,16 +159,22 @@ class Weights:
         report_finding("not-learning", self._loop_step, text)
 
 
-def on_new_optimizer(args: Any, _: Any) -> None:
-    _made.add(args[0])
+def on_new_optimizer(optimizer: Any) -> None:
+    _made.add(optimizer)
 
 
-def before_step(optimizer: Any, loop_step: int) -> None:
-    if optimizer not in _by_optimizer:
+def count_optimizers() -> int:
+    return len(_made)
+
+
+def before_step(optimizer: Any, loop_step: int, is_loss_bad: bool) -> None:
+    try:
+        weights = _by_optimizer[optimizer]
+    except KeyError:
         _by_optimizer[optimizer] = None  # So it stays, if this fails.
-        _by_optimizer[optimizer] = _begin(optimizer)
-    if weights := _by_optimizer[optimizer]:
-        weights.step(optimizer, loop_step)
+        weights = _by_optimizer[optimizer] = _begin(optimizer)
+    if weights:
+        weights.step(optimizer, loop_step, is_loss_bad)
 
 
 def stepped_unseen() -> list[Any]:
@@ -187,9 +206,11 @@ def _note_unused_gradients(loss: Any) -> None:
     _Backward.discarded += 1
     if _Backward.discarded == 1:
         _Backward.first_survey = Survey(parameters)
-    elif _Backward.discarded == _MOST_DISCARDED and _Backward.first_survey:
-        is_same = _Backward.first_survey.checksums() == Survey(parameters).checksums()
-        if is_same and _leaves_of(loss) & set(map(id, parameters)):
+    elif _Backward.discarded == _MOST_DISCARDED:
+        _Backward.last_survey = Survey(parameters)
+    elif (first := _Backward.first_survey) and (last := _Backward.last_survey) and last.is_ready:
+        _Backward.last_survey = None
+        if first.checksums() == last.checksums() and _leaves_of(loss) & set(map(id, parameters)):
             text = (
                 f"{_MOST_DISCARDED} backward passes in {users_line()} have changed no weight: no optimizer has stepped"
             )
@@ -231,7 +252,7 @@ def are_ruined() -> bool:
 
 def end_all() -> None:
     for each in list(_relevant):
-        each.end()
+        each.end(wait=True)
 
 
 def _report_last_training(rank: int) -> None:
