@@ -50,7 +50,7 @@ for step in range(steps):
         scene.fault_begins()
     rate = 1e-2 * min((step + 1) / 20, 0.55 + 0.45 * math.cos(math.pi * step / steps))
     for group in optimizer.param_groups:
-        group["lr"] = rate * (3000 if case == "rate-typo" and step >= 30 else 1)
+        group["lr"] = rate * (1000 if case == "rate-typo" and step >= 30 else 1)
     batches = [get_batch() for _ in range(2)]
     with scene.traced(model):
         for micro_step, batch in enumerate(batches):

@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from start.receiver import receiving
 from support import wait_for
 
 HISTORY = "import hostler, json, sys; print(json.dumps(hostler.Run(sys.argv[1]).history()))"
@@ -12,6 +13,15 @@ HISTORY = "import hostler, json, sys; print(json.dumps(hostler.Run(sys.argv[1]).
 
 def findings(project, name):
     return {each["kind"]: each for each in project.json("show", name)["findings"]}
+
+
+def two_ranks(launcher, how):
+    return {
+        "torchrun": ["torchrun", "--standalone", "--nproc-per-node=2", "faulty.py", how],
+        "accelerate": ["accelerate", "launch", "--multi_gpu", "--num_processes=2", "faulty.py", how],
+        "sh": ["sh", "-c", f"torchrun --standalone --nproc-per-node=2 faulty.py {how} || exit 3"],
+        "spawn": ["faulty.py", "spawn", how],
+    }[launcher]
 
 
 def test_a_loop_has_its_curves_and_the_weights_of_plain_python(project):
@@ -25,6 +35,82 @@ def test_a_loop_has_its_curves_and_the_weights_of_plain_python(project):
     assert stepped == losses[80 - len(rows) :] and summary["step"] == len(rows) == rows[-1]["step"] > 70
     names = {"loop/loss", "loop/lr", "loop/grad_norm", "loop/step_seconds", "loop/data_wait"}
     assert summary["metrics"].keys() == names and summary["metrics"]["loop/lr"] == 0.01
+
+
+@pytest.mark.slow
+@pytest.mark.release_with("compiled", "ddp", "fsdp", "accelerate", "trainer", "lightning")
+@pytest.mark.parametrize(
+    "style", ["two-optimizers", "float16", "compiled", "ddp", "fsdp", "accelerate", "trainer", "lightning"]
+)
+def test_each_style_of_loop_has_its_losses_and_the_weights_of_plain_python(project, without_tensorflow, style):
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"] if "dp" in style else []
+    plain = project.python(*launcher, "loop_styles.py", style).stdout.splitlines()[-1]
+    done = project.hostler("run", "--name=a", *(["-n2"] if launcher else []), "loop_styles.py", style)
+    assert plain in done.stdout and "goes on without it" not in done.stderr and not findings(project, "a")
+    events = map(json.loads, (project / "runs/a/events.jsonl").read_text().splitlines())
+    rows = {each["step"]: each["values"] for each in events if each["event"] == "loop"}
+    assert list(rows) == list(range(1, 13))
+    assert [row["loop/loss"] for row in rows.values()] == pytest.approx(json.loads(plain)[0])
+    assert rows[12]["loop/lr"] == 0.01 and rows[12]["loop/data_wait"] > 0
+    assert rows[12]["loop/grad_norm"] > 0
+    assert rows[12].get("loop/lr_2") == (0.25 if style == "two-optimizers" else None)
+
+
+@pytest.mark.slow
+def test_a_device_is_never_waited_for_and_its_losses_still_arrive(project):
+    done = project.hostler("run", "--name=a", "on_stand_in_gpu.py")
+    *waits, losses = done.stdout.splitlines()
+    assert waits == ["waited in item, from <module>"] and "goes on without it" not in done.stderr
+    rows = json.loads(project.python("-c", HISTORY, "a").stdout)
+    assert [row["loop/loss"] for row in rows] == list(map(float, losses.split()))
+    assert all(row["loop/grad_norm"] > 0 for row in rows)
+
+
+@pytest.mark.slow
+def test_a_scripts_next_training_is_a_stage_also_after_a_restart(project):
+    code = """
+        import os, hostler, torch
+        kept = []
+        for fold in range(3):
+            if os.path.exists(f"done-{fold}"):
+                continue
+            model = torch.nn.Linear(1, 1)
+            for rate in (0.1, 0.01):  # Another optimizer for the same model goes on with its training.
+                kept.append(torch.optim.SGD(model.parameters(), rate))
+                for step in range(12):
+                    model(torch.ones(1)).backward()
+                    kept[-1].step()
+                    hostler.log(fold=fold)
+            if fold == 1 and not hostler.context().restarts:
+                raise ValueError
+            open(f"done-{fold}", "w").close()
+    """
+    project.write("t.py", code)
+    project.hostler("run", "--name=a", "--restarts=1", "t.py")
+    rows = json.loads(project.python("-c", HISTORY, "a").stdout)
+    assert {(row["stage"], row["fold"]) for row in rows} == {(0, 0), (1, 1), (2, 2)}
+
+
+@pytest.mark.slow
+def test_the_first_wasteful_finding_is_sent_while_the_run_goes_on(project):
+    code = """
+        import os, time, hostler
+        for step in range(12):
+            hostler.log(step=step, loss=float("nan"))
+        while not os.path.exists(os.environ["GO"]):
+            time.sleep(0.05)
+    """
+    project.write("t.py", code)
+    with receiving() as (port, messages):
+        options = f"--notify=json://127.0.0.1:{port}", f"--env=GO={project.path.parent / f'go-{port}'}"
+        project.hostler("run", "--name=a", "--detach", *options, "t.py")
+        wait_for(lambda: messages)
+        assert project.json("show", "a")["status"] == "running"
+        (project.path.parent / f"go-{port}").touch()
+        wait_for(lambda: len(messages) == 2 and not project.processes())
+    first, last = (message for _, message in messages)
+    assert first["title"] == "a: non-finite" and "`hostler stop a` stops it" in first["message"]
+    assert 'non-finite: "loss" has been nan since step 0' in last["message"]
 
 
 def test_each_fault_is_named_with_its_line(project):
@@ -85,26 +171,20 @@ def test_time_that_goes_to_data_and_to_a_slow_rank_is_named(project):
 
 
 @pytest.mark.slow
-@pytest.mark.release_with("accelerate", "sh")
-@pytest.mark.parametrize("launcher", ["torchrun", "accelerate", "sh"])
+@pytest.mark.release_with("accelerate", "sh", "spawn")
+@pytest.mark.parametrize("launcher", ["torchrun", "accelerate", "sh", "spawn"])
 @pytest.mark.parametrize("how", ["raises", "killed"])
 def test_under_a_launcher_the_failure_is_the_ranks_own(project, launcher, how):
-    command = {
-        "torchrun": ["torchrun", "--nproc-per-node=2", "faulty.py", how],
-        "accelerate": ["accelerate", "launch", "--multi_gpu", "--num_processes=2", "faulty.py", how],
-        "sh": ["sh", "-c", f"torchrun --nproc-per-node=2 faulty.py {how} || exit 3"],
-    }[launcher]
-    summary = project.json("run", *command, status=1)
+    summary = project.json("run", *two_ranks(launcher, how), status=1)
     expected = {"raises": "ValueError", "killed": "SIGKILL"}[how]
     assert (summary["error"]["rank"], summary["error"]["type"], summary["step"]) == (1, expected, 4)
 
 
 @pytest.mark.slow
 @pytest.mark.release
-def test_a_stall_under_a_launcher_shows_each_ranks_stack(project):
-    done = project.hostler(
-        "run", "--stall-timeout=25", "torchrun", "--nproc-per-node=2", "faulty.py", "hangs", status=1
-    )
+@pytest.mark.parametrize("launcher", ["torchrun", "accelerate", "sh", "spawn"])
+def test_a_stall_under_a_launcher_shows_each_ranks_stack(project, launcher):
+    done = project.hostler("run", "--stall-timeout=40", *two_ranks(launcher, "hangs"), status=1)
     assert "rank 1 is the odd one out" in done.stderr and done.stderr.count("in train") == 2
 
 

@@ -62,5 +62,14 @@ def train(how: str = "well", steps: int = 80):
     )
 
 
+def spawned(rank, how):
+    os.environ.update(RANK=str(rank), WORLD_SIZE="2")
+    dist.init_process_group("gloo", f"file://{os.getcwd()}/store-{os.getppid()}", rank=rank, world_size=2)
+    train(how)
+
+
 if __name__ == "__main__":
-    train(*sys.argv[1:2], *map(int, sys.argv[2:]))
+    if sys.argv[1:2] == ["spawn"]:
+        torch.multiprocessing.spawn(spawned, (sys.argv[2],), 2)
+    else:
+        train(*sys.argv[1:2], *map(int, sys.argv[2:]))

@@ -90,8 +90,9 @@ class LossWatch:
         values, third = [value for _, _, value in self._high], len(self._high) // 3
         if len(values) < _LEAST_VALUES:
             return None
-        early, middle, late = median(values[:third]), median(values[third:-third]), median(values[-third:])
-        if late <= self._limit() or (late < 0.7 * middle and middle < early):  # It is recovering.
+        middle, late = median(values[third:-third]), median(values[-third:])
+        # It is recovering if, at its latest pace, it will be low again in as much time as it has been high.
+        if late <= self._limit() or (late < middle and late * (late / middle) ** 3 <= self._limit()):
             return None
         rise = f"has risen from {self._best:.4g} to {late:.4g}, and has stayed high"
         step = self._high[0][0]

@@ -80,6 +80,8 @@ def hang(
     )
     if not idle:  # The one in another collective than the rest is the likeliest to have left one out.
         alone = [rank for rank in calls if list(places.values()).count(places[rank]) == 1]
+        if len(alone) > 1:  # A backward pass is where a rank belongs.
+            alone = [rank for rank in alone if calls[rank] != "backward"]
         odd = alone[0] if len(alone) == 1 else None
         listed = "; ".join(
             f"rank {rank} in {calls[rank]}, in {places[rank]}" for rank in sorted(calls, key=lambda r: r != odd)[:4]

@@ -292,11 +292,11 @@ def before_scaling(args: Any, kwargs: Any) -> None:
     _loop.unscaled = scalar(args[1]) if len(args) > 1 else None
 
 
-def before_scaler_update(*_: Any) -> None:
+def before_scaler_update(args: Any, _: Any) -> None:
     """If the loss is still there, the scaler has skipped the step."""
     loop = _loop
     loss, loop.loss, loop.norm, loop.unscaled = loop.loss, None, None, None
-    loop.skipped = 0 if loss is None else loop.skipped + 1
+    loop.skipped = 0 if loss is None or not args[0].is_enabled() else loop.skipped + 1
     if loop.skipped == _MOST_SKIPPED:  # The scaler itself has just waited for the device.
         what = (
             "the gradients are"
