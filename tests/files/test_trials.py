@@ -285,3 +285,9 @@ def test_libraries_that_save_in_native_code_are_redirected(project):
     assert len(project.json("show", "s/best")["outputs"]) == 3
     assert project.json("rerun", "s/best", "--x=5")["metrics"] == {"value": 15}
     assert {path: path.read_bytes() for path in project.path.glob("model.*")} == before
+
+
+def test_a_trial_that_only_writes_another_trials_path_runs_once(project):
+    project.write("t.py", START + "hostler.log(value=x)\n    open('model', 'w').write(str(x))")
+    sweep(project, "t.py")
+    assert (models(project), [len(project.events(f"s/000{n}", "attempt")) for n in range(3)]) == (OWN, [1, 1, 1])

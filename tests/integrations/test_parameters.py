@@ -218,7 +218,7 @@ TRAINER = """
             return {"loss": super().forward(x).square().mean()}
     parser = transformers.HfArgumentParser(transformers.TrainingArguments)
     [args] = parser.parse_yaml_file("c.yaml") if sys.argv[1] == "yaml" else parser.parse_args_into_dataclasses()
-    data = [{"x": torch.tensor([float("nan") if index == args.max_steps == 5 else index])} for index in range(8)]
+    data = [{"x": torch.tensor([float("nan") if index == args.max_steps == 5 else index / 8])} for index in range(8)]
     transformers.Trainer(Model(1, 1), args, train_dataset=data).train()
 """
 

@@ -165,7 +165,8 @@ def for_looking(file: Any, follow: bool = True) -> Any:
 def for_writing(file: Any, how: Writing, follow: bool = True) -> Any:
     def ask(files: ProcessFiles, place: Place) -> str:
         _note_if_temporary(files, place)
-        if os.path.exists(actual := place.in_copy or files.view.find(place.path) or "") and not os.path.isfile(actual):
+        actual = place.in_copy or files.view.without_sightings(files.view.find, place.path) or ""
+        if os.path.exists(actual) and not os.path.isfile(actual):
             return actual  # A pipe, or a folder, on which the call fails.
         return files.for_writing(place, how)
 

@@ -33,12 +33,7 @@ class _System:
 def _without_sightings(function: Any, path: str) -> Any:
     """A search for a module lists the project's folder, and tells the code nothing of the files there."""
     assert hooks.files
-    view = hooks.files.view
-    view.notes_sightings = False
-    try:
-        return function(path)
-    finally:
-        view.notes_sightings = True
+    return hooks.files.view.without_sightings(function, path)
 
 
 def hook() -> None:

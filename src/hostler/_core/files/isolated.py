@@ -382,20 +382,12 @@ class TrialView(IsolatedView):
         super().note_training()
 
     def locate(self, path: str, follow: bool = True, depth: int = 0) -> str:
-        before, self.notes_sightings = self.notes_sightings, False  # To find a path is not yet to look at it.
-        try:
-            return super().locate(path, follow, depth)
-        finally:
-            self.notes_sightings = before
+        return self.without_sightings(super().locate, path, follow, depth)  # To find a path is not yet to look at it.
 
     def for_writing(self, path: str, how: Writing) -> str:
         if how != "append" and not self.is_mine(path) and not self.record.own_copy_of(path):
             self.check_against_inputs(path)
-        before, self.notes_sightings = self.notes_sightings, False
-        try:
-            return super().for_writing(path, how)
-        finally:
-            self.notes_sightings = before
+        return self.without_sightings(super().for_writing, path, how)
 
     def expect_writes_in(self, folder: str) -> None:
         """The first trial has the folder. One that begins while that is still running gets a copy."""

@@ -13,9 +13,9 @@ import shutil
 import stat
 import time
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from hostler._core.files.claims import Claims
 from hostler._core.files.fingerprints import FILES_OF_A_FOLDER, FIRST_FILES, MOST_FILES, compare, fingerprint
@@ -27,6 +27,8 @@ from hostler._core.store.layout import CLAIMS, FILE_RECORDS, OWN_OUTPUTS, WORKIN
 
 if TYPE_CHECKING:
     from hostler._core.protocol.specs import FilesSpec
+
+T = TypeVar("T")
 
 # `replace` needs nothing of the old content, as when a file is opened with "w", removed, or renamed over.
 Writing = Literal["replace", "update", "append"]
@@ -106,6 +108,14 @@ class View:
                 return copy
             self.note_read(path, path)
         return actual
+
+    def without_sightings(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Look for something in a way that tells the code nothing of the other trials' files."""
+        before, self.notes_sightings = self.notes_sightings, False
+        try:
+            return function(*arguments)
+        finally:
+            self.notes_sightings = before
 
     def note_use(self, path: str) -> None:
         """A file is read or imported. A later sweep must know which files decided a trial's result."""
