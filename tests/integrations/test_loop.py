@@ -190,6 +190,15 @@ def test_a_stall_under_a_launcher_shows_each_ranks_stack(project, launcher):
 
 @pytest.mark.slow
 @pytest.mark.release
+def test_under_trl_the_failure_is_the_trainings_own(project, without_tensorflow):
+    project.python("make_language_model.py")
+    summary = project.json("run", "trl", "sft", "--config", "sft.yaml", "--dataset_text_field=missing", status=1)
+    assert (summary["error"]["rank"], summary["error"]["type"]) == (0, "KeyError")
+    assert "missing" in summary["error"]["message"]
+
+
+@pytest.mark.slow
+@pytest.mark.release
 def test_a_hang_is_named_while_the_run_goes_on(project):
     project.hostler("run", "--detach", "--name=a", "torchrun", "--nproc-per-node=2", "faulty.py", "hangs")
     [summary] = project.json("wait", "--until=finding", "a", status=3)

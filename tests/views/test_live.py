@@ -83,6 +83,15 @@ def test_a_detached_run_shows_its_pace_curves_and_workers_and_ctrl_c_leaves_it_r
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("follow", [80], indirect=True)
+def test_a_running_run_shows_its_finding(targets, follow):
+    targets.write("nan.py", "import t\nt.fit(x=float('nan'))")
+    targets.hostler("run", "--name=a", "--detach", "nan.py")
+    follow("a").screen(r"^a  running ", r'^non-finite: "loss" has been nan since step 0')
+    targets.hostler("stop", "a")
+
+
+@pytest.mark.slow
 def test_a_sweep_shows_its_slots_and_leaders_and_then_its_results(targets, follow):
     targets.hostler("sweep", "--name=s", "--detach", "-j2", "t.py:fit", "x=2,1,3,4")
     terminal = follow("s")

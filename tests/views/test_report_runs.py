@@ -35,6 +35,12 @@ SCRIPT = """
     """
 
 
+def test_a_finding_has_a_card(project, report):
+    project.write("t.py", "import hostler\nfor step in range(12): hostler.log(step=step, loss=float('nan'))")
+    project.hostler("run", "--name=a", "t.py")
+    assert report(project, "a").locator(".card.finding").inner_text().split()[:2] == ["non-finite", '"loss"']
+
+
 def test_a_failed_run_shows_its_curves_restart_use_failure_and_log_all_as_text(targets, report):
     words = ("t.py:fit", "--crashes=2", "--pause=0.6", f"--label={HOSTILE}")
     targets.hostler("run", "--name=a", "-n2", "--restarts=1", *words, status=1)
