@@ -25,9 +25,10 @@ class LossWatch:
         self._first: float | None = None
         self._best = math.inf
         self._since_pause, self._usual_seconds = _WINDOW + 1, math.inf
+        self._low = 0  # The latest values in a row that are not high.
         self._logged_at: float | None = None
         self._bad: list[tuple[int | None, float]] = []  # The latest values in a row that are not finite.
-        self._high: list[tuple[int | None, float, float]] = []  # Likewise those that are high, with their times.
+        self._high: list[tuple[int | None, float, float]] = []  # Those since it became high, with their times.
 
     def add_point(self, point: Point, now: float) -> Finding | None:
         """A loop without a loader that pauses may be gathering data of another scale, such as longer episodes."""
@@ -58,8 +59,9 @@ class LossWatch:
         if self._first is None or self._since_pause == _WINDOW:
             self._first = max(level, self._first or level)
         self._best = min(self._best, level)
-        # A loss that has diverged swings widely, so a rise ends only well below where it began.
-        if self._best <= 0 or level <= self._limit() / (4 if self._high else 1):
+        # A loss that has diverged swings widely, so a rise is over only once the loss has stayed low.
+        self._low = self._low + 1 if level <= self._limit() else 0
+        if self._best <= 0 or self._low >= (2 * _LEAST_VALUES if self._high else 1):
             self._high.clear()
             return None
         self._high.append((step, now, value))
@@ -92,7 +94,7 @@ class LossWatch:
             return None
         middle, late = median(values[third:-third]), median(values[-third:])
         # It is recovering if, at its latest pace, it will be low again in as much time as it has been high.
-        if late <= self._limit() or (late < middle and late * (late / middle) ** 3 <= self._limit()):
+        if self._low or late <= self._limit() or (late < middle and late * (late / middle) ** 3 <= self._limit()):
             return None
         rise = f"has risen from {self._best:.4g} to {late:.4g}, and has stayed high"
         step = self._high[0][0]

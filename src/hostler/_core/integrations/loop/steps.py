@@ -288,6 +288,10 @@ def after_clipping(_: Any, norm: Any) -> None:
     _loop.norm = scalar(norm)
 
 
+def before_clipping_by_norm(args: Any, kwargs: Any) -> None:
+    _loop.norm = scalar(args[2] if len(args) > 2 else kwargs.get("total_norm"))
+
+
 def before_scaling(args: Any, kwargs: Any) -> None:
     _loop.unscaled = scalar(args[1]) if len(args) > 1 else None
 

@@ -88,6 +88,8 @@ def hook(torch: ModuleType) -> None:
         torch.jit._builtins._register_builtin(torch.autograd.backward, "aten::backward")
     for owner in (torch.nn.utils, torch.nn.utils.clip_grad):
         _around(owner, "clip_grad_norm_", None, steps.after_clipping)
+    if hasattr(torch.nn.utils, "clip_grads_with_norm_"):  # accelerate, and so the Trainer, clip in two calls.
+        _around(torch.nn.utils, "clip_grads_with_norm_", steps.before_clipping_by_norm)
     _around(torch.amp.GradScaler, "scale", steps.before_scaling)
     _around(torch.amp.GradScaler, "update", steps.before_scaler_update)
     loading = sys.modules["torch.utils.data.dataloader"]
