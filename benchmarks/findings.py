@@ -49,6 +49,7 @@ COMMANDS = {
     "busy-gpu": ["--num-gpus=1"],
 }
 WARM = ("alone", "-n")  # These start as the trials of a sweep, which imports the libraries once.
+STARTING = threading.Lock()  # TraceML gives up if its aggregator is slow to start.
 TRACEML_KINDS = {"INPUT_BOUND": "input-bound", "STRAGGLER": "straggler", "CREEP": "memory-growth"}
 
 
@@ -144,10 +145,13 @@ def with_traceml(cases, project, folder):
     command += [f"--master-port={free_port()}", f"--aggregator-port={free_port()}", "--aggregator-bind-host=127.0.0.1"]
     command += [f"--logs-dir={project.parent / 'traceml'}", "--args", f"--case={case.name}"]
     environment = os.environ | {"PYTHONPATH": folder, "FINDINGS_TRACEML": "1"}
-    with open(project.parent / f"{case.name}.txt", "w") as output:
-        subprocess.run(command, cwd=project, env=environment, stdout=output, **QUIET)
+    log = project.parent / f"{case.name}.txt"
+    with STARTING, open(log, "w") as output:
+        launcher = subprocess.Popen(command, cwd=project, env=environment, stdout=output, **QUIET)
+        while launcher.poll() is None and "Aggregator ready" not in log.read_text():
+            time.sleep(0.2)
     path = project.parent / "traceml" / case.name / "final_summary.json"
-    if not path.exists():
+    if launcher.wait() or not path.exists():
         yield Outcome(case, [], "no summary")
         return
     verdict = json.loads(path.read_text())["primary_diagnosis"]

@@ -1,7 +1,8 @@
 """The time of a step that is spent in Hostler's hooks: in a plain loop, under a Trainer, and under Lightning.
 
 The hooks are timed from inside one run, since the difference between two runs is far below their noise. The clock is
-the thread's CPU time, and its own cost counts against the hooks. The models are tiny and log every 10 steps.
+the thread's CPU time, less what it takes to time a function that does nothing. The models are tiny and log every
+10 steps.
 """
 
 import inspect
@@ -20,8 +21,12 @@ class Stopwatch:
     """Runs while a hook does, but not while that calls the library's function which it wraps."""
 
     def __init__(self):
-        self.seconds, self._since = 0.0, None
+        self.seconds, self._since, self._own_cost = 0.0, None, 0.0
         self.ticks = []  # At each step: the seconds in the hooks so far, and in all.
+        nothing = self.timed(lambda: None)
+        for _ in range(10_000):
+            nothing()
+        self._own_cost = self.seconds / 10_000
 
     def tick(self):
         self.ticks.append((self.seconds, time.thread_time()))
@@ -31,7 +36,7 @@ class Stopwatch:
         if runs and not was_running:
             self._since = time.thread_time()
         elif was_running and not runs:
-            self.seconds, self._since = self.seconds + time.thread_time() - self._since, None
+            self.seconds, self._since = self.seconds + time.thread_time() - self._since - self._own_cost, None
         return was_running
 
     def timed(self, function, runs=True, wraps=False):

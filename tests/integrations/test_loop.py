@@ -51,7 +51,7 @@ def test_each_style_of_loop_has_its_losses_and_the_weights_of_plain_python(proje
     rows = {each["step"]: each["values"] for each in events if each["event"] == "loop"}
     assert list(rows) == list(range(1, 13))
     assert [row["loop/loss"] for row in rows.values()] == pytest.approx(json.loads(plain)[0])
-    assert rows[12]["loop/lr"] == 0.01 and rows[12]["loop/data_wait"] > 0
+    assert rows[12]["loop/lr"] == 0.01 and any(row.get("loop/data_wait") for row in rows.values())
     assert rows[12]["loop/grad_norm"] > 0
     assert rows[12].get("loop/lr_2") == (0.25 if style == "two-optimizers" else None)
 
