@@ -50,7 +50,7 @@ COMMANDS = {
 }
 WARM = ("alone", "-n")  # These start as the trials of a sweep, which imports the libraries once.
 STARTING = threading.Lock()  # TraceML gives up if its aggregator is slow to start.
-TRACEML_KINDS = {"INPUT_BOUND": "input-bound", "STRAGGLER": "straggler", "CREEP": "memory-growth"}
+TRACEML_KINDS = {"INPUT_BOUND": "input-bound", "STRAGGLER": "straggler"}
 
 
 class Found(NamedTuple):
@@ -161,7 +161,7 @@ def with_traceml(cases, project, folder):
 
 
 def is_for_traceml(case):
-    """It diagnoses the speed and the memory of PyTorch loops whose steps are marked."""
+    """Without a GPU, it diagnoses the speed of PyTorch loops whose steps are marked."""
     is_marked = case.program not in ("unusual.py", "with_jax.py", "with_tensorflow.py") and "gpu" not in case.launcher
     return is_marked and case.kind in (None, *TRACEML_KINDS.values())
 

@@ -33,19 +33,19 @@ def test_a_row_is_the_mean_of_its_steps_but_for_lone_nans():
 
 
 @pytest.mark.parametrize(
-    ("between", "is_new", "kind"),
+    ("between", "is_new", "follows_curve", "kind"),
     [
-        ("step", True, "next-loop"),
-        ("step metrics step metrics", True, "next-loop"),
-        ("step", False, None),
-        ("step step metrics metrics", True, None),
-        ("step other_stage", True, None),
+        ("", True, False, "next-loop"),
+        ("metrics", True, True, "next-loop"),
+        ("", False, False, None),
+        ("metrics", True, False, None),
+        ("other_stage", True, True, None),
     ],
     ids=["no-metrics", "own-curve", "same-model", "a-score-a-round", "marked-by-a-library"],
 )
-def test_a_next_training_is_a_stage_unless_that_would_cut_a_curve(between, is_new, kind):
+def test_a_next_training_is_a_stage_unless_that_would_cut_a_curve(between, is_new, follows_curve, kind):
     stages = LoopStages()
-    assert stages.begin({"key": "a", "is_new": False})["kind"] == "loop"
+    assert stages.begin({"key": "a", "is_new": False, "follows_curve": False})["kind"] == "loop"
     for name in between.split():
         getattr(stages, f"on_{name}")()
-    assert (stages.begin({"key": "b", "is_new": is_new}) or {}).get("kind") == kind
+    assert (stages.begin({"key": "b", "is_new": is_new, "follows_curve": follows_curve}) or {}).get("kind") == kind

@@ -92,6 +92,24 @@ def test_a_scripts_next_training_is_a_stage_also_after_a_restart(project):
 
 
 @pytest.mark.slow
+def test_a_score_for_each_training_stays_one_curve(project):
+    code = """
+        import hostler, torch
+        for turn in range(3):
+            model = torch.nn.Linear(1, 1)
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            for _ in range(40):
+                model(torch.ones(1)).backward()
+                optimizer.step()
+            hostler.log(step=turn, score=turn)
+    """
+    project.write("t.py", code)
+    project.hostler("run", "--name=a", "t.py")
+    rows = json.loads(project.python("-c", HISTORY, "a").stdout)
+    assert [(row["score"], "stage" in row) for row in rows] == [(0, False), (1, False), (2, False)]
+
+
+@pytest.mark.slow
 def test_the_first_wasteful_finding_is_sent_while_the_run_goes_on(project):
     code = """
         import os, time, hostler

@@ -95,7 +95,6 @@ class LoopWatch:
             if process == self._chief:
                 self._chief_seen, self._step = now, point["step"] + self._shift
                 self._data_seconds += point["seconds"][1] if "seconds" in point else 0
-                self._stages.on_step()
                 self._record(self._curve.add(point))
             if "loss" in point["values"]:
                 self._make(self._loss_of(rank).add_point(point, now))

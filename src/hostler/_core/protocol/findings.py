@@ -41,6 +41,7 @@ class Training(TypedDict):
 
     key: str  # Of the place that made it, alike in each attempt. Empty if that is not known.
     is_new: bool  # It has replaced an earlier one, and holds none of that one's weights.
+    follows_curve: bool  # The code has logged metrics between the earlier one's steps.
 
 
 class _Timed(TypedDict, total=False):

@@ -137,6 +137,7 @@ class _Loop:
         self.step += 1
         self._own_steps += 1
         self._steps_in_point += 1
+        self.trainings.on_step()
         if self._rank[1] > 1:
             replicas.after_step(self._rank[0], self._own_steps, self.step, self.loss)
         if self._own_steps <= _EACH_A_POINT or now - (self._point_began or 0) >= _SECONDS_A_POINT:

@@ -6,6 +6,8 @@ import weakref
 from collections import Counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from hostler._core.worker import api
+
 if TYPE_CHECKING:
     from hostler._core.protocol.findings import Training
 
@@ -25,7 +27,11 @@ class Trainings:
         self._uses: Counter[str] = Counter()
         self._calls: str | None = None  # Those that made the main optimizer.
         self._weights: list[weakref.ref[Any]] = []
-        self._first_step = 0
+        self._first_step = self._logs_at_first = self._logs_at_last = 0
+
+    def on_step(self) -> None:
+        """The launcher cannot count this, since a step reaches it later than the metrics that follow it."""
+        self._logs_at_last = getattr(api.installed(), "metrics_sent", 0)
 
     def on_new_optimizer(self, optimizer: Any, step: int) -> None:
         from hostler._core.integrations.identity import call_site
@@ -47,4 +53,7 @@ class Trainings:
         is_new = has_replaced and is_other and bool(self._weights) and step >= self._first_step + _LEAST_STEPS
         birth = self._births.get(optimizer, _Birth("", "", step))
         self._calls, self._weights, self._first_step = birth.calls, list(map(weakref.ref, weights)), step
-        return {"key": birth.key, "is_new": is_new}
+        follows_curve = self._logs_at_last > self._logs_at_first
+        self.on_step()
+        self._logs_at_first = self._logs_at_last
+        return {"key": birth.key, "is_new": is_new, "follows_curve": follows_curve}
