@@ -156,7 +156,7 @@ def _with_earlier_args(earlier: EarlierSweep, function: Any, args: Any, space: A
     if (known := earlier.search.get("call")) and known["args"].keys() <= given.keys():
         return args
     try:
-        _, params = pickle.loads(earlier.folder.call.read_bytes())
+        _, params, *_ = pickle.loads(earlier.folder.call.read_bytes())
     except Exception as error:
         raise UsageError(f"cannot load the arguments of {earlier.name}: {error}; give all of them again") from None
     return {key: value for key, value in {**params, **given}.items() if callable(space) or key not in space}

@@ -291,7 +291,7 @@ class Training:
         """Resume from this folder from now on, if all ranks have their `progress`. Return whether they have."""
         is_kept = False
         self._last_save = time.monotonic(), step
-        if not self.group.all(bool(progress)):
+        if not self.group.all(bool(progress) and not saving.is_ruined()):
             return False
         of_all_ranks = self.group.gather(progress)
         if self.group.rank == 0:

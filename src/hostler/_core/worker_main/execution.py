@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -43,6 +44,8 @@ class Execution:
     def call_bound(self, function: Callable[..., Any], arguments: Arguments) -> Any:
         from hostler._core.worker_main.experiments import check_action, is_experiment, perform_action
 
+        if swept := sys.modules.get("hostler._core.integrations.parameters.swept"):  # A script has called `main`.
+            swept.take(swept.names())
         request, performs = self.job.action or ActionRequest(), is_experiment(function)
         if performs and self.job.init_from:
             raise UsageError(
