@@ -85,7 +85,7 @@ def _curves(paths: list[Path]) -> dict[str, list[tuple[int, str]]]:
                     points[:] = [point for point in points if point[0] < event.step]
             for value in event.summary.value:
                 curves[value.tag].append((event.step, _digest(value.SerializeToString())))
-    return curves
+    return {tag: sorted(points) for tag, points in curves.items()}  # Several ranks may write to one folder.
 
 
 def describe(project: Path, run: Path) -> dict[str, str]:
