@@ -191,8 +191,9 @@ class Project:
     def attempt(self, flags: list[str], reference: list[str], moment: Moment | None = None) -> Attempt:
         """Start the run with these flags, or resume it, and wait until it has ended."""
         self.attempts += 1
-        folder = self.home / f"attempt-{self.attempts}"
-        folder.mkdir()
+        output = self.home / f"attempt-{self.attempts}/output.log"
+        folder = output.with_name("site-packages")  # By this name, Hostler does not take its files for the script's.
+        folder.mkdir(parents=True)
         waits = moment is not None and moment.how == "kill in a save"
         plan = {
             "reference": reference,
@@ -203,7 +204,7 @@ class Project:
         }
         (folder / "plan.json").write_text(json.dumps(plan))
         arguments = ["run", "--name", RUN, "--seed", "1", *flags, *shlex.split(self.script.command)]
-        with open(folder / "output.log", "w") as log:
+        with open(output, "w") as log:
             launcher = subprocess.Popen(
                 [HOSTLER, *(arguments if self.attempts == 1 else ["resume", RUN])],
                 cwd=self.folder,
@@ -219,7 +220,7 @@ class Project:
         began = min((path.stat().st_mtime for path in folder.glob("pid-*")), default=0)
         return Attempt(
             launcher.returncode,
-            (folder / "output.log").read_text(errors="replace"),
+            output.read_text(errors="replace"),
             interruption,
             [int(step) for step, _ in lines],
             [fingerprint for _, fingerprint in lines],

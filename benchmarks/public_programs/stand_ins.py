@@ -88,7 +88,8 @@ def sine_waves(path: Path) -> None:
     import torch
 
     path.parent.mkdir(parents=True, exist_ok=True)
-    torch.save(np.sin((np.arange(6) + np.arange(8)[:, None] * 7) / 3), path)
+    noise = np.random.default_rng(0).normal(0, 0.2, (30, 6))  # Without it, L-BFGS converges in a few steps.
+    torch.save(np.sin((np.arange(6) + np.arange(30)[:, None] * 7) / 3) + noise, path)
 
 
 def mrpc(path: Path, count: int) -> None:

@@ -8,7 +8,7 @@ It talks to the harness through files in the folder that `OBSERVER_FOLDER` names
     paused        the moment has come; the harness answers with `released`, or with a kill
     weights-RANK  written at exit: a digest of each optimizer's parameters, the one that stepped last at the end
 
-It also makes the few changes to libraries that let the scripts run on a CPU, briefly, and with no download.
+It also changes a few libraries, so that the scripts run on a CPU, briefly, reproducibly and with no download.
 """
 
 import atexit
@@ -129,6 +129,16 @@ def accept_any_cifar(cifar):
     cifar.check_integrity = lambda path, md5=None: os.path.isfile(path)
 
 
+def name_event_files_by_process(writers):
+    """tensorboardX names a file by the second, so two ranks would overwrite each other's in some runs."""
+    original = writers.EventsWriter.__init__
+
+    def initialize(self, file_prefix, filename_suffix=""):
+        original(self, file_prefix, f"{filename_suffix}.{os.getpid()}")
+
+    writers.EventsWriter.__init__ = initialize
+
+
 def lower_reward_threshold(gymnasium):
     """Some scripts have no option for their length, and train until CartPole counts as solved."""
     if threshold := os.environ.get("CARTPOLE_THRESHOLD"):
@@ -164,6 +174,7 @@ def install():
         "torch.optim.optimizer": observer.attach,
         "torchvision.extension": declare_native_operators,
         "torchvision.datasets.cifar": accept_any_cifar,
+        "tensorboardX.event_file_writer": name_event_files_by_process,
         "gymnasium": lower_reward_threshold,
     }
     sys.meta_path.insert(0, AfterImport(actions))
