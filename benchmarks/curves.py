@@ -1,6 +1,7 @@
 """Tasks for `pruning.py`. Each gives the learning curve of any point quickly, so that many searches can be run."""
 
 import math
+import re
 import statistics
 from functools import cached_property
 
@@ -21,7 +22,7 @@ class Task:
         raise NotImplementedError
 
     def finals(self, points):
-        return [self.curve(point)[-1] for point in points]
+        return [list(self.curve(point))[-1] for point in points]
 
     @property
     def spaces(self):
@@ -124,8 +125,57 @@ class Digits(Task):
                 chances = forward(self._images[1024:])[1][np.arange(len(self._labels) - 1024), self._labels[1024:]]
             yield float(np.log(np.nan_to_num(chances) + 1e-7).mean())
 
-    def finals(self, points):
-        return [list(self.curve(point))[-1] for point in points]
+
+class Text(Task):
+    """Real training of a small language model on Python's reference manual, by Adam with a decaying rate.
+
+    It predicts a letter from the three before it. Its curve is minus the validation loss.
+    """
+
+    reference_points = 200
+
+    def __init__(self):
+        from pydoc_data.topics import topics
+
+        self.ranges = {
+            "learning_rate": (1e-4, 0.3, True),
+            "beta": (0.0, 0.99, False),
+            "weight_decay": (1e-4, 1.0, True),
+            "dropout": (0.0, 0.6, False),
+            "width": (8, 96, True),
+        }
+        letters = np.array([max(ord(each) - 96, 0) for each in re.sub("[^a-z]+", " ", topics["specialnames"].lower())])
+        windows = np.random.default_rng(0).permutation(np.lib.stride_tricks.sliding_window_view(letters, 4))[:5000]
+        self._contexts = np.eye(27, dtype=np.float32)[windows[:, :3]].reshape(-1, 81)
+        self._labels = windows[:, 3]
+
+    def curve(self, params):
+        random, width, beta, kept = np.random.default_rng(0), params["width"], params["beta"], 1 - params["dropout"]
+        shapes = [((81, width), 0.5), ((width, 27), width**-0.5)]
+        weights = [(scale * random.standard_normal(shape)).astype(np.float32) for shape, scale in shapes]
+        means, squares = ([np.zeros_like(each) for each in weights] for _ in range(2))
+
+        def chances(hidden):
+            logits = hidden @ weights[1]
+            odds = np.exp(logits - logits.max(1, keepdims=True))
+            return odds / odds.sum(1, keepdims=True)
+
+        for step in range(1, 8 * EPOCHS + 1):
+            batch = random.integers(4000, size=96)
+            mask = (random.random((96, width), np.float32) < kept) / np.float32(kept)
+            hidden = np.maximum(self._contexts[batch] @ weights[0], 0) * mask
+            error = chances(hidden)
+            error[np.arange(96), self._labels[batch]] -= 1
+            gradients = self._contexts[batch].T @ ((error @ weights[1].T) * (hidden > 0) * mask), hidden.T @ error
+            rate = params["learning_rate"] * (1 + math.cos(math.pi * step / (8 * EPOCHS))) / 2
+            for weight, mean, square, gradient in zip(weights, means, squares, gradients, strict=True):
+                mean += (1 - beta) * (gradient - mean)
+                square += 0.01 * (gradient**2 - square)
+                change = mean / (1 - beta**step) / (np.sqrt(square / (1 - 0.99**step)) + 1e-8)
+                weight -= rate * (change + params["weight_decay"] * weight)
+            if step % 8 == 0:
+                held_out = chances(np.maximum(self._contexts[4000:] @ weights[0], 0))
+                yield float(np.log(held_out[np.arange(1000), self._labels[4000:]] + 1e-7).mean())
 
 
 class SlowStarters(Task):

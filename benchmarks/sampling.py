@@ -7,7 +7,7 @@ import random
 import statistics
 import time
 import warnings
-from collections import deque
+from collections import Counter, deque
 from functools import partial
 from pathlib import Path
 
@@ -20,6 +20,8 @@ from hostler._core.sweep.planner import Planner
 from hostler._core.sweep.points import Seeds
 from hostler._core.sweep.spaces import spaces_from_python
 from hostler._core.sweep.study import Search, build_study
+from hostler._core.views.comparison.cells import Cell
+from hostler._core.views.comparison.verdict import judge
 
 CUBE = dict.fromkeys(("size", "x", "y"), "0.0..1.0")
 SPREADS = {
@@ -77,11 +79,28 @@ def noise(repeats):
             ours, single = regret(sampler, spread, 60, Seeds(4, 10)), regret(sampler, spread, 100, Seeds())
             title = f"true regret of 60 trials and 10 finalists of 4 seeds: {sampler}, noise {name}"
             yield Row(title, ours, "", "the best of 100 trials", single, at_most=0.7)
-    draw = random.Random(0).gauss
-    state = sweep(CUBE, 4000, lambda params, _: draw(truth(params), 0.1), Seeds(3), 0, "random")
-    points = [state.point(result) for result in state.points()]
-    missed = 100 * statistics.mean(not each.low <= truth(each.params) <= each.high for each in points)
-    yield Row("intervals of three seeds that miss the truth", missed, "%", "their promise", 5, under=7)
+
+
+def intervals(repeats):
+    """Scores are normal, skewed, or of two kinds, as when a fifth of the seeds never learn. Each has a mean of 0."""
+    chance, count = random.Random(0), 4000 * repeats
+    kinds = {
+        "normal": lambda: chance.gauss(0, 1),
+        "exponential": lambda: chance.expovariate(1) - 1,
+        "two kinds of": lambda: chance.gauss(-4 if chance.random() < 0.2 else 1, 1),
+    }
+
+    def cell(seeds, draw):
+        return Cell([(seed, draw()) for seed in range(seeds)], Counter())
+
+    for name, draw in kinds.items():
+        for seeds in (3, 5, 10):
+            missed = 100 * statistics.mean(cell(seeds, draw).estimate.sign != 0 for _ in range(count))
+            title, target = f"intervals of {seeds} {name} scores that miss the truth", 7 if name == "normal" else None
+            yield Row(title, missed, "%", "their promise", 5, under=target)
+            verdicts = (judge(cell(seeds, draw), cell(seeds, draw), "maximize")["verdict"] for _ in range(count))
+            wrong = 100 * statistics.mean(verdict != "unclear" for verdict in verdicts)
+            yield Row(f"verdicts on two equal programs, with {seeds} such", wrong, "%", "their promise", 5, under=6)
 
 
 def failures(repeats):
@@ -133,4 +152,4 @@ def _milliseconds(work):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")  # Optuna warns of each failed trial.
-    main(__doc__, noise, failures, cost)
+    main(__doc__, noise, intervals, failures, cost)

@@ -12,6 +12,7 @@ import pytest
 
 from clusters.base import LocalCluster
 from clusters.ssh import SshCluster
+from docs.pages import PAGES, blocks
 from project.wheels import BARE_PYTHON, repack
 from project.wheels import offline as without_an_index
 from start.receiver import receiving_on
@@ -113,6 +114,16 @@ def test_the_week(project, offline):
         each["path"] for each in project.json("diff", "baseline", "thursday")["code"] if each["path"].endswith(".py")
     ] == ["train.py"]
     assert [group["n"] for group in project.json("ls", "--where=tag=seeds", "--group-by=lr,degree")] == [3, 3]
+
+
+def test_the_paper_and_all_that_it_prints(project, offline):
+    assert follow(project, "docs/paper.md") == ["ablation"]
+    table, verdict = blocks(PAGES["paper.md"], "text")[:2]
+    assert project.hostler("table", "ablation").stdout == table
+    assert project.hostler("diff", "before", "after").stdout.endswith(verdict)
+    assert (project / "figure.pdf").read_bytes().startswith(b"%PDF") and r"\toprule" in (
+        project / "table.tex"
+    ).read_text()
 
 
 @pytest.mark.release

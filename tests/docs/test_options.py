@@ -44,6 +44,7 @@ VALUES = {
     "--code": "snapshot",
     "--until": "finding",
     "--score": "best",
+    "--format": "csv",
     "--tpu-rules": "10.0.0.*:8470 -> D",
     "--tpu-topology": "2x2",
     "--track": "mlflow",

@@ -1,21 +1,19 @@
-"""`--seeds` and `--finalists`: the intervals, the planner, and the commands."""
+"""`--seeds` and `--finalists`: the planner and the commands."""
 
 import csv
 import io
 import random
-import statistics
 from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import stats
 
 import hostler
 from hostler._core.store.folder import Folder
 from hostler._core.sweep.journal import SweepState
 from hostler._core.sweep.planner import Planner
-from hostler._core.sweep.points import JournalEntry, Seeds, interval_of_mean
+from hostler._core.sweep.points import JournalEntry, Seeds
 
 # "lucky" has the best single trial, and the worse mean.
 NOISY = """
@@ -25,19 +23,6 @@ NOISY = """
     def fit(opt: str):
         return SCORES.get(opt, [0.01])[hostler.context().seed]
 """
-
-
-@pytest.mark.parametrize("count", [2, 3, 4, 5, 10, 31, 1000])
-def test_an_interval_is_students(count):
-    values = [random.Random(index).gauss(3, 2) for index in range(count)]
-    expected = stats.t.interval(0.95, count - 1, statistics.mean(values), stats.sem(values))
-    assert interval_of_mean(values) == pytest.approx(expected, rel=1e-8)
-
-
-def test_an_interval_covers_the_truth_as_often_as_it_says():
-    draw = random.Random(0).gauss
-    intervals = [interval_of_mean([draw(5, 2) for _ in range(3)]) for _ in range(3000)]
-    assert 0.93 < statistics.mean(low <= 5 <= high for low, high in intervals) < 0.97
 
 
 @given(st.integers(1, 3), st.sampled_from([None, 1, 2]), st.booleans(), st.integers(1, 5), st.randoms())

@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from support import require
-from views.pages import NO_NETWORK, TARGETS, wait_until_drawn
+from views.pages import FIREFOX_WITHOUT_NETWORK, NO_NETWORK, TARGETS, wait_until_drawn
 
 
 @pytest.fixture
@@ -12,11 +12,16 @@ def targets(project):
     return project
 
 
-@pytest.fixture(scope="module")
-def browser():
-    require("chromium")
+@pytest.fixture(scope="module", params=["chromium", "firefox"])
+def browser(request):
+    """The system's own browser. Playwright drives a Firefox that it has not built by WebDriver BiDi."""
+    program = {"chromium": "chromium", "firefox": "firefox-esr"}[request.param]
+    require(program)
     with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=NO_NETWORK)
+        options = {"args": NO_NETWORK}
+        if request.param == "firefox":
+            options = {"channel": "moz-firefox", "firefox_user_prefs": FIREFOX_WITHOUT_NETWORK}
+        yield playwright[request.param].launch(executable_path=shutil.which(program), **options)
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""What the tests of the report run, and how they read and use a page in Chromium."""
+"""What the tests of the report run, and how they read and use a page in a browser."""
 
 import json
 import re
@@ -41,6 +41,18 @@ NO_NETWORK = (
     *("--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"),
     *("--disable-sync", "--no-first-run", "--host-resolver-rules=MAP * ~NOTFOUND"),
 )
+FIREFOX_WITHOUT_NETWORK = {
+    "network.dns.disabled": True,
+    "network.trr.mode": 5,
+    "network.captive-portal-service.enabled": False,
+    "network.connectivity-service.enabled": False,
+    "network.proxy.type": 1,
+    "network.proxy.socks": "127.0.0.1",
+    "network.proxy.socks_port": 9,
+    "network.proxy.socks5_remote_dns": True,
+    "network.proxy.failover_direct": False,
+    "network.proxy.allow_bypass": False,
+}
 NARROW = {"width": 390, "height": 4000}
 
 

@@ -1,4 +1,4 @@
-"""`hostler report --follow`, with its page open in Chromium."""
+"""`hostler report --follow`, with its page open in a browser."""
 
 import re
 import shutil
@@ -17,7 +17,7 @@ from views.pages import (
     zoom,
 )
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.release_with("firefox")]
 
 
 GATED = """

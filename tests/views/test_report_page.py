@@ -12,7 +12,7 @@ from views.pages import (
     cut_off,
 )
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.release_with("firefox")]
 
 
 def test_the_filter_gives_the_answers_of_ls_where(browser):

@@ -1,4 +1,4 @@
-"""The report of one run and of several, as a reader uses it in Chromium."""
+"""The report of one run and of several, as a reader uses it in a browser."""
 
 import itertools
 import json
@@ -17,7 +17,7 @@ from views.pages import (
     zoom,
 )
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.release_with("firefox")]
 
 
 MANY = """

@@ -1,4 +1,4 @@
-"""The report of one sweep and of several, as a reader uses it in Chromium."""
+"""The report of one sweep and of several, as a reader uses it in a browser."""
 
 import contextlib
 import json
@@ -21,7 +21,7 @@ from views.pages import (
     zoom,
 )
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.release_with("firefox")]
 
 
 FAILING = """
@@ -62,7 +62,10 @@ def test_a_sweep_shows_every_chart_and_its_values_stay_text(swept, report):
     assert (best, best[-1]) == (sorted(best, reverse=True), summary["best"]["value"])
     assert chart(page, "Importance").locator(".ytick text").first.text_content() == "lr"
     assert chart(page, "lr").evaluate("node => node.layout.xaxis.type") == "log"
-    assert chart(page, "label").locator(".xtick text").all_text_contents() == [HOSTILE[:23] + "…", "plain"]
+    assert chart(page, "label").locator(".xtick text").all_text_contents() == [
+        f"{HOSTILE[:11]}…{HOSTILE[-12:]}",
+        "plain",
+    ]
     ends = next(trace for trace in traces(page, "loss") if trace["name"] == "pruned ends")
     assert len([x for x in ends["x"] if x is not None]) == statuses.count("pruned") > 0
     assert sum(len(trace["x"]) for trace in traces(page, "Trials in each slot")) == 60

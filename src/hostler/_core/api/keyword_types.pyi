@@ -146,7 +146,8 @@ class SweepKeywords(RunKeywords, total=False):
     pruner_warmup: int | None
     maximize: bool | None
     directions: Strings | None
-    score: Literal["last", "best"] | None
+    score: str | None
+    across: str | None
     seeds: int | None
     finalists: int | None
     from_: Sweep | FilePath | None

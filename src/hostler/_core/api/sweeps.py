@@ -77,7 +77,10 @@ class Sweep(Handle):
 
     @property
     def best(self) -> Trial | None:
-        """The trial with the best score. It is None until a trial has a score, and with several objectives."""
+        """The trial with the best score. It is None until a trial has a score, and with several objectives.
+
+        Under `across` it stands for the point with the best mean rank: that is its value, and no task is in its params.
+        """
         return self._state().best()
 
     @property
@@ -95,7 +98,7 @@ class Sweep(Handle):
     def study(self) -> optuna.Study:
         """An Optuna study with a trial for each point so far. Changing it does not change the sweep."""
         state, spaces = self._state(), spaces_from_json(self._folder.record()["search"]["spaces"])
-        return build_study(spaces, state.histories(), directions=state.directions, name=self.name)
+        return build_study(state.tasks.searched(spaces), state.histories(), directions=state.directions, name=self.name)
 
 
 @with_keywords(sweep_options())

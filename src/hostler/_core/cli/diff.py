@@ -10,12 +10,17 @@ from hostler._core.views.differences import differences, differences_text
 
 _ABOUT = """\
 Name every difference between two runs: arguments, Hostler's options, the commit and the devices, packages,
-final metrics, config files and code."""
+final metrics, config files and code. For two sweeps of one point with --seeds, also say whether the second is
+better, worse or unclear."""
 
 
 def _diff(given: dict[str, Any], arguments: list[str]) -> int:
-    found = differences(*(find_run(given, name) for name in arguments))
-    print(strict_json(found) if given.get("json") else differences_text(found))
+    from hostler._core.views.comparison.verdict import verdict_on, verdict_text
+
+    folders = [find_run(given, name) for name in arguments]
+    found = differences(*folders) | verdict_on(*folders)
+    parts = [strict_json(found)] if given.get("json") else [differences_text(found), verdict_text(found)]
+    print("\n\n".join(filter(None, parts)))
     return 0
 
 

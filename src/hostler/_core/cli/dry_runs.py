@@ -24,6 +24,7 @@ from hostler._core.store.secrets import given_secrets, without
 from hostler._core.sweep.settings import SweepLimits
 from hostler._core.sweep.slots import spread, sweep_request
 from hostler._core.sweep.spec import SweepSpec
+from hostler._core.sweep.study import describe_search
 from hostler._core.views.runs import plan_summary, plan_text, request_text
 
 _MASK = "***"
@@ -64,7 +65,7 @@ def dry_sweep(job: Job, spec: SweepSpec, limits: SweepLimits, earlier: Sequence[
         print(strict_json(plan_summary(planned, request) | facts | {"slots": devices}))
     else:
         count = f"{facts['trials']:,} trials" if facts["trials"] is not None else "trials until it is stopped"
-        print(f"a {facts['sampler']} search of {count}, {len(slots)} at a time; each is")
+        print(f"{describe_search(facts['sampler'])} of {count}, {len(slots)} at a time; each is")
         print(f"{plan_text(planned)}\n\n{preview_text(facts)}{request_text(request)}")
     return 0
 

@@ -13,7 +13,7 @@ from hostler._core.errors import UsageError, naming
 from hostler._core.job.text import printable, strict_json
 from hostler._core.options.fields import names, option, switch
 from hostler._core.views.table import printing
-from hostler._core.views.table.groups import COUNT, Group, grouped, kept_apart
+from hostler._core.views.table.groups import COUNT, Group, counts_in_means, grouped, kept_apart
 from hostler._core.views.table.query import Table, ordered, sort_keys
 from hostler._core.views.table.rows import Row
 
@@ -65,11 +65,13 @@ def _print_groups(given: dict[str, Any], table: Table, columns: list[str]) -> No
         by = list(dict.fromkeys([*map(keys.full, given["group_by"]), *kept_apart(rows)]))
     with naming("--sort"):
         order = sort_keys(given.get("sort", ()), lambda key: key if key == COUNT else keys.full(key))
-    # The last values of a run that ended early would spoil the mean.
     if "status" not in (*by, *table.filtered_by):
-        rows = [row for row in rows if row.status == "succeeded" and row.kind != "sweep"]
+        rows = [row for row in rows if counts_in_means(row)]
         if left_out := len(table.rows) - len(rows):
-            say(f"note: {left_out:,} left out, being sweeps or not having succeeded; --where 'status = *' counts all")
+            why = "being sweeps or not having succeeded"
+            if any(row.is_superseded for row in table.rows):
+                why += ", or having chosen a finalist"
+            say(f"note: {left_out:,} left out, {why}; --where 'status = *' counts all")
     groups = grouped(rows, by)
     groups = ordered(groups, [(key, False) for key in by], Group.value, None)
     groups = ordered(groups, order or [(by[0], False)], Group.value, given.get("limit"))

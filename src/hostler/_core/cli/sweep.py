@@ -43,8 +43,10 @@ def _sweep(given: dict[str, Any], arguments: list[str]) -> int:
 
         return show_targets_help(Job(read_command(arguments[:1], given.get("module", False))[0], args=("--help",)))
     new = new_sweep(*sweep_from_arguments(given, arguments), say)
-    if not new.spec.spaces:
-        raise UsageError(f"name what to search after {arguments[0]}, such as lr=1e-4..1e-1:log or opt=adam,sgd")
+    if not (new.spec.spaces or new.spec.options.seeds):
+        raise UsageError(
+            f"name what to search after {arguments[0]}, such as lr=1e-4..1e-1:log or opt=adam,sgd; or give --seeds"
+        )
     if new.invocation.dry_run:
         from hostler._core.cli.dry_runs import dry_sweep
 

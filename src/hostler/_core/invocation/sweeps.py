@@ -96,6 +96,8 @@ def _with_search_options(spec: SweepSpec, given: Mapping[str, Any], values: Mapp
         values["maximize"] = True
     if not values.get("from_") and "code" not in given:
         values.pop("code", None)
+    if str(values.get("sampler")).lower() == "ablation":
+        values["sampler"] = "ablation"  # Views tell an ablation by this.
     return dataclasses.replace(
         spec,
         options=pick(SearchOptions, values),

@@ -21,6 +21,7 @@ from hostler._core.store.layout import EARLIER_TRIALS
 from hostler._core.store.places import moved
 from hostler._core.store.secrets import for_view
 from hostler._core.store.state import RunState, read_state, read_status, waiting_reason
+from hostler._core.sweep.estimates import Estimate, difference, is_ahead
 from hostler._core.sweep.points import (
     JournalEntry,
     Result,
@@ -29,11 +30,14 @@ from hostler._core.sweep.points import (
     TrialRecord,
     costs,
     group_trials,
-    interval_of_difference,
     is_beaten,
+    ranks_over_tasks,
     trial_folder,
 )
-from hostler._core.sweep.spaces.data import decode
+from hostler._core.sweep.spaces import spaces_from_json
+from hostler._core.sweep.spaces.data import decode, encode
+from hostler._core.sweep.spaces.listing import on_grid, point_at
+from hostler._core.sweep.tasks import Task, Tasks
 
 Value = float | list[float] | None
 
@@ -128,6 +132,9 @@ class Point:
         n: How many trials have a score.
         labels: The names of its trials.
         outdated: As of its trials.
+        difference: In an ablation, its `mean`, `low`, `high` and `n` less the baseline's, seed by seed.
+        mean_rank, tasks: Under `--across`, the mean of its ranks, and its figures in each task by the task's name.
+            Scores of different tasks are not averaged, so its own `mean`, `low` and `high` are None.
 
     Example:
         >>> point = hostler.sweep(lambda x: x + hostler.context().seed, {"x": [1, 5]}, seed=0, seeds=2).points[0]
@@ -142,10 +149,16 @@ class Point:
     n: int
     labels: list[str]
     outdated: str | None = None
+    difference: dict[str, Any] | None = None
+    mean_rank: float | None = None
+    tasks: dict[str, Point] | None = None
 
     def to_json(self) -> dict[str, Any]:
         """Return the point as plain data, as `hostler show --json` prints it."""
-        found = {name: value for name, value in vars(self).items() if name != "outdated" or value}
+        optional = ("outdated", "difference", "mean_rank", "tasks")
+        found = {name: value for name, value in vars(self).items() if name not in optional or value}
+        if self.tasks:
+            found |= {"mean_rank": self.mean_rank, "tasks": {name: own.to_json() for name, own in self.tasks.items()}}
         return found | {"params": to_json(self.params)}
 
 
@@ -173,6 +186,8 @@ class SweepState:
     findings: list[dict[str, Any]] = field(default_factory=list)
     cause: str | None = None
     pruning_metric: str | None = None  # The one that the result was found to follow.
+    tasks: Tasks = field(default_factory=Tasks)
+    baseline: dict[str, Any] | None = None  # An ablation's parameters, as a record has them.
 
     @classmethod
     def before_events(cls, folder: Folder, *, with_secrets: bool = False) -> SweepState:
@@ -180,7 +195,13 @@ class SweepState:
         record = folder.record(with_secrets=with_secrets)
         search = record["search"]
         state = cls(folder, "pending", search["directions"], Seeds(**search.get("seeds", {})), budget=record["budget"])
-        if search["method"].get("from_"):
+        method = search["method"]
+        if method.get("across") or method.get("sampler") == "ablation":
+            spaces = spaces_from_json(search["spaces"])
+            state.tasks = Tasks.of(spaces, method.get("across"))
+            if method["sampler"] == "ablation":
+                state.baseline = encode(point_at(on_grid(state.tasks.searched(spaces)), {})[0])
+        if method.get("from_"):
             try:
                 events = moved(json.loads((folder.path / EARLIER_TRIALS).read_bytes()), folder.moves())
                 state.take_earlier(list(map(folder.secrets.reveal if with_secrets else for_view, events)))
@@ -238,12 +259,47 @@ class SweepState:
 
     def results(self) -> list[Result]:
         """Return the result of each point in each stage, in the order of their first trials."""
-        return group_trials(self.entries.values(), self.seeds)
+        results = group_trials(self.entries.values(), self.seeds, self.tasks)
+        if self.tasks:
+            ranks = ranks_over_tasks(results, self.directions[0])
+            for result in results:
+                result.mean_rank = None if result.first.outdated else ranks.get(result.point)
+        return results
+
+    @property
+    def has_points(self) -> bool:
+        """Whether its points say more than its trials do."""
+        return bool(self.seeds.count or self.tasks or self.baseline is not None)
+
+    def all_tasks(self) -> list[Task]:
+        """Return the sweep's tasks, and then those that only trials of `--from` ran on."""
+        tasks = list(self.tasks.values)
+        for entry in self.entries.values():
+            if entry.is_elsewhere and (task := self.tasks.task_of(entry.record)) not in tasks:
+                tasks.append(task)
+        return tasks
+
+    def points_in(self, task: Task) -> list[Result]:
+        """Return the results of the points that have run on a task, the best there first."""
+        own = (result.in_task(task) for result in self.results())
+        return sorted((each for each in own if each.entries), key=lambda result: result.rank(self.directions))
+
+    def from_baseline(self, result: Result) -> Estimate | None:
+        """Return how much higher a point of an ablation scores than the baseline does on the same task."""
+        if self.baseline is None or result.tasks or result.first.outdated:
+            return None
+        if self.tasks.without_task(result.first.record)["params"] == self.baseline:
+            return None
+        params = self.baseline | self.tasks.task_of(result.first.record).params
+        own = {n: each for n, each in self.entries.items() if each.record["params"] == params and not each.outdated}
+        return difference(result.by_seed, Result(0, False, self.seeds, own).by_seed)
 
     def histories(self) -> list[TrialHistory]:
         """Return the points as the sampler and the pruner know them."""
         searched = sorted((each for each in self.results() if not each.is_final), key=lambda r: not r.first.outdated)
-        return sorted({each.point: history_of(each) for each in searched}.values(), key=lambda each: each.number)
+        return sorted(
+            {each.point: history_of(each, self.directions) for each in searched}.values(), key=lambda each: each.number
+        )
 
     def points(self) -> list[Result]:
         """Return one result for each point, the best first. A finalist's is that of the final, once it has begun."""
@@ -261,9 +317,14 @@ class SweepState:
     def leaders(self, most: int | None = None) -> dict[int, Trial]:
         """Return a trial of each of the best points by its number, with the point's mean for its value.
 
-        With several objectives, those are the points on the Pareto front.
+        With several objectives, those are the points on the Pareto front. With tasks, the value is the mean rank, and
+        the parameters name no task.
         """
-        chosen = self._front() if len(self.directions) > 1 else [each for each in self.points() if each.scores]
+        chosen = (
+            self._front()
+            if len(self.directions) > 1
+            else [each for each in self.points() if each.means or each.mean_rank]
+        )
         return dict(map(self._representative, chosen[:most]))
 
     def best(self) -> Trial | None:
@@ -288,23 +349,25 @@ class SweepState:
         }
         if len(self.directions) > 1:
             summary["pareto"] = [trial.to_json() for trial in self.pareto()]
-        if self.seeds.count:
-            summary["points"] = [self.point(result).to_json() for result in self.points()]
-            lead = self.lead()
-            summary["best_is_ahead"] = lead and lead[0] > 0
+        if self.tasks:
+            summary["across"] = self.tasks.name
+        if self.has_points:
+            points = self.points()
+            summary["points"] = [self.point(result).to_json() for result in points]
+            summary["best_is_ahead"] = None if self.tasks else self._is_first_ahead(points)
         return summary
 
     def counts(self) -> dict[str, int]:
         """Return how many trials have each status, the commonest first."""
         return dict(Counter(str(entry.status) for entry in self.entries.values()).most_common())
 
-    def lead(self) -> tuple[float, float] | None:
-        """Return the 95% interval of how much better the best point is than the next, if both have all their seeds."""
-        complete = [result for result in self.points() if result.standing == Standing.COMPLETE][:2]
+    def _is_first_ahead(self, points: Sequence[Result]) -> bool | None:
+        """Tell whether the best point can be told from the next, if both have all their seeds."""
+        complete = [result.by_seed for result in points if result.standing == Standing.COMPLETE][:2]
         if len(complete) < 2 or len(self.directions) > 1:
             return None
-        better, worse = complete
-        return interval_of_difference(*((better, worse) if self.directions[0] == "maximize" else (worse, better)))
+        lead = difference(*complete)
+        return is_ahead(complete[0], complete[1], self.directions[0]) if lead and lead.interval else None
 
     def point(self, result: Result) -> Point:
         means = result.means
@@ -312,7 +375,15 @@ class SweepState:
         figures: list[Any] = [means, *map(list, zip(*ends, strict=True))] if means else [None] * 3
         mean, low, high = (each[0] if each and len(each) == 1 else each for each in figures)
         labels = [entry.folder(self.folder).name for entry in result.entries.values()]
-        return Point(params_of(result.first.record), mean, low, high, len(result.scores), labels, result.first.outdated)
+        point = Point(params_of(result.record), mean, low, high, len(result.scores), labels, result.first.outdated)
+        if result.tasks:
+            parts = {self.tasks.label(task): result.in_task(task) for task in self.all_tasks()}
+            tasks = {name: self.point(part) for name, part in parts.items() if part.entries}
+            return replace(point, mean_rank=result.mean_rank, tasks=tasks)
+        if found := self.from_baseline(result):
+            low, high = found.interval or (None, None)
+            return replace(point, difference={"mean": found.mean, "low": low, "high": high, "n": found.n})
+        return point
 
     def _front(self) -> list[Result]:
         scored = [result for result in self.points() if result.scores]
@@ -326,7 +397,8 @@ class SweepState:
 
     def _representative(self, result: Result) -> tuple[int, Trial]:
         number = next(iter(result.scores))
-        return number, as_trial(self.entries[number], self.folder, result.means)
+        trial = as_trial(self.entries[number], self.folder, result.means)
+        return number, replace(trial, params=params_of(result.record), value=result.mean_rank) if self.tasks else trial
 
     def _with_metrics(self, number: int, trial: Trial) -> Trial:
         if self.entries[number].metrics is not None or not (folder := self.folder_of(number)).exists():
@@ -334,10 +406,14 @@ class SweepState:
         return replace(trial, metrics=read_state(folder).metrics)
 
 
-def history_of(result: Result) -> TrialHistory:
-    """Return a point of the search as one Optuna trial. The pruner has followed its first seed."""
-    values = None if result.has_failure else result.means
-    return TrialHistory(result.first.record | {"number": result.point}, result.status, values, result.first.reports)
+def history_of(result: Result, directions: Sequence[str] = ()) -> TrialHistory:
+    """Return a point of the search as one Optuna trial. The pruner has followed its first seed.
+
+    With tasks its value is its mean rank, which is negated if the sweep maximizes.
+    """
+    values = costs([result.mean_rank], directions) if result.mean_rank else result.means
+    record = result.record | {"number": result.point}
+    return TrialHistory(record, result.status, None if result.has_failure else values, result.first.reports)
 
 
 def has_any_trial_begun(sweep: Folder) -> bool:

@@ -23,6 +23,7 @@ from hostler._core.protocol.events import FindingEvent, TrialEndedEvent
 from hostler._core.protocol.findings import Finding, finding_line
 from hostler._core.store.files import shown_path
 from hostler._core.store.lock import Lock
+from hostler._core.store.metric_log import read_metric_log
 from hostler._core.store.state import RunState, read_state
 from hostler._core.supervisor.cleanup import Cleanup
 from hostler._core.supervisor.files import MET_ANOTHER_TRIAL, WRONG_FILE, SharedFiles
@@ -32,12 +33,14 @@ from hostler._core.sweep.evidence import IgnoredValues, TrialEvidence
 from hostler._core.sweep.journal import SweepState, as_trial, has_any_trial_begun, history_of, params_of
 from hostler._core.sweep.objective import ENOUGH_TRIALS, FinishedTrial, MetricFinder, Objective
 from hostler._core.sweep.planner import Planner
-from hostler._core.sweep.points import JournalEntry, trial_folder
+from hostler._core.sweep.points import JournalEntry, Result, costs, trial_folder
 from hostler._core.sweep.progress import Active, Display, Progress
+from hostler._core.sweep.scores import is_mean
+from hostler._core.sweep.settings import LISTING_SAMPLERS
 from hostler._core.sweep.slot_pool import SlotPool
 from hostler._core.sweep.spaces import swept_names
 from hostler._core.sweep.spec import SweepSpec
-from hostler._core.sweep.study import Search
+from hostler._core.sweep.study import Search, describe_search
 from hostler._core.sweep.trials import delete_checkpoints, open_trial, trial_spec, with_switches_hint
 from hostler._core.workload.controller import Controller, Outcome, end_status
 
@@ -117,6 +120,7 @@ class SweepLoop(Controller):
         self._early_failures: dict[int, Failure] = {}  # This launch's by point, until any trial has done better.
         self._fresh_starts: set[int] = set()  # Trials that have ended, and are to run again from nothing.
         self._notes_said: set[str] = set()
+        self._has_scores = any(entry.values and not entry.outdated for entry in state.entries.values())
         self._kinds_found = {each["kind"] for each in state.findings}
         self._ignored_values = IgnoredValues(cluster.prepared, spec.options.pass_as)
         self._pruning_metric = state.pruning_metric
@@ -183,7 +187,7 @@ class SweepLoop(Controller):
         self._has_begun = True
         for note in self._slots.specs[0].plan.notes:
             self._display.say(f"note: {note}")
-        how = f"a {self._search.sampler} search to {self._spec.describe_objective()}, {self._slots.describe()}"
+        how = f"{describe_search(self._search.sampler)} to {self._spec.describe_objective()}, {self._slots.describe()}"
         self._display.say(f"{self.folder.name}: {how}, in {shown_path(self.folder.path)}")
         self._record({"event": "budget", "budget": self._limits})
         if (time_limit := self._cluster.prepared.job.settings.time_limit) is not None:
@@ -496,23 +500,25 @@ class SweepLoop(Controller):
             return False
         if outcome.failure:
             return outcome.failure.type == MET_ANOTHER_TRIAL
-        if outcome.stop or not trial.supervisor.files.has_seen_another_trial or not self._progress.best:
+        if outcome.stop or not trial.supervisor.files.has_seen_another_trial or not self._has_scores:
             return False
         return trial.objective.final(outcome.result, outcome.scores)[0] is None
 
     def _score(self, trial: _RunningTrial, outcome: Outcome) -> tuple[list[float] | None, Failure | None]:
         """Return a trial's objective values, or the failure of having none."""
-        values, problem = trial.objective.final(outcome.result, outcome.scores)
-        folder = trial.supervisor.folder
+        folder, score = trial.supervisor.folder, self._spec.options.score
+        # The folder has the values of earlier launches too, and tells which of them a restart went back over.
+        log = read_metric_log(folder) if is_mean(score) else None
+        values, problem = trial.objective.final(outcome.result, outcome.scores, log)
         if values is None and problem is None:
             advice = "it gave no objective: return a number, or name a metric with --metric"
             # A grid or a random search needs no objective to run its trials.
-            if outcome.stop or self._search.sampler not in ("grid", "random"):
+            if outcome.stop or self._search.sampler not in ("random", *LISTING_SAMPLERS):
                 problem = advice
             else:
                 self._say_once("unranked", f"note: {folder.name} cannot be ranked; {advice}")
-        if self._spec.options.score == "best" and trial.objective.is_from_result:
-            self._say_once("score", "warning: the result is the score; for --score best, name a logged --metric")
+        if score not in (None, "last") and trial.objective.is_from_result:
+            self._say_once("score", f"warning: the result is the score; for --score {score}, name a logged --metric")
         if (
             self._spec.has_default_metric
             and values
@@ -545,8 +551,8 @@ class SweepLoop(Controller):
         }
         self._record(event)
         if (result := self._planner.end_trial(event)) and not result.is_final:
-            point = history_of(result)
-            self._search.tell(point.number, point.status, point.values)
+            self._tell_sampler(result)
+        self._has_scores |= bool(values)
         self._add_trials(self._planner.missing_trials())
         self._progress.add(entry.status, outcome.seconds)
         self._update_progress()
@@ -556,6 +562,14 @@ class SweepLoop(Controller):
             self._early_failures.setdefault(entry.point, outcome.failure)
             if len(self._early_failures) == _GIVE_UP_AFTER:
                 self._abort(next(iter(self._early_failures.values())))
+
+    def _tell_sampler(self, result: Result) -> None:
+        ranks, directions = self._planner.mean_ranks(), self._spec.directions
+        result.mean_rank = ranks.get(result.point)
+        point = history_of(result, directions)
+        self._search.tell(point.number, point.status, point.values)
+        if ranks:
+            self._search.rescore({number: costs([rank], directions)[0] for number, rank in ranks.items()})
 
     def _on_trial_end(self, number: int) -> None:
         if number in self._fresh_starts:

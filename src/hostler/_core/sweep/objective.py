@@ -13,9 +13,11 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, Literal
 
+from hostler._core.store.metric_log import MetricLog
 from hostler._core.supervisor.metrics import Metrics, Source
 from hostler._core.supervisor.scraping import PRINTED_FORMS, LossScraper
 from hostler._core.sweep.directions import is_score
+from hostler._core.sweep.scores import is_mean, score_of
 from hostler._core.sweep.spaces import EarlyTerminate
 from hostler._core.sweep.spec import SweepSpec
 
@@ -61,6 +63,7 @@ class Objective:
         self._counts_steps = isinstance(spec.options.pruner, EarlyTerminate)
         self._on_value, self._reported = on_value, len(earlier or ())
         self._best = (max if spec.directions[0] == "maximize" else min) if spec.options.score == "best" else None
+        self._score = spec.options.score or "last"
         self._best_earlier = self._best(earlier.values()) if self._best and earlier else None
         self.last_printed: dict[str, float] = {}
         self.is_from_result = False  # Known after `final`.
@@ -139,15 +142,20 @@ class Objective:
             for value in values:
                 self._report("printed", None, value)
 
-    def final(self, result: Any, scores: Sequence[float | None]) -> tuple[list[float] | None, str | None]:
-        """Return the values; or None and why not, which is None too if the trial offered no objective at all."""
+    def final(
+        self, result: Any, scores: Sequence[float | None], log: MetricLog | None = None
+    ) -> tuple[list[float] | None, str | None]:
+        """Return the values; or None and why not, which is None too if the trial offered no objective at all.
+
+        `--score mean:N` needs the trial's `log`.
+        """
         found: list[Any]
         if self._names:
             returned = result if isinstance(result, Mapping) else {}
             if list(self._names) == [_RESULT] and _RESULT not in {*self._logged, *returned} and len(scores) == 1:
                 returned = {} if scores[0] is None else {_RESULT: scores[0]}
             seen_values = {name: self._last_value(index, name) for index, name in enumerate(self._names)}
-            if self._best and None not in seen_values.values():
+            if (self._best or log) and None not in seen_values.values():
                 returned = {}  # What is returned is most often the last value.
             found = [returned.get(name, value) for name, value in seen_values.items()]
             if missing := [
@@ -176,6 +184,11 @@ class Objective:
             return None, None
         if len(found) != self._count:
             return None, f"it gave {len(found)} values for {self._count}; --directions min,max declares two objectives"
+        if log and not self.is_from_result:
+            names = self._names or (["value"] if self.scrapers else [*self._logged, *self._captured, *self._remembered])
+            means = [score_of(log.values(name), self._score) for name in names]
+            self.is_from_result = None in means[: len(found)]
+            found = [last if mean is None else mean for last, mean in zip(found, means, strict=False)]
         if self._best_earlier is not None and not self.is_from_result and isinstance(found[0], int | float):
             found = [self._kept(self._best_earlier, found[0])]
         if bad := [value for value in found if not (isinstance(value, int | float) and math.isfinite(value))]:
@@ -186,6 +199,8 @@ class Objective:
         """Return the name of the metric that an unnamed objective is, if that is plainly one to maximize."""
         last = self._captured | self._logged
         names = [name for name, own in last.items() if math.isclose(own, value, rel_tol=1e-6)]
+        if not self.is_from_result and is_mean(self._score):  # It is the only metric, but none of its values.
+            names = list(self._logged or self._captured)
         may_be_chance = self.is_from_result and value.is_integer()
         return names[0] if names and all(map(is_score, names)) and not may_be_chance else None
 

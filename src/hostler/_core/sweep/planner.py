@@ -7,17 +7,19 @@ from collections.abc import Iterable
 
 from hostler._core.protocol.events import TrialEndedEvent
 from hostler._core.sweep.journal import SweepState
-from hostler._core.sweep.points import JournalEntry, Result, Standing, TrialRecord, costs, is_beaten
+from hostler._core.sweep.points import JournalEntry, Result, Standing, TrialRecord, costs, is_beaten, ranks_over_tasks
 
 
 class Planner:
-    """Turns drawn points into trials, one for each seed, and ended trials into the results of points.
+    """Turns drawn points into trials, one for each seed and task, and ended trials into the results of points.
 
     It keeps only what can still matter: results with trials to come, and the best.
     """
 
     def __init__(self, state: SweepState, prunes: bool, keep_best: int | None = None) -> None:
         self._seeds, self._directions, self._prunes, self._keep_best = state.seeds, state.directions, prunes, keep_best
+        self._tasks = state.tasks
+        self._ended: list[Result] = []  # Only with tasks, where a point's rank depends on all others.
         self._next_number = max(state.entries, default=-1) + 1
         self._open: dict[tuple[int, bool], Result] = {}
         self._result_of: dict[int, Result] = {}  # By the number of each trial that has not ended.
@@ -45,11 +47,15 @@ class Planner:
     def trials_in_all(self, points: int) -> int:
         """Return how many trials this sweep comes to with so many points of its own, if no more are pruned."""
         undrawn = max(points - self.points_drawn, 0)
-        count = self._trials_added + undrawn * len(self._seeds.of_stage(False))
-        count += sum(len(result.missing_seeds) for result in self._open.values())
+        count = self._trials_added + undrawn * len(self._seeds.of_stage(False)) * len(self._tasks.values)
+        count += sum(len(result.missing) for result in self._open.values())
         unknown = undrawn + sum(not result.is_final for result in self._open.values())
         known = sum(each.point not in self._finalists for each in self._candidates)
         return count + min(known + unknown, self._seeds.finalists or 0) * (self._seeds.count or 0)
+
+    def mean_ranks(self) -> dict[int, float]:
+        """Return the mean rank over the tasks of each point that has ended."""
+        return ranks_over_tasks(self._ended, self._directions[0])
 
     def unfinished(self) -> list[JournalEntry]:
         return [result.entries[number] for number, result in sorted(self._result_of.items())]
@@ -62,11 +68,11 @@ class Planner:
     def add_point(self, point: TrialRecord) -> list[JournalEntry]:
         """Return the new trials of a point that has just been drawn."""
         self.points_drawn += 1
-        return self._add_trials(self._begin(Result(point["number"], False, self._seeds)), point)
+        return self._add_trials(self._begin(Result(point["number"], False, self._seeds, tasks=self._tasks)), point)
 
     def missing_trials(self) -> list[JournalEntry]:
         """Return new trials for the seeds that are due and have none, as after a first seed that was not pruned."""
-        return [entry for result in self._open.values() for entry in self._add_trials(result, result.first.record)]
+        return [entry for result in self._open.values() for entry in self._add_trials(result, result.record)]
 
     def final_trials(self) -> list[JournalEntry]:
         """When the search has ended: return the new trials of those finalists that have none yet."""
@@ -92,15 +98,17 @@ class Planner:
         return result
 
     def _add_trials(self, result: Result, point: TrialRecord) -> list[JournalEntry]:
-        seeds = result.missing_seeds
+        missing = result.missing
         if self._prunes and not result.is_final and not (result.entries and result.first.has_ended):
-            seeds = [] if result.entries else seeds[:1]
+            missing = [] if result.entries else missing[:1]
         added = []
-        for seed in seeds:
-            record = {**point, "number": self._next_number}
-            if seed is not None:
-                record |= {"point": result.point, "seed": seed} | ({"finalist": True} if result.is_final else {})
+        for task, seed in missing:
+            record = self._tasks.with_task({**point, "number": self._next_number}, task)
+            if seed is not None or self._tasks:
+                record["point"] = result.point
                 record.pop("from", None)
+            if seed is not None:
+                record |= {"seed": seed} | ({"finalist": True} if result.is_final else {})
             added.append(JournalEntry(record))
             result.entries[self._next_number], self._result_of[self._next_number] = added[-1], result
             self._next_number += 1
@@ -111,6 +119,9 @@ class Planner:
         if not result.has_ended:
             return False
         del self._open[result.point, result.is_final]
+        if self._tasks:
+            self._ended.append(result)
+            return True
         if result.standing == Standing.SEARCH_ONLY:
             self._candidates = _distinct(self._ranked_in(self._candidates, result))[: self._seeds.finalists]
         if result.scores:

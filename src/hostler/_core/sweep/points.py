@@ -1,27 +1,26 @@
 """A sweep's trials as its journal has them, and its points: the trials that share parameters. Nothing here does I/O.
 
-Without `--seeds` a point is one trial. With `--finalists` it has a result in the search, and perhaps one in the final.
+A point has a trial for each seed and each task. With `--finalists` it has a result in the search, and perhaps one in
+the final.
 """
 
 from __future__ import annotations
 
 import math
 import os
-import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 from hostler._core.protocol.endings import error_line
 from hostler._core.protocol.events import ErrorRecord, Status, TrialEndedEvent
 from hostler._core.store.folder import Folder
+from hostler._core.sweep.estimates import Estimate, Scores, estimate, mean_ranks
+from hostler._core.sweep.tasks import Task, Tasks
 
 _SEED_LIMIT = 2**32
-
-_CONFIDENCE = 0.95
 
 # How the `outdated` of a record begins. The earlier sweep's name follows.
 OTHER_CODE, OTHER_ARGUMENTS = "earlier code", "other arguments"
@@ -35,7 +34,7 @@ Where there are any: `texts`, the values as typed; `distributions`, those that a
 `dials`, the grid index; `user_attrs`, `trial_attrs` and `study_attrs`, which Optuna holds for a sampler;
 `enqueued`, the text that asked for the point; `outside`, true if the spaces do not hold it; `from`, the label and
 path of a trial of an earlier sweep; `outdated`, why that cannot be compared with this sweep's own.
-Under `--seeds`: `point`, its point's number; `seed`; and `finalist`.
+Under `--seeds` or `--across`: `point`, its point's number. Under `--seeds`: `seed`, and `finalist`.
 """
 
 
@@ -102,7 +101,7 @@ class Seeds:
         return [(self.first + offset) % _SEED_LIMIT for offset in offsets]
 
     def trials_for(self, points: int) -> int:
-        """Return how many trials so many points come to, if none is pruned."""
+        """Return how many trials so many points come to in one task, if none is pruned."""
         return points * len(self.of_stage(False)) + min(self.finalists or 0, points) * (self.count or 0)
 
 
@@ -125,6 +124,18 @@ class Result:
     is_final: bool
     seeds: Seeds
     entries: dict[int, JournalEntry] = field(default_factory=dict)
+    tasks: Tasks = field(default_factory=Tasks)
+    mean_rank: float | None = None  # Over the tasks. `SweepState.results` sets it.
+
+    def in_task(self, task: Task) -> Result:
+        """Return the part of it that ran on one task."""
+        own = {number: entry for number, entry in self.entries.items() if self.tasks.task_of(entry.record) == task}
+        return Result(self.point, self.is_final, self.seeds, own)
+
+    @property
+    def record(self) -> TrialRecord:
+        """The point's own, which names no task."""
+        return self.tasks.without_task(self.first.record)
 
     @property
     def first(self) -> JournalEntry:
@@ -139,14 +150,21 @@ class Result:
         return any(entry.status == "failed" for entry in self.entries.values())
 
     @property
-    def missing_seeds(self) -> list[int | None]:
-        wanted, given = self.seeds.of_stage(self.is_final), {each.record.get("seed") for each in self.entries.values()}
-        is_closed = self.is_pruned or any(entry.outdated for entry in self.entries.values())
-        return [] if is_closed or len(self.entries) >= len(wanted) else [s for s in wanted if s not in given]
+    def missing(self) -> list[tuple[Task, int | None]]:
+        """The task and the seed of each trial that is still to be added. All tasks get a seed before the next."""
+        if self.is_pruned or any(entry.outdated for entry in self.entries.values()):
+            return []
+        seeds, missing = self.seeds.of_stage(self.is_final), []
+        for task in self.tasks.values:
+            own = self.in_task(task).entries if self.tasks else self.entries
+            given = {entry.record.get("seed") for entry in own.values()}
+            if len(own) < len(seeds):
+                missing += [(place, task, seed) for place, seed in enumerate(seeds) if seed not in given]
+        return [(task, seed) for _, task, seed in sorted(missing, key=lambda each: each[0])]
 
     @property
     def has_ended(self) -> bool:
-        return not self.missing_seeds and all(entry.has_ended for entry in self.entries.values())
+        return all(entry.has_ended for entry in self.entries.values()) and not self.missing
 
     @property
     def status(self) -> str:
@@ -160,18 +178,24 @@ class Result:
         return {number: entry.values for number, entry in self.entries.items() if entry.values}
 
     @property
+    def by_seed(self) -> Scores:
+        """The first objective's scores."""
+        return [(entry.record.get("seed"), entry.values[0]) for entry in self.entries.values() if entry.values]
+
+    @property
+    def estimates(self) -> list[Estimate]:
+        """One for each objective. Scores of different tasks have no mean: see `in_task`."""
+        columns = () if self.tasks else zip(*self.scores.values(), strict=True)
+        return [found for column in columns if (found := estimate(column))]
+
+    @property
     def means(self) -> list[float] | None:
         """The mean of each objective."""
-        scores = list(self.scores.values())
-        if len(scores) < 2:
-            return scores[0] if scores else None
-        return [statistics.mean(column) for column in zip(*scores, strict=True)]
+        return [each.mean for each in self.estimates] or None
 
     @property
     def intervals(self) -> list[tuple[float, float] | None]:
-        """One for each objective. Seeds that all give one number have shown nothing of its spread."""
-        columns = zip(*self.scores.values(), strict=True)
-        return [interval_of_mean(column) if len(set(column)) > 1 else None for column in columns]
+        return [each.interval for each in self.estimates]
 
     @property
     def standing(self) -> Standing:
@@ -187,26 +211,27 @@ class Result:
 
     def rank(self, directions: Sequence[str]) -> tuple[Standing, list[float], int]:
         """Return what results are sorted by, the best first."""
+        if self.tasks:
+            return self.standing, [self.mean_rank or math.inf], self.point
         return self.standing, costs(self.means or [], directions), self.point
 
 
-def group_trials(entries: Iterable[JournalEntry], seeds: Seeds) -> list[Result]:
+def group_trials(entries: Iterable[JournalEntry], seeds: Seeds, tasks: Tasks | None = None) -> list[Result]:
     results: dict[tuple[int, bool, str | None], Result] = {}
     for entry in entries:
         key = entry.point, bool(entry.record.get("finalist")), entry.outdated
-        results.setdefault(key, Result(*key[:2], seeds)).entries[entry.record["number"]] = entry
+        results.setdefault(key, Result(*key[:2], seeds, tasks=tasks or Tasks())).entries[entry.record["number"]] = entry
     return list(results.values())
 
 
-def interval_of_difference(one: Result, other: Result) -> tuple[float, float] | None:
-    """Return the interval of the first objective's difference, seed by seed, which cancels what a seed does to both."""
-    if not (one.intervals[0] or other.intervals[0]):
-        return None
-    ours, theirs = (
-        {entry.record.get("seed"): entry.values[0] for entry in each.entries.values() if entry.values}
-        for each in (one, other)
-    )
-    return interval_of_mean([value - theirs[seed] for seed, value in ours.items() if seed in theirs])
+def ranks_over_tasks(results: Iterable[Result], direction: str) -> dict[int, float]:
+    """Return the mean rank of each point that has a score in every task, by its number."""
+    means = {
+        result.point: [own.means[0] if own.means else None for own in map(result.in_task, result.tasks.values)]
+        for result in results
+        if not result.first.outdated
+    }
+    return mean_ranks(means, direction)
 
 
 def costs(values: Sequence[float], directions: Sequence[str]) -> list[float]:
@@ -217,32 +242,3 @@ def costs(values: Sequence[float], directions: Sequence[str]) -> list[float]:
 def is_beaten(own: Sequence[float], others: Iterable[Sequence[float]]) -> bool:
     """Tell whether any of the other costs is as low in every objective, and lower in one."""
     return any(other != own and all(map(float.__le__, other, own)) for other in others)
-
-
-def interval_of_mean(values: Sequence[float]) -> tuple[float, float] | None:
-    """Return the interval's ends, or None for a single value."""
-    if len(values) < 2:
-        return None
-    mean = statistics.mean(values)
-    half = _t_bound(len(values) - 1) * statistics.stdev(values) / math.sqrt(len(values))
-    return (mean - half, mean + half) if math.isfinite(abs(mean) + half) else None
-
-
-@cache
-def _t_bound(degrees: int) -> float:
-    """Return the t within which that share of the distribution lies. SciPy has this, but is not a dependency."""
-    low, high = 0.0, math.pi / 2
-    for _ in range(60):
-        middle = (low + high) / 2
-        low, high = (middle, high) if _share_within(middle, degrees) < _CONFIDENCE else (low, middle)
-    return math.sqrt(degrees) * math.tan(low)
-
-
-def _share_within(angle: float, degrees: int) -> float:
-    """Return P(|T| < sqrt(degrees) * tan(angle)), by Abramowitz and Stegun's series 26.7.3 and 26.7.4."""
-    is_odd = degrees % 2
-    term, total = math.cos(angle) if is_odd else 1.0, 0.0
-    for power in range(is_odd, degrees - 1, 2):
-        total += term
-        term *= math.cos(angle) ** 2 * (power + 1) / (power + 2)
-    return (angle + math.sin(angle) * total) * 2 / math.pi if is_odd else math.sin(angle) * total

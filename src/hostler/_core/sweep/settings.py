@@ -9,12 +9,14 @@ from typing import Any
 from hostler._core.errors import UsageError
 from hostler._core.options.durations import parse_duration
 from hostler._core.options.fields import names, one_of, option, positive_number, switch, text, whole_number
+from hostler._core.sweep.scores import SCORE_HELP, parse_score
 
-_SAMPLERS = ("random", "grid", "tpe", "qmc", "cmaes", "gp")
+LISTING_SAMPLERS = ("grid", "ablation")  # They run a list of points that is known beforehand.
+
+_SAMPLERS = ("random", "grid", "ablation", "tpe", "qmc", "cmaes", "gp")
 _PRUNERS = ("auto", "median", "halving", "hyperband", "none")
 _STYLES = ("flags", "switches", "negatable", "hydra", "yaml", "globals")
 _CODES = ("snapshot", "current")
-_SCORES = ("last", "best")
 _DIRECTIONS = {"min": "minimize", "max": "maximize", "minimize": "minimize", "maximize": "maximize"}
 
 
@@ -92,14 +94,8 @@ class SearchOptions:
     metric_regex: str | None = option(None, text, "REGEX", "read the objective from the output with this")
     maximize: bool = switch(False, "higher is better; else the metric's name decides")
     directions: tuple[str, ...] = option((), _directions, "LIST", "min or max for each of several objectives")
-    score: str | None = option(
-        None,
-        one_of(_SCORES),
-        "WHICH",
-        "the metric's last value, or its best",
-        choices=_SCORES,
-        accepts='Literal["last", "best"]',
-    )
+    score: str | None = option(None, parse_score, "WHICH", SCORE_HELP, choices=("last", "best", "mean:10%"))
+    across: str | None = option(None, text, "NAME", "that parameter is a task: run every point on all its values")
     seeds: int | None = option(None, whole_number(1, 1000), "N", "run each point with N seeds, and rank by the mean")
     finalists: int | None = option(None, whole_number(1, 1000), "K", "search with one seed; give the K best --seeds")
     from_: str | None = option(

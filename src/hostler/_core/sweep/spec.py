@@ -16,12 +16,15 @@ from hostler._core.store.folder import Folder
 from hostler._core.supervisor.scraping import MetricScraper
 from hostler._core.sweep.directions import is_score, name_in_pattern
 from hostler._core.sweep.points import Seeds
-from hostler._core.sweep.settings import SearchOptions, SweepLimits
+from hostler._core.sweep.scores import describe_score
+from hostler._core.sweep.settings import LISTING_SAMPLERS, SearchOptions, SweepLimits
 from hostler._core.sweep.spaces import EarlyTerminate, SpaceFunction, Spaces, spaces_from_json, spaces_to_json
 from hostler._core.sweep.spaces.data import brief
 from hostler._core.sweep.spaces.kinds import are_lists
+from hostler._core.sweep.spaces.listing import on_grid
 from hostler._core.sweep.spaces.parsing import parse_point
 from hostler._core.sweep.spaces.relations import check_point, check_relations, top_names
+from hostler._core.sweep.tasks import Tasks
 
 OBJECTS_FILE = "search.pickle"
 
@@ -50,6 +53,22 @@ class SweepSpec:
             options.directions or ["maximize" if options.maximize else "minimize"] * max(len(options.metric), 1)
         )
 
+    @property
+    def tasks(self) -> Tasks:
+        return Tasks.of(self.spaces, self.options.across)
+
+    @property
+    def searched(self) -> Spaces | SpaceFunction:
+        """The spaces that the sampler draws from."""
+        return self.spaces if callable(self.spaces) else self.tasks.searched(self.spaces)
+
+    @property
+    def lists_points(self) -> bool:
+        """Whether it is a grid or an ablation, and so ends by itself."""
+        if self.options.sampler is None:
+            return not callable(self.spaces) and are_lists(self.spaces)
+        return self.options.sampler in LISTING_SAMPLERS
+
     def with_direction(self) -> SweepSpec:
         """Return the spec with the directions that the metrics' names tell, unless it has been given any."""
         options = self.options
@@ -67,8 +86,11 @@ class SweepSpec:
         options = self.options
         unnamed = "the value of --metric-regex" if options.metric_regex else "the result"
         names = options.metric or [unnamed] * len(self.directions)
-        best = "the best " if options.score == "best" and options.metric else ""
-        text = " and ".join(f"{way} {best}{name}" for way, name in zip(self.directions, names, strict=True))
+        if options.score not in (None, "last") and options.metric:
+            names = [describe_score(options.score, name) for name in names]
+        text = " and ".join(f"{way} {name}" for way, name in zip(self.directions, names, strict=True))
+        if self.tasks:
+            text += f", for each {self.tasks.name}"
         return f"{text} (the default metric)" if self.has_default_metric else text
 
     def seeds(self, job: Job) -> Seeds:
@@ -97,6 +119,7 @@ class SweepSpec:
             raise UsageError("with several objectives, --metric-regex needs a group (?P<NAME>...) for each --metric")
         self.scrapers()
         self._check_ranking(limits)
+        self._check_comparison(limits)
         self._check_points(limits)
 
     def _check_ranking(self, limits: SweepLimits) -> None:
@@ -106,11 +129,28 @@ class SweepSpec:
         if len(self.directions) > 1 and (options.finalists or options.score == "best"):
             flag = "--finalists" if options.finalists else "--score best"
             raise UsageError(f"{flag} needs a single objective: leave it out, or keep one metric")
-        is_grid_by_default = options.sampler is None and not callable(self.spaces) and are_lists(self.spaces)
-        if options.finalists and limits.trials is None and not (options.sampler == "grid" or is_grid_by_default):
+        if options.finalists and limits.trials is None and not self.lists_points:
             raise UsageError("the finalists are chosen when the search ends: say when with --trials")
         if options.pruner_warmup and options.pruner in (None, "none"):
             raise UsageError("--pruner-warmup is for a pruner: add --pruner auto, or leave it out")
+
+    def _check_comparison(self, limits: SweepLimits) -> None:
+        options = self.options
+        if options.sampler == "ablation":
+            if callable(self.spaces):
+                raise UsageError("an ablation needs each parameter's values: give the space as a mapping of lists")
+            if options.finalists:
+                raise UsageError("an ablation compares all its rows on the same seeds: leave out --finalists")
+            on_grid(self.spaces)
+        if not self.tasks:
+            return
+        if len(self.directions) > 1:
+            raise UsageError("--across ranks by one objective: keep one; `hostler table --metric` shows the others")
+        if options.pruner not in (None, "none") or options.finalists:
+            flag = "--finalists" if options.finalists else "--pruner"
+            raise UsageError(f"--across runs every point in full on every task: leave out {flag}")
+        if limits.keep_best:
+            raise UsageError("under --across any later trial can change which points are best: leave out --keep-best")
 
     def _check_points(self, limits: SweepLimits) -> None:
         if limits.trials == 0 and not self.options.from_:
@@ -122,6 +162,8 @@ class SweepSpec:
         check_relations(self.spaces)
         for point in limits.enqueue:
             with naming(f"--enqueue '{brief(point)}'"):
+                if named := parse_point(point).keys() & set(self.tasks.names):
+                    raise UsageError(f"every point runs on all tasks: leave out {min(named)}")
                 check_point(self.spaces, parse_point(point))
 
     def scrapers(self) -> list[MetricScraper]:

@@ -6,7 +6,6 @@ first use.
 
 from __future__ import annotations
 
-import math
 import secrets
 import sys
 import warnings
@@ -20,14 +19,16 @@ from hostler._core.errors import UsageError
 from hostler._core.job.job import Job
 from hostler._core.sweep.journal import SweepState, TrialHistory, params_of, score
 from hostler._core.sweep.points import OTHER_ARGUMENTS, TrialRecord
+from hostler._core.sweep.settings import LISTING_SAMPLERS
 from hostler._core.sweep.spaces import EarlyTerminate, SpaceFunction, Spaces
+from hostler._core.sweep.spaces.data import encode
 from hostler._core.sweep.spaces.kinds import Shaped, leaves
+from hostler._core.sweep.spaces.listing import ablation_points, on_grid, point_at
 from hostler._core.sweep.spaces.parsing import parse_point
 from hostler._core.sweep.spaces.relations import count_points
 
 if TYPE_CHECKING:
     import optuna
-    from optuna.trial import FrozenTrial
 
     from hostler._core.sweep.optuna.in_memory_study import InMemoryStudy
     from hostler._core.sweep.settings import SweepLimits
@@ -37,7 +38,6 @@ Defer = Callable[[Callable[[], None]], None]
 
 # From this point on TPE draws while the point before still runs, since one more result then changes little.
 _DRAW_AHEAD_FROM = 100
-_FEWEST_TRIALS, _MOST_TRIALS = 8, 2000  # For importances.
 
 
 def _to_stderr(message: str) -> None:
@@ -103,8 +103,14 @@ class Search:
 
         self.size: int | None = None
         self._grid: samplers.GridSampler | None = None
-        if self.sampler == "grid":
-            self._spaces = samplers.on_grid(self._spaces)
+        self._ablated: list[Any] | None = None  # The parameters of an ablation's points.
+        if self.sampler == "ablation":
+            self._spaces = on_grid(self._spaces)
+            self._grid = samplers.AblationSampler(self._spaces)
+            self._ablated = [encode(point_at(self._spaces, each)[0]) for each in ablation_points(self._spaces)]
+            self.size = len(self._ablated)
+        elif self.sampler == "grid":
+            self._spaces = on_grid(self._spaces)
             self._grid = samplers.GridSampler(self._spaces)
             self.size = None if self._function else count_points(self._spaces)
         self._converter = distributions.TrialConverter(self._spaces, objectives)
@@ -115,7 +121,7 @@ class Search:
         self._next_number = 0
         self._has_run_out = False
         self._running: dict[int, TrialHistory] = {}
-        needs_history = self._pruner is not None or self.sampler not in ("random", "grid")
+        needs_history = self._pruner is not None or self.sampler not in ("random", *LISTING_SAMPLERS)
         self._study = self._new_study() if needs_history else None
         earlier = sorted(history, key=lambda trial: trial.number)
         self._restore(earlier)
@@ -212,6 +218,11 @@ class Search:
             self._for_database(partial(self._database.finish, self._converter.for_display(trial)))
         return None if status == "pruned" else result
 
+    def rescore(self, values: Mapping[int, float]) -> None:
+        """Replace the values of trials that have been told. A rank changes whenever another trial ends."""
+        if self._study:
+            self._for_sampler(partial(self._study.rescore, values))
+
     def close(self) -> None:
         if self._database:
             self._database.close()
@@ -256,6 +267,8 @@ class Search:
         if str(record.get("outdated")).startswith(OTHER_ARGUMENTS):
             return  # With this sweep's arguments it has not been tried.
         is_new, is_outside = not self._drawer.is_tried(record), bool(record.get("outside"))
+        if self._ablated is not None and record["params"] not in self._ablated:
+            is_outside = True
         if self.size is not None and "from" in record:
             self.size -= is_new and not is_outside
         elif self.size is not None:
@@ -297,6 +310,10 @@ class Search:
         return InMemoryStudy(self._directions, self._next_sampler(), self._pruner, history, self._warmup)
 
 
+def describe_search(sampler: str) -> str:
+    return "an ablation" if sampler == "ablation" else f"a {sampler} search"
+
+
 def open_search(
     job: Job,
     spec: SweepSpec,
@@ -308,7 +325,7 @@ def open_search(
     """Return a sweep's search, where its trials so far have left it."""
     options = spec.options
     return Search(
-        spec.spaces,
+        spec.searched,
         sampler=options.sampler,
         pruner=options.pruner,
         directions=spec.directions,
@@ -316,7 +333,7 @@ def open_search(
         history=state.histories(),
         warmup=options.pruner_warmup,
         enqueued=limits.enqueue,
-        may_repeat=not (options.seeds or options.from_),
+        may_repeat=not (options.seeds or options.from_ or options.across),
         storage=limits.storage if with_storage else None,
         name=state.folder.name,
         warn=lambda text: say(f"warning: {text}"),
@@ -329,9 +346,13 @@ def place_in_spaces(
     """Return the sampler's part of the records of another sweep's trials, as a search of these spaces needs it."""
     _silence_optuna()
     from hostler._core.sweep.optuna.drawing import in_these_spaces
-    from hostler._core.sweep.optuna.samplers import on_grid, sampler_name
+    from hostler._core.sweep.optuna.samplers import sampler_name
 
-    if not callable(spaces) and isinstance(sampler, str | None) and sampler_name(sampler, spaces, objectives) == "grid":
+    if (
+        not callable(spaces)
+        and isinstance(sampler, str | None)
+        and sampler_name(sampler, spaces, objectives) in LISTING_SAMPLERS
+    ):
         spaces = on_grid(spaces)
     return [in_these_spaces(spaces, record) for record in records]
 
@@ -348,7 +369,6 @@ def build_study(
     import optuna
 
     from hostler._core.sweep.optuna.distributions import TrialConverter
-    from hostler._core.sweep.optuna.samplers import on_grid
 
     histories = sorted(history, key=lambda trial: trial.number)
     if any("dials" in trial.record for trial in histories) and not callable(spaces):
@@ -372,32 +392,3 @@ def _silence_optuna() -> None:
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning)
-
-
-def importances(state: SweepState, spaces: Spaces) -> list[dict[str, float]]:
-    """Return each objective's importances by parameter, which add up to 1, or none if there are too few trials.
-
-    They are by PED-ANOVA, which unlike Optuna's other methods needs no scikit-learn and is fast.
-    """
-    scored = [point for point in state.histories() if point.ended and point.values]
-    scored = [point for point in scored if not point.record.keys() & {"outside", "outdated"}]
-    if len(scored) < _FEWEST_TRIALS:
-        return [{} for _ in state.directions]
-    from optuna.importance import PedAnovaImportanceEvaluator, get_param_importances
-
-    sample = scored[:: math.ceil(len(scored) / _MOST_TRIALS)]
-    study = build_study(spaces, sample, directions=state.directions)
-    found = []
-    with warnings.catch_warnings():
-        # Optuna warns about `target` and experimental features, which do not concern the user.
-        warnings.simplefilter("ignore")
-        for index, direction in enumerate(state.directions):
-            varies = len({trial.values[index] for trial in study.trials}) > 1
-            cost = partial(_cost, index, -1 if direction == "maximize" else 1)
-            evaluator = PedAnovaImportanceEvaluator()
-            found.append(get_param_importances(study, evaluator=evaluator, target=cost) if varies else {})
-    return [{name: float(share) for name, share in shares.items()} for shares in found]
-
-
-def _cost(index: int, sign: int, trial: FrozenTrial) -> float:
-    return sign * float(trial.values[index])

@@ -106,6 +106,7 @@ class SweepWorkload(Workload):
             nodes, seeds = context.cluster.nodes, self._spec.seeds(self.job)
             self._slots = spread(self._trials_job(context.prepared), self._limits, _capacities(nodes))
             most = seeds.trials_for(self._limits.trials + len(self._limits.enqueue)) if self._limits.trials else None
+            most = most and most * len(self._spec.tasks.values)
             _allow_open_files(self._slots[:most], context.cluster.is_local)
             if any(slot.hosts for slot in self._slots):
                 for node, address in context.cluster.choose_addresses(nodes).items():

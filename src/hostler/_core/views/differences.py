@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import difflib
 import io
+import itertools
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,7 @@ from hostler._core.store.secrets import scrubber
 from hostler._core.store.state import read_state
 from hostler._core.views.runs import commit_text
 from hostler._core.views.table.groups import identity
-from hostler._core.views.table.rows import read_row
+from hostler._core.views.table.rows import DAMAGE, read_row
 
 _VALUE_HEADINGS = {
     "params": "arguments",
@@ -47,7 +48,23 @@ _LONGEST_COMPARED = 20_000  # Lines. The time of difflib can grow with their squ
 
 def differences(a: Folder, b: Folder) -> dict[str, Any]:
     """Return what differs, as strict JSON. A side that lacks a value has no key for it."""
-    first, second = _Side(a), _Side(b)
+    return _between(_Side(a), _Side(b))
+
+
+def differences_of_pairs(folders: Sequence[Folder]) -> list[dict[str, Any]]:
+    """Return the differences of each pair that can be read. Each folder is read once."""
+    sides, found = [], []
+    for folder in folders:
+        with suppress(*DAMAGE):
+            sides.append(_Side(folder))
+    for pair in itertools.combinations(sides, 2):
+        with suppress(*DAMAGE):
+            found.append(_between(*pair))
+    return found
+
+
+def _between(first: _Side, second: _Side) -> dict[str, Any]:
+    a, b = first.folder, second.folder
     found: dict[str, Any] = {"a": a.name, "b": b.name}
     found |= {part: _differing(first.values[part], second.values[part]) for part in _VALUE_HEADINGS}
     found["data"] += _differing_data(first.data, second.data)
@@ -87,7 +104,7 @@ class _Side:
     """What is recorded of one run. A trial has its sweep's code and packages, and a model those of its training."""
 
     def __init__(self, folder: Folder) -> None:
-        row = read_row(folder)
+        self.folder, row = folder, read_row(folder)
         if folder.record()["kind"] == "model":
             trainings = [each for each in folder.children() if "train" in each.path.name]
             folder = trainings[-1] if trainings else folder.current()

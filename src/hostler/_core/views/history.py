@@ -15,17 +15,15 @@ from hostler._core.protocol.events import Event, FailureEvent, LoopEvent, Metric
 from hostler._core.protocol.findings import finding_line
 from hostler._core.store.events import EventReader, moved_events
 from hostler._core.store.folder import Folder
+from hostler._core.store.metric_log import Clock, MetricLog, Series, as_number
 from hostler._core.store.state import RunState, read_status
 from hostler._core.sweep.journal import SweepState, params_of
 from hostler._core.sweep.spaces import spaces_from_json, swept_names
 from hostler._core.sweep.spaces.relations import by_dotted_name
 from hostler._core.views.curves import Curve
-from hostler._core.views.metric_log import MetricLog, Series
 
 RESOURCES = ("cpu", "memory", "gpu", "gpu_memory")
 
-_LARGEST = 1e308  # Python's integers go further than floats do.
-_NOT_FINITE = ("NaN", "Infinity", "-Infinity")
 _EVENTS_PER_DRAWING = 5000
 
 
@@ -88,6 +86,10 @@ class History:
         self.is_stopping = False
         self._reader, self._moves = EventReader(folder.events), folder.moves()
         self.update()
+
+    @property
+    def clock(self) -> Clock:
+        return self._log.clock
 
     @property
     def is_over(self) -> bool:
@@ -174,8 +176,8 @@ class History:
             if drawn is None or drawn.series is not series or drawn.revision != series.revision:
                 drawn = self._drawn[key] = _Drawn(series, series.revision, Curve(axis=series.axis))
             for _, step, when, value in series.rows[drawn.rows :]:
-                if value in _NOT_FINITE if isinstance(value, str) else abs(value) <= _LARGEST:
-                    drawn.curve.add(step, when, float(value) if isinstance(value, str) else value)
+                if (number := as_number(value)) is not None:
+                    drawn.curve.add(step, when, number)
             if not self._keeps_rows:
                 series.rows.clear()
             drawn.rows = len(series.rows)

@@ -22,6 +22,8 @@ from hostler._core.protocol.findings import finding_line
 from hostler._core.store.folder import Folder
 from hostler._core.sweep.planner import Planner
 from hostler._core.sweep.points import trial_folder
+from hostler._core.sweep.spaces.data import encode
+from hostler._core.sweep.spaces.listing import ablation_points, on_grid, point_at
 from hostler._core.sweep.spaces.relations import count_points
 from hostler._core.views.curves import Curve
 from hostler._core.views.history import History, SweepHistory
@@ -184,7 +186,7 @@ class SweepView:
 
     def line(self) -> str:
         sweep = self.history.sweep
-        best = sweep.best()
+        best = None if sweep.tasks else sweep.best()
         phrases = [sweep.status, *pace_of_sweep(self.history).phrases()]
         phrases += [f"{count} {status}" for status, count in self._counts().items() if status in ("failed", "pruned")]
         return ", ".join(phrases + ([f"best {value_text(best)} ({best.label})"] if best else []))
@@ -240,7 +242,7 @@ class SweepView:
         return [
             {
                 "best": Text(f"{number:04}", "green"),
-                "objective": Text(value_text(trial), "bold"),
+                "mean rank" if self.history.sweep.tasks else "objective": Text(value_text(trial), "bold"),
                 "parameters": printable(pairs(self.history.swept(number))),
             }
             for number, trial in self.history.sweep.leaders(most).items()
@@ -355,11 +357,13 @@ def _time_limit_in(history: History) -> float | None:
 
 
 def _grid_size(history: SweepHistory) -> int | None:
-    """Return the number of a grid's points that no earlier sweep has run."""
-    records = [entry.record for entry in history.sweep.entries.values()]
-    if not history.spaces or not any("dials" in record for record in records):
+    """Return the number of a grid's or an ablation's points that no earlier sweep has run."""
+    sweep = history.sweep
+    records = [sweep.tasks.without_task(entry.record) for entry in sweep.entries.values()]
+    if not history.spaces or (sweep.baseline is None and not any("dials" in record for record in records)):
         return None
-    from hostler._core.sweep.optuna.samplers import on_grid
-
-    earlier = {repr(record["params"]) for record in records if "from" in record and "outside" not in record}
-    return count_points(on_grid(history.spaces)) - len(earlier)
+    listed = on_grid(sweep.tasks.searched(history.spaces))
+    earlier = [record["params"] for record in records if "from" in record and "outside" not in record]
+    if sweep.baseline is not None:
+        return sum(encode(point_at(listed, each)[0]) not in earlier for each in ablation_points(listed))
+    return count_points(listed) - len(set(map(repr, earlier)))

@@ -6,8 +6,8 @@ from typing import Any
 
 from hostler._core.store.events import read_events, unpack_metrics
 from hostler._core.store.folder import Folder
+from hostler._core.store.metric_log import MetricLog
 from hostler._core.store.state import read_state
-from hostler._core.views.metric_log import MetricLog
 
 
 def metric_rows(folder: Folder) -> list[dict[str, Any]]:

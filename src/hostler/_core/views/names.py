@@ -56,6 +56,11 @@ def _best_trial(sweep: Folder) -> str:
             f"{sweep.name} has several objectives, and so no one best trial: "
             f"name one of those that `{sweep.command('show')}` lists on the Pareto front"
         )
+    if state.tasks:
+        raise UsageError(
+            f"{sweep.name} has a best trial for each {state.tasks.name}, and none over all: "
+            f"name one of those that `{sweep.command('show')}` lists"
+        )
     if not (leaders := state.leaders(1)):
         raise UsageError(
             f"no trial of {sweep.name} has a score, so none is the best; `{sweep.command('show')}` says why"

@@ -38,8 +38,9 @@ def sweep_html(folder: Folder) -> str:
     sweep = history.sweep
     is_single = len(sweep.directions) == 1
     leaders = sweep.leaders(_MOST_ROWS)
-    numbers = sweep.ranked()[:_MOST_ROWS] if is_single and not sweep.seeds.count else list(leaders)
+    numbers = sweep.ranked()[:_MOST_ROWS] if is_single and not (sweep.seeds.count or sweep.tasks) else list(leaders)
     names = list(dict.fromkeys(name for number in numbers for name in history.swept(number)))
+    names = [name for name in names if name not in sweep.tasks.names]
     rows = []
     for number in numbers:
         trial, own, curve = leaders.get(number) or sweep.trial(number), history.swept(number), Curve()
@@ -47,7 +48,13 @@ def sweep_html(folder: Folder) -> str:
             curve.add(step, 0, value)
         cells = [value_text(trial), *(brief(own[name]) if name in own else "" for name in names)]
         rows.append([f"{number:04}", _status(trial.status), *map(_text, cells), _sparkline(curve)])
-    headings = ["best" if is_single else "front", "status", ", ".join(history.objectives), *names, ""]
+    headings = [
+        "best" if is_single else "front",
+        "status",
+        "mean rank" if sweep.tasks else ", ".join(history.objectives),
+        *names,
+        "",
+    ]
     return _card(history, [counts_text(sweep), verdict(sweep)], _table(headings, rows))
 
 

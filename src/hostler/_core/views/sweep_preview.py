@@ -19,6 +19,7 @@ from hostler._core.store.folder import Folder
 from hostler._core.sweep.journal import SweepState
 from hostler._core.sweep.planner import Planner
 from hostler._core.sweep.points import TrialRecord
+from hostler._core.sweep.scores import describe_score
 from hostler._core.sweep.settings import SweepLimits
 from hostler._core.sweep.spaces import EarlyTerminate, spaces_from_json, spaces_to_json
 from hostler._core.sweep.spaces.kinds import Choice, Fixed, Interval, Shaped, Steps, Swept, leaves
@@ -35,6 +36,7 @@ def preview(
     """Return the facts as JSON. The first trial is drawn as the sweep would draw it, and nothing is written."""
     assert not callable(spec.spaces)
     options, state = spec.options, SweepState(folder, "pending", spec.directions, spec.seeds(job))
+    state.tasks = spec.tasks
     state.take_earlier(earlier)
     search = open_search(job, spec, limits, state, say, with_storage=False)
     planner, drawn = Planner(state, search.prunes), None if limits.trials == 0 else search.ask()
@@ -55,6 +57,7 @@ def preview(
         "pruner_warmup": options.pruner_warmup,
         "seeds": state.seeds.of_stage(bool(options.finalists)) if options.seeds else None,
         "finalists": options.finalists,
+        "across": state.tasks.name or None,
         "trial_command": _command(job, spec, first[0].folder(folder), first[0].record) if first else None,
     }
 
@@ -62,16 +65,23 @@ def preview(
 def preview_text(facts: dict[str, Any]) -> str:
     if facts["metric"]:
         goals = [
-            f"{way} the {facts['score']} {name}" for way, name in zip(facts["directions"], facts["metric"], strict=True)
+            f"{way} {describe_score(facts['score'], name)}"
+            for way, name in zip(facts["directions"], facts["metric"], strict=True)
         ]
     else:
-        source = f"the {facts['score']} match of {facts['metric_regex']}" if facts["metric_regex"] else "the result"
+        source = (
+            describe_score(facts["score"], f"match of {facts['metric_regex']}")
+            if facts["metric_regex"]
+            else "the result"
+        )
         goals = [f"{', '.join(facts['directions'])} {source}"]
     warmup = f", from step {facts['pruner_warmup']}" if facts["pruner_warmup"] else ""
     rows = [("objective", "; ".join(goals)), ("pruner", facts["pruner"] + warmup)]
     if seeds := facts["seeds"]:
         whose = f"the {facts['finalists']} best points" if facts["finalists"] else "each point"
         rows.append(("seeds", f"{seeds[0]} to {seeds[-1]}, for {whose}"))
+    if facts["across"]:
+        rows.append(("tasks", f"each point runs on every {facts['across']}"))
     rows.append(("one trial", shlex.join(facts["trial_command"] or []) or "none is left to run"))
     return f"{table([('PARAMETER', 'SPACE'), *facts['spaces'].items()])}\n\n{table(rows)}"
 

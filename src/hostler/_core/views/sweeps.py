@@ -12,6 +12,7 @@ from hostler._core.options.durations import format_duration
 from hostler._core.store.files import shown_path
 from hostler._core.store.folder import Folder, read_tags
 from hostler._core.store.initial import has_checkpoint
+from hostler._core.sweep.estimates import difference, is_ahead
 from hostler._core.sweep.journal import SweepState, Trial, params_of
 from hostler._core.sweep.points import Result, Standing
 from hostler._core.views.runs import background_text, failure_text, findings_text, whereabouts
@@ -50,7 +51,7 @@ def details_text(state: SweepState) -> str:
     heading = f"{state.folder.name}: {state.status}, {counts_text(state)}, in {shown_path(state.folder.path)}"
     if tags := read_tags(state.folder.path):
         heading += f"; tags: {', '.join(tags)}"
-    tables = [ranking_text(state), points_text(state) if state.seeds.count else ""] if state.entries else []
+    tables = [ranking_text(state), points_text(state) if state.has_points else ""] if state.entries else []
     if rows := [(name, value) for name, value in whereabouts(state.folder).items() if value]:
         heading += f"\n{table(rows)}"
     parts = [heading, *tables, _best_text(state), findings_text(state.findings).strip()]
@@ -66,6 +67,8 @@ def ending_text(state: SweepState) -> str:
     how = f"was stopped by {state.reason} after" if state.reason else f"{state.status} in"
     heading = f"{name} {how} {format_duration(state.seconds)}: {counts_text(state)}"
     lines = [heading, _best_text(state), _tie_text(state)]
+    if state.tasks or state.baseline is not None:
+        lines.append(f"`{state.folder.command('table')}` compares all points")
     return "\n".join(filter(None, [*lines, state.reason and f"`{state.folder.command('resume')}` continues it"]))
 
 
@@ -101,7 +104,10 @@ def _trial_table(state: SweepState) -> list[list[Any]]:
     figures: dict[int, tuple[Any, ...]] = {}
     if state.seeds.count:
         heading += ["seed", *columns("mean"), *columns("low"), *columns("high"), "n"]
-        for result in (each for each in state.points() if each.means):
+        results = (
+            [own for task in state.all_tasks() for own in state.points_in(task)] if state.tasks else state.points()
+        )
+        for result in (each for each in results if each.means):
             lows, highs = zip(*(interval or (None, None) for interval in result.intervals), strict=True)
             figures |= dict.fromkeys(result.entries, (*(result.means or ()), *lows, *highs, len(result.scores)))
     has_outdated = any(trial.outdated for trial in trials)
@@ -136,6 +142,8 @@ def counts_text(state: SweepState) -> str:
 def _best_text(state: SweepState) -> str:
     if len(state.directions) > 1:
         return "\n".join(f"on the Pareto front: {_line(trial)}" for trial in state.pareto())
+    if state.tasks:
+        return _best_over_tasks_text(state)
     if not (leaders := state.leaders(1)):
         return ""
     [(number, best)] = leaders.items()
@@ -158,24 +166,69 @@ def _best_text(state: SweepState) -> str:
     return "\n".join(filter(None, lines))
 
 
+def _best_over_tasks_text(state: SweepState) -> str:
+    lines = []
+    for task in state.all_tasks():
+        if (points := state.points_in(task)) and (best := points[0]).means:
+            params = pairs(params_of(state.tasks.without_task(best.first.record)))
+            label = state.folder_of(next(iter(best.scores))).name
+            line = f"best on {state.tasks.title(task)}: {brief(best.means[0])}"
+            line += f", the mean of {len(best.scores)} seeds" if len(best.scores) > 1 else ""
+            lines.append(f"{line}, with {params} ({label})" if params else f"{line} ({label})")
+            lines += [f"  {text}"] if (text := verdict(state, points)) else []
+    if first := [each for each in state.points() if each.mean_rank]:
+        tied = [each for each in first if (each.standing, each.mean_rank) == (first[0].standing, first[0].mean_rank)]
+        if names := "; tied with ".join(pairs(params_of(each.record)) for each in tied[:5]):
+            lines.append(f"best over all tasks, with a mean rank of {first[0].mean_rank:.3g}: {names}")
+    return "\n".join(filter(None, lines))
+
+
 def continue_command(trial: Folder) -> str | None:
     """Return the command that trains on from a trial's last checkpoint, if it has one."""
     return trial.command("rerun", f"--init-from={trial.name}") if has_checkpoint(trial, actual_path) else None
 
 
 def _line(trial: Trial) -> str:
-    return f"{trial.label} = {value_text(trial)}, with {pairs(trial.params)}"
+    return f"{trial.label} = {value_text(trial)}" + (f", with {pairs(trial.params)}" if trial.params else "")
 
 
 def points_text(state: SweepState) -> str:
+    if not state.tasks:
+        return _points_table(state, state.points())
+    parts = [
+        f"{state.tasks.name}={state.tasks.label(task)}\n{_points_table(state, points)}"
+        for task in state.all_tasks()
+        if (points := state.points_in(task))
+    ]
     results = state.points()
-    names, params = _flat_params(params_of(result.first.record) for result in results)
-    rows = [("MEAN", "95% INTERVAL", "SEEDS", *names, "")]
+    names, params = _flat_params(params_of(result.record) for result in results)
+    rows = [("MEAN RANK", *names, "")]
     for result, own in zip(results, params, strict=True):
         cells = [brief(own[name]) if name in own else "" for name in names]
+        rows.append((f"{result.mean_rank:.3g}" if result.mean_rank else "", *cells, point_note(result)))
+    return "\n\n".join([*parts, table(rows)] if names else parts)
+
+
+def _points_table(state: SweepState, results: Sequence[Result]) -> str:
+    records = [state.tasks.without_task(result.first.record) for result in results]
+    names, params = _flat_params(map(params_of, records))
+    more = [] if state.baseline is None else ["FROM BASELINE"]
+    rows = [("MEAN", "95% INTERVAL", "SEEDS", *more, *names, "")]
+    for result, own in zip(results, params, strict=True):
+        cells = [brief(own[name]) if name in own else "" for name in names]
+        if more:
+            cells.insert(0, from_baseline_text(state, result))
         means = ", ".join(map(brief, result.means or ()))
         rows.append((means, interval_text(result), str(len(result.scores)), *cells, point_note(result)))
     return table(rows)
+
+
+def from_baseline_text(state: SweepState, result: Result) -> str:
+    if state.tasks.without_task(result.first.record)["params"] == state.baseline and not result.first.outdated:
+        return "baseline"
+    if (found := state.from_baseline(result)) is None:
+        return ""
+    return f"{found.mean:+.3g}" + (" ({:+.3g} to {:+.3g})".format(*found.interval) if found.interval else "")
 
 
 def interval_text(result: Result) -> str:
@@ -188,11 +241,14 @@ def point_note(result: Result) -> str:
     return result.first.outdated or _NOTES.get(result.standing, "")
 
 
-def verdict(state: SweepState) -> str:
-    """Say how far the best point can be trusted, or nothing if the sweep has no seeds or no single best."""
+def verdict(state: SweepState, points: Sequence[Result] | None = None) -> str:
+    """Say how far the best point can be trusted, or nothing if the sweep has no seeds or no single best.
+
+    A sweep with tasks has a verdict only for the `points` of one.
+    """
     if not (state.seeds.count and len(state.directions) == 1):
         return ""
-    if not (scored := [result for result in state.points() if result.scores]):
+    if not (scored := [result for result in points or state.points() if result.means]):
         return ""
     return " ".join(filter(None, [_comparison(state, scored), _failed_leader(state, scored)]))
 
@@ -206,7 +262,9 @@ def _comparison(state: SweepState, scored: Sequence[Result]) -> str:
     if len(complete) < 2:
         return "No other point has a score for all seeds, so there is no runner-up." if scored[1:] else ""
     runner_up = _difference_text(best, complete[1])
-    if (lead := state.lead()) is None:
+    direction, sides = state.directions[0], (best.by_seed, complete[1].by_seed)
+    found = difference(*(sides if direction == "maximize" else sides[::-1]))
+    if (lead := found and found.interval) is None:
         why = "With one seed" if len(best.scores) == 1 else "Since neither's score depends on the seed"
         return f"{why}, the best cannot be told from the runner-up ({runner_up})."
     if lead == (0, 0):
@@ -214,9 +272,14 @@ def _comparison(state: SweepState, scored: Sequence[Result]) -> str:
     low, high = (f"{end:.3g}" for end in lead)
     amount = f"it is better by {low} on every seed" if low == high else f"its lead is between {low} and {high}, at 95%"
     if lead[0] > 0:
-        return f"The best is ahead of the runner-up ({runner_up}): {amount}."
+        text = f"The best is ahead of the runner-up ({runner_up}): {amount}."
+        close = next((each for each in complete[2:] if not is_ahead(best.by_seed, each.by_seed, direction)), None)
+        return (
+            f"{text} But it cannot be told from {_difference_text(best, close)}, which varies more." if close else text
+        )
     more = f"A sweep with --from {state.folder.name} --trials 0 and more --seeds runs only the missing ones."
-    return f"The best cannot be told from the runner-up ({runner_up}): {amount}. {more}"
+    more = "" if state.tasks else f" {more}"  # It would be said for each task.
+    return f"The best cannot be told from the runner-up ({runner_up}): {amount}.{more}"
 
 
 def _failed_leader(state: SweepState, scored: Sequence[Result]) -> str:

@@ -26,7 +26,6 @@ from hostler._core.sweep.earlier.inheriting import DECIDING_SETTINGS, EarlierSwe
 from hostler._core.sweep.points import OTHER_ARGUMENTS, OTHER_CODE
 from hostler._core.sweep.settings import SweepLimits
 from hostler._core.sweep.spaces import spaces_to_json
-from hostler._core.sweep.spaces.kinds import are_lists
 from hostler._core.sweep.spec import SweepSpec
 
 _PROSE = (".md", ".rst", ".gitignore")
@@ -71,8 +70,9 @@ def _adds_only_seeds(earlier: EarlierSweep, spec: SweepSpec, limits: SweepLimits
         return False
     if limits.trials == 0 or callable(spec.spaces):
         return limits.trials == 0
-    is_grid = options.sampler == "grid" or (options.sampler is None and are_lists(spec.spaces))
-    return is_grid and sorted(map(repr, spaces_to_json(spec.spaces))) == sorted(map(repr, earlier.search["spaces"]))
+    return spec.lists_points and sorted(map(repr, spaces_to_json(spec.spaces))) == sorted(
+        map(repr, earlier.search["spaces"])
+    )
 
 
 def _other_arguments(earlier: EarlierSweep, job: Job, spec: SweepSpec, limits: SweepLimits) -> list[str]:

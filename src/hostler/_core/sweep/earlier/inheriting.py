@@ -19,7 +19,9 @@ from hostler._core.options.fields import pick
 from hostler._core.protocol.events import ParserRecord
 from hostler._core.store.events import read_events
 from hostler._core.store.folder import Folder, find_in_any_root
+from hostler._core.store.state import read_state
 from hostler._core.sweep.journal import read_sweep
+from hostler._core.sweep.scores import describe_score
 from hostler._core.sweep.settings import SearchOptions, SweepLimits
 from hostler._core.sweep.spaces import Space, Spaces, spaces_from_json
 from hostler._core.sweep.spaces.relations import check_relations, parents_first, read_key, top_names
@@ -66,6 +68,17 @@ class EarlierSweep:
         given = {**self.job.params, **flag_params(self.job.args)}
         names = () if callable(spec.spaces) else top_names(spec.spaces)
         return {name: given[name.replace("-", "_")] for name in names if name.replace("-", "_") in given}
+
+    def defaults_now_swept(self, spec: SweepSpec, trial: Folder) -> dict[str, Any]:
+        """Return the value that a trial was seen to have for each parameter that only the new sweep searches."""
+        keys = () if callable(spec.spaces) else map(read_key, spec.spaces)
+        theirs = {name.replace("-", "_") for name in top_names(spaces_from_json(self.search["spaces"]))}
+        names = [name for key in keys if not key.parent for name in key.names if name.replace("-", "_") not in theirs]
+        if not (names and trial.exists()):
+            return {}
+        state = read_state(trial)
+        had = {name.replace("-", "_"): value for name, value in {**state.defaults, **state.config}.items()}
+        return {name: had[name.replace("-", "_")] for name in names if name.replace("-", "_") in had}
 
 
 def _place(job: Job) -> object:
@@ -152,12 +165,16 @@ def _with_objective(earlier: EarlierSweep, spec: SweepSpec, given: Mapping[str, 
     if not given.keys() & {"maximize", "directions", "higher_is_better"}:
         ours = dataclasses.replace(ours, maximize=theirs.maximize, directions=theirs.directions)
     ours = dataclasses.replace(ours, score=ours.score or theirs.score)
+    if "across" not in given and theirs.across and not callable(spec.spaces):
+        ours = dataclasses.replace(ours, across=theirs.across)
+    if "sampler" not in given and theirs.sampler == "ablation":  # As a grid, it would run every combination.
+        ours = dataclasses.replace(ours, sampler="ablation")
     if theirs.seeds:
         ours = dataclasses.replace(ours, seeds=ours.seeds or theirs.seeds, finalists=ours.finalists or theirs.finalists)
     spec = dataclasses.replace(spec, options=ours, first_seed=state.seeds.first, has_direction=True)
     is_same_score = (ours.score or "last", ours.metric_regex) == (theirs.score or "last", theirs.metric_regex)
     if (ours.metric, spec.directions) != (theirs.metric, state.directions) or not is_same_score:
-        goal = f"{', '.join(state.directions)} the {theirs.score or 'last'} {', '.join(theirs.metric) or 'result'}"
+        goal = f"{', '.join(state.directions)} {describe_score(theirs.score, ', '.join(theirs.metric) or 'result')}"
         raise UsageError(f"{name} had another objective, to {goal}; leave out --metric, --maximize and --score")
     if theirs.seeds and (ours.seeds or 0) < theirs.seeds:
         raise UsageError(f"{name} has {theirs.seeds} seeds for a point; give at least as many, or leave out --seeds")

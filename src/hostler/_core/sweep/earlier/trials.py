@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +15,7 @@ from hostler._core.sweep.points import OTHER_ARGUMENTS, JournalEntry, Seeds, Tri
 from hostler._core.sweep.spaces.data import encode
 from hostler._core.sweep.spec import SweepSpec
 from hostler._core.sweep.study import place_in_spaces
+from hostler._core.sweep.tasks import Task, Tasks
 
 
 def earlier_trials(earlier: EarlierSweep, spec: SweepSpec, root: Path, say: Callable[[str], None]) -> list[Event]:
@@ -21,15 +23,27 @@ def earlier_trials(earlier: EarlierSweep, spec: SweepSpec, root: Path, say: Call
     state, sibling = earlier.state, root.absolute() / "new"
     ended = [entry for entry in state.entries.values() if entry.has_ended]
     added = encode(earlier.now_swept(spec))
-    records = ({**entry.record, "params": {**added, **entry.record["params"]}} for entry in ended)
-    placed = place_in_spaces(spec.spaces, spec.options.sampler, len(spec.directions), records)
-    points = {point: number for number, point in enumerate(dict.fromkeys(each.point for each in ended))}
+    tasks, records = spec.tasks, []
+    for entry in ended:
+        had = encode(earlier.defaults_now_swept(spec, entry.folder(state.folder)))
+        records.append({**entry.record, "params": {**had, **added, **entry.record["params"]}})
+    settings = list(map(tasks.without_task, records))
+    placed = place_in_spaces(spec.searched, spec.options.sampler, len(spec.directions), settings)
+    placed = [tasks.with_task(new, _task_among(tasks, old)) for new, old in zip(placed, records, strict=True)]
+    if tasks.key == state.tasks.key:
+        keys: list[object] = [entry.point for entry in ended]
+    else:  # Trials that differ only in their task are one point now, or are so no longer.
+        keys = [
+            (entry.outdated, json.dumps(each["params"], sort_keys=True))
+            for entry, each in zip(ended, settings, strict=True)
+        ]
+    points = {key: number for number, key in enumerate(dict.fromkeys(keys))}
     events: list[Event] = [{"event": "pruning-metric", "name": state.pruning_metric}] if state.pruning_metric else []
     copies = []
     for number, (entry, record) in enumerate(zip(ended, placed, strict=True)):
         folder = entry.folder(state.folder)
         record |= {key: entry.record[key] for key in ("seed", "finalist") if key in entry.record}
-        record |= {"number": number, "point": points[entry.point]}
+        record |= {"number": number, "point": points[keys[number]]}
         record["from"] = {"label": folder.name, "path": os.path.relpath(folder.path, sibling)}
         if outdated := entry.outdated or (spec.outdated and f"{spec.outdated}, in {earlier.name}"):
             record["outdated"] = outdated
@@ -44,6 +58,13 @@ def earlier_trials(earlier: EarlierSweep, spec: SweepSpec, root: Path, say: Call
         note += "; it has not ended, and with --after the rest come too"
     say(f"note: {len(ended)} finished trials come from {earlier.name}{note}")
     return events
+
+
+def _task_among(tasks: Tasks, record: TrialRecord) -> Task:
+    """Return a trial's task as the new sweep spells it. A value that it had from ARGS has no spelling of its own."""
+    own = tasks.task_of(record)
+    same = (each for each in tasks.values if each.params == own.params and own.texts.items() <= each.texts.items())
+    return next(same, own)
 
 
 def _events_of(entry: JournalEntry, record: TrialRecord, folder: Folder) -> list[Event]:

@@ -59,6 +59,7 @@ class InMemoryStudy:
         self._running: dict[int, int] = {}
         self._ended: dict[int, int] = {}  # Like `_running`, the storage's ids by the sweep's numbers.
         self._unseen: dict[int, int] = {}  # Those that were told, and are not in the history yet.
+        self._told: dict[int, int] = {}  # Optuna's numbers by the sweep's.
         self.sampler_stopped = False
 
     def prepare_draw(self, withheld: int | None) -> None:
@@ -71,6 +72,10 @@ class InMemoryStudy:
         for trial in running:
             trial.state = TrialState.RUNNING
         self._samplers_view.shown = sorted([*self._history.for_sampler(), *running], key=lambda trial: trial.number)
+
+    def rescore(self, values: Mapping[int, float]) -> None:
+        if self._history:
+            self._history.rescored = {self._told[number]: values[number] for number in values.keys() & self._told}
 
     def ended_sample(self) -> list[FrozenTrial]:
         """Return ended trials to learn failures from, or none if the sampler is not one that learns."""
@@ -149,7 +154,7 @@ class InMemoryStudy:
     def tell(self, number: int, state: TrialState, values: list[float] | None) -> None:
         trial_id = self._running.pop(number)
         trial = self._storage.get_trial(trial_id)
-        self._samplers_view.shown = None
+        self._samplers_view.shown, self._told[number] = None, trial.number
         if self._history and trial.number not in self._samplers_view.hidden:
             self._unseen[number] = trial_id
         try:
@@ -214,6 +219,7 @@ class SamplerHistory:
         self._ended: list[FrozenTrial] = []
         self._best: list[FrozenTrial] = []
         self._failed: deque[FrozenTrial] = deque(maxlen=_FAILURES)
+        self.rescored: dict[int, float] = {}  # In the place of the values that were told, by Optuna's number.
 
     def add(self, trial: FrozenTrial) -> None:
         bisect.insort(self._ended, trial, key=_NUMBER)
@@ -235,11 +241,18 @@ class SamplerHistory:
 
     def for_sampler(self) -> list[FrozenTrial]:
         trials = self.sample() if self._is_like_tpe else list(self._ended)
+        trials = list(map(self._with_present_value, trials))
         scores = [trial.values for trial in trials if trial.state == TrialState.COMPLETE]
         if not self._failed or not scores:
             return trials
         worst = [sign * _beyond([sign * values[i] for values in scores]) for i, sign in enumerate(self._signs)]
         return [self._as_the_worst(trial, worst) if trial.state == TrialState.FAIL else trial for trial in trials]
+
+    def _with_present_value(self, trial: FrozenTrial) -> FrozenTrial:
+        if trial.state == TrialState.COMPLETE and trial.number in self.rescored:
+            trial = copy.copy(trial)
+            trial.values = [self.rescored[trial.number]]
+        return trial
 
     def _as_the_worst(self, failed: FrozenTrial, values: list[float]) -> FrozenTrial:
         trial = copy.copy(failed)

@@ -1,4 +1,4 @@
-"""Optuna's samplers by name, and our own for a grid. `Search` calls them from `ask`."""
+"""Optuna's samplers by name, and our own for a grid and an ablation. `Search` calls them from `ask`."""
 
 from __future__ import annotations
 
@@ -17,23 +17,24 @@ from hostler._core.errors import UsageError, did_you_mean
 from hostler._core.sweep.optuna.auto import AutoSampler
 from hostler._core.sweep.spaces import SpaceFunction
 from hostler._core.sweep.spaces.kinds import (
-    Choice,
-    Fixed,
-    Group,
-    Interval,
-    Shaped,
-    Space,
     Spaces,
     Steps,
     are_lists,
     leaves,
 )
+from hostler._core.sweep.spaces.listing import CONTINUOUS, ablation_points
 
-_PACKAGES = {"random": [], "grid": [], "tpe": [], "qmc": ["scipy"], "cmaes": ["cmaes"], "gp": ["scipy", "torch"]}
+_PACKAGES = {
+    "random": [],
+    "grid": [],
+    "ablation": [],
+    "tpe": [],
+    "qmc": ["scipy"],
+    "cmaes": ["cmaes"],
+    "gp": ["scipy", "torch"],
+}
 FOR_AUTO_PRUNER = "pruning-gp"  # It cannot be asked for by this name.
 LEARNING = ("tpe", "cmaes", "gp", FOR_AUTO_PRUNER)
-
-_CONTINUOUS = "a grid cannot hold a continuous range; give it a step, list its values, or use another sampler"
 
 
 def sampler_name(given: object, spaces: Spaces | SpaceFunction, objectives: int) -> str:
@@ -83,28 +84,6 @@ def _mixed(seed: int, number: int) -> int:
     return int.from_bytes(hashlib.blake2b(f"{seed}/{number}".encode(), digest_size=4).digest(), "big")
 
 
-def on_grid(spaces: Spaces, prefix: str = "") -> dict[str, Space]:
-    """Return the spaces as lists of distinct values. A space that cannot be listed is a `UsageError`."""
-    return {name: _listed(space, prefix + name) for name, space in spaces.items()}
-
-
-def _listed(space: Space, name: str) -> Space:
-    match space:
-        case Group(members):
-            return Group(on_grid(members, name + "."))
-        case Choice(options, None):
-            return Choice(tuple({repr(option): option for option in options}.values()))
-        case Choice():
-            raise UsageError(f"{name}: a grid has no probabilities; remove them, or use another sampler")
-        case Fixed() | Steps():
-            return space
-        case Interval() if steps := space.steps():
-            return steps
-        case Shaped("uniform", low, high, q) if q:
-            return Steps.through(int(low) if isinstance(q, int) and low == int(low) else low, high, q)
-    raise UsageError(f"{name}: {_CONTINUOUS}")
-
-
 class GridSampler(BaseSampler):
     """Gives each point once, the last parameter changing fastest. It follows conditional spaces too.
 
@@ -149,16 +128,39 @@ class GridSampler(BaseSampler):
     ) -> Any:
         match param_distribution:
             case CategoricalDistribution(choices=choices):
-                return choices[self._next_index(len(choices))]
+                return choices[self._next_index(param_name, len(choices))]
             case IntDistribution() | FloatDistribution() if param_distribution.step:
                 low, high, step = param_distribution.low, param_distribution.high, param_distribution.step
                 size = round((high - low) / step) + 1
-                index = self._next_index(size)
+                index = self._next_index(param_name, size)
                 return Steps(low, step, size).at(size - 1 - index if param_name in self._descending else index)
-        raise UsageError(f"{param_name}: {_CONTINUOUS}")
+        raise UsageError(f"{param_name}: {CONTINUOUS}")
 
-    def _next_index(self, size: int) -> int:
+    def _next_index(self, key: str, size: int) -> int:
         position, start = len(self._grid_index), self._next or []
         index = start[position] if position < len(start) else 0
         self._grid_index.append([index, size])
         return index
+
+
+class AblationSampler(GridSampler):
+    """Gives the baseline, and then each point that differs from it in one parameter."""
+
+    def __init__(self, listed: Spaces) -> None:
+        super().__init__(listed)
+        self._points = ablation_points(listed)
+        self._indices = next(self._points, None)
+
+    @property
+    def finished(self) -> bool:
+        return self._indices is None
+
+    def advance(self) -> list[list[int]]:
+        self._indices = next(self._points, None)
+        return []
+
+    def continue_after(self, grid_index: Sequence[Sequence[int]]) -> None:
+        """Do nothing: the points are few, and the search passes over those that it has tried."""
+
+    def _next_index(self, key: str, size: int) -> int:
+        return (self._indices or {}).get(key, 0)

@@ -30,7 +30,20 @@ from hostler._core.views.report.sweeps import sweep_data, sweep_summary
 
 _ASSETS = Path(__file__).parent / "assets"
 _SCRIPTS = (
-    *("view", "elements", "table", "expressions", "filter", "panel", "axes", "charts", "timeline", "curves"),
+    *(
+        "view",
+        "elements",
+        "table",
+        "expressions",
+        "filter",
+        "panel",
+        "axes",
+        "colours",
+        "charts",
+        "saving",
+        "timeline",
+        "curves",
+    ),
     *("differences", "workers", "runs", "parallel", "trials", "sweep", "sweeps", "follow", "main"),
 )
 

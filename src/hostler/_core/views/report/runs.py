@@ -9,7 +9,7 @@ import base64
 import io
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -25,12 +25,13 @@ from hostler._core.options.durations import format_duration
 from hostler._core.protocol.findings import finding_line
 from hostler._core.store.folder import Folder
 from hostler._core.views.curves import Curve
-from hostler._core.views.differences import differences
+from hostler._core.views.differences import differences_of_pairs
 from hostler._core.views.history import History
 from hostler._core.views.logs import last_lines, log_of
 from hostler._core.views.report.subject import Subject
 from hostler._core.views.runs import commit_text, failure_text, time_text
-from hostler._core.views.table.rows import DAMAGE, OUTDATED, Keys, Row, read_row
+from hostler._core.views.table.groups import counts_in_means
+from hostler._core.views.table.rows import OUTDATED, Keys, Row, read_row
 
 _MOST_LOGS, _LOG_LINES = 8, 200
 _FEW_RUNS = 8  # Beyond these, each run gets a smaller share of points and of log lines.
@@ -97,6 +98,7 @@ def _row(subject: Subject, run: Folder) -> Row:
     row = read_row(run)
     if (listed := subject.listed.get(run.name)) and listed.result is not None:
         row.result = listed.result  # A trial's is its objective, which only its sweep knows.
+    row.is_superseded = bool(listed and listed.is_superseded)
     if listed and OUTDATED in listed.params:
         row.params[OUTDATED] = listed.params[OUTDATED]
     return row
@@ -114,11 +116,7 @@ def _groups(rows: Sequence[Row], group_by: Sequence[str]) -> dict[str, str]:
 
 
 def _diffs(runs: Sequence[Folder]) -> list[dict[str, Any]]:
-    """Return the differences between the first run and each other."""
-    found = []
-    for other in runs[1:]:
-        with suppress(*DAMAGE):
-            found.append(to_json(differences(runs[0], other), exact=True))
+    found: list[dict[str, Any]] = to_json(differences_of_pairs(runs), exact=True) if len(runs) > 1 else []
     for file in (file for each in found for file in (*each["configs"], *each["code"])):
         if len(file["diff"]) > _LONGEST_DIFF:
             file["diff"] = file["diff"][:_LONGEST_DIFF] + "\n@@ cut here; `hostler diff` prints the rest @@"
@@ -128,8 +126,14 @@ def _diffs(runs: Sequence[Folder]) -> list[dict[str, Any]]:
 def _run(history: History, row: Row, share: float) -> dict[str, Any]:
     state, began = history.state, history.began or history.now
     buckets = max(round(_BUCKETS * share), _LEAST_BUCKETS)
+
+    def since_launch(time: float) -> float:
+        return time - began
+
+    curves = history.curves_of_all_stages()
     return {
         **facts(history),
+        "countsInMeans": counts_in_means(row) or not history.is_over,
         "tags": row.tags,
         "action": history.job and history.job.action and history.job.action.name,
         "restarts": sum(marker.kind == "restart" for marker in history.markers),
@@ -139,9 +143,9 @@ def _run(history: History, row: Row, share: float) -> dict[str, Any]:
         "params": param_pairs(row.params),
         "metrics": [[name, brief(value)] for name, value in state.metrics.items() if value is not None],
         "values": metric_pairs(state.metrics),
-        "curves": [[name, curve_data(curve, began, buckets)] for name, curve in history.curves_of_all_stages().items()],
+        "curves": [[name, curve_data(curve, history.clock.seconds_at, buckets)] for name, curve in curves.items()],
         "usage": {
-            name: [[rank, curve_data(curve, began, buckets)] for rank, curve in sorted(curves.items())]
+            name: [[rank, curve_data(curve, since_launch, buckets)] for rank, curve in sorted(curves.items())]
             for name, curves in history.usage.items()
         },
         "workers": state.workers,
@@ -150,7 +154,7 @@ def _run(history: History, row: Row, share: float) -> dict[str, Any]:
             for span in history.worker_spans
         ],
         "marks": [{**vars(marker), "time": marker.time - began} for marker in history.markers],
-        "checkpoints": curve_data(history.checkpoints, began),
+        "checkpoints": curve_data(history.checkpoints, since_launch),
         "logs": _logs(history, max(round(_LOG_LINES * share), _LEAST_LOG_LINES)),
         "repeat": _rerun_command(history),
         "resume": history.job and state.status in ("stopped", "failed", "lost") and history.folder.command("resume"),
@@ -237,16 +241,16 @@ def rounded(value: float) -> float:
     return float(f"{value:.8g}")
 
 
-def curve_data(curve: Curve, began: float | None, buckets: int | None = None) -> dict[str, Any]:
-    """Return a curve's points and gaps, with their times since `began` unless that is None."""
+def curve_data(curve: Curve, seconds_at: Callable[[float], float], buckets: int | None = None) -> dict[str, Any]:
+    """Return a curve's points and gaps. `seconds_at` places a time along the axis."""
     points = (curve.thinned(buckets) if buckets else curve).points()
     gaps = [
-        {"step": gap.steps, "time": [each - (began or 0) for each in gap.times], "count": gap.count, "value": gap.text}
+        {"step": gap.steps, "time": list(map(seconds_at, gap.times)), "count": gap.count, "value": gap.text}
         for gap in curve.gaps
     ]
     return {
         "step": [point[1] for point in points],
-        "time": None if began is None else [round(point[2] - began, 3) for point in points],
+        "time": [round(seconds_at(point[2]), 3) for point in points],
         "value": [rounded(point[3]) for point in points],
         "count": curve.count,
         "notFinite": curve.not_finite,

@@ -3,32 +3,37 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from hostler._core.job.text import brief
 from hostler._core.job.values import as_text
 from hostler._core.protocol.events import ErrorRecord
 from hostler._core.store.files import size_of
 from hostler._core.store.folder import Folder, read_tags
+from hostler._core.store.state import read_state
+from hostler._core.sweep.importances import FEWEST_POINTS, importances, scored_points
+from hostler._core.sweep.journal import SweepState
 from hostler._core.sweep.points import JournalEntry, Result
 from hostler._core.sweep.spaces.kinds import Interval, Shaped, Space
 from hostler._core.sweep.spaces.relations import named_leaves
-from hostler._core.sweep.study import importances
+from hostler._core.sweep.tasks import Task
+from hostler._core.views.comparison.layout import value_texts
 from hostler._core.views.curves import Curve
 from hostler._core.views.history import History, SweepHistory
 from hostler._core.views.logs import last_lines
 from hostler._core.views.report.runs import curve_data, exact, facts, metric_pairs, param_pairs, rounded
 from hostler._core.views.runs import failure_text
-from hostler._core.views.sweeps import continue_command, counts_text, point_note, verdict
+from hostler._core.views.sweeps import continue_command, counts_text, from_baseline_text, point_note, verdict
 from hostler._core.views.table.rows import read_row
 
 # Limits for all trials together, so that the file stays small and quick to write however many there are.
 _CURVE_POINTS, _LOG_CHARACTERS, _EVENT_BYTES = 200_000, 2_000_000, 20_000_000
 _MOST_READ, _BEST_READ = 300, 20  # Trials whose own events are read.
 _LOG_LINES, _BUCKETS = 40, 40
+_CURVE_COUNTS = ("succeeded", "running", "pruned")  # A pruned trial ends its group's mean, as it ends itself.
 _MOST_TRACEBACKS, _MOST_FAILURE_TEXTS = 300, 12
 
 
@@ -36,7 +41,7 @@ def sweep_data(history: SweepHistory) -> dict[str, Any]:
     folder, sweep, began = history.folder, history.sweep, history.began or history.now
     ranked, params = sweep.ranked(), _parameters(history)
     is_single = len(sweep.directions) == 1
-    leaders = list(sweep.leaders(1 if is_single else None))
+    leaders = [] if sweep.tasks else list(sweep.leaders(1 if is_single else None))
     first = sweep.folder_of(leaders[0]) if leaders else None
     return {
         **facts(history),
@@ -46,10 +51,14 @@ def sweep_data(history: SweepHistory) -> dict[str, Any]:
         "params": params,
         "fixed": param_pairs(_fixed(history, ranked, [param["name"] for param in params])),
         "ranked": ranked,
-        "leaders": leaders,
-        "points": [_point(result) for result in sweep.points()] if sweep.seeds.count else None,
-        "verdict": verdict(sweep),
-        "importances": [list(shares.items()) for shares in importances(sweep, history.spaces)],
+        "across": sweep.tasks.name or None,
+        "taskParams": sweep.tasks.names,
+        "parts": [_part(history, task, params) for task in _tasks(sweep)],
+        "ranks": [
+            {"number": result.first.record["number"], "rank": result.mean_rank, "note": point_note(result)}
+            for result in (sweep.points() if sweep.tasks else ())
+        ],
+        "hasSeeds": bool(sweep.seeds.count),
         "slots": sorted(history.slots.items()),
         "turns": [
             [
@@ -68,31 +77,69 @@ def sweep_data(history: SweepHistory) -> dict[str, Any]:
     }
 
 
+def _tasks(sweep: SweepState) -> Sequence[Task | None]:
+    return sweep.all_tasks() if sweep.tasks else [None]
+
+
+def _part(history: SweepHistory, task: Task | None, params: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Return the data of trials whose scores can be compared: those of one task, or all if there are no tasks."""
+    sweep, is_single = history.sweep, len(history.sweep.directions) == 1
+    if task is None:
+        points, scored = sweep.points(), scored_points(sweep)
+        numbers, leaders = list(sweep.entries), list(sweep.leaders(1 if is_single else None))
+    else:
+        points = sweep.points_in(task)
+        current = [each for each in points if not each.first.record.keys() & {"outside", "outdated"}]
+        scored = [(each.point, each.means) for each in current if each.means]
+        numbers = sorted(number for each in points for number in each.entries)
+        leaders = [next(iter(each.scores)) for each in points[:1] if each.scores]
+    trial_of = {sweep.entries[number].point: number for number in numbers}
+    swept = [history.swept(trial_of[point]) for point, _ in scored]
+    values = {param["name"]: [own.get(param["name"]) for own in swept] for param in params}
+    logs = [param["name"] for param in params if param.get("log")]
+    return {
+        "task": task and sweep.tasks.title(task),
+        "numbers": numbers,
+        "leaders": leaders,
+        "points": [_point(sweep, result) for result in points] if sweep.has_points else None,
+        "verdict": verdict(sweep, points) if points else "",
+        "importances": [
+            list(importances(values, [own[index] for _, own in scored], direction, logs).items())
+            for index, direction in enumerate(sweep.directions)
+        ],
+        "pointsLacking": max(FEWEST_POINTS - len(scored), 0),
+        "pointsScored": len(scored),
+    }
+
+
 def sweep_summary(history: SweepHistory) -> dict[str, Any]:
-    """Return what is compared between sweeps. With seeds, a score is the mean of a point that competes for the best."""
-    sweep, began = history.sweep, history.began or history.now
-    scored = [result for result in sweep.points() if result.means]
+    """Return what is compared between sweeps: each objective, in each task if there are any."""
+    sweep, swept = history.sweep, [param["name"] for param in _parameters(history)]
+    fixed = _fixed(history, sweep.ranked(), swept)
+    objectives = [each for task in _tasks(sweep) for each in _objectives_in(history, task, fixed)]
+    counts = {"count": len(sweep.entries), "counts": counts_text(sweep)}
+    return {**facts(history), **counts, "objectives": objectives, "swept": swept}
+
+
+def _objectives_in(history: SweepHistory, task: Task | None, fixed: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """With seeds, a score is the mean of a point that competes for the best."""
+    sweep = history.sweep
+    scored = [result for result in (sweep.points_in(task) if task else sweep.points()) if result.means]
     rivals = [(result.means or [], list(result.entries)) for result in scored if result.standing == scored[0].standing]
-    ended = {span.number: (span.ended or history.now) - began for span in history.trial_spans}
+    ended = {span.number: history.clock.seconds_at(span.ended or history.now) for span in history.trial_spans}
     costs = [(max(numbers) + 1, max(ended.get(number, 0) for number in numbers)) for _, numbers in rivals]
-    swept = [param["name"] for param in _parameters(history)]
-    fixed, objectives = _fixed(history, sweep.ranked(), swept), []
     for index, (name, goal) in enumerate(zip(history.objectives, sweep.directions, strict=True)):
         values = [means[index] for means, _ in rivals]
         best = (max if goal == "maximize" else min)(values, default=None)
         number = None if best is None else rivals[values.index(best)][1][0]
-        objectives.append(
-            {
-                "name": name,
-                "goal": goal,
-                "best": best,
-                "trial": None if number is None else sweep.folder_of(number).name,
-                "params": [] if number is None else param_pairs(history.swept(number) | fixed),
-                "scores": [[*cost, value] for cost, value in zip(costs, values, strict=True)],
-            }
-        )
-    counts = {"count": len(sweep.entries), "counts": counts_text(sweep)}
-    return {**facts(history), **counts, "objectives": objectives, "swept": swept}
+        yield {
+            "name": f"{name} on {sweep.tasks.title(task)}" if task else name,
+            "goal": goal,
+            "best": best,
+            "trial": None if number is None else sweep.folder_of(number).name,
+            "params": [] if number is None else param_pairs(history.swept(number) | fixed),
+            "scores": [[*cost, value] for cost, value in zip(costs, values, strict=True)],
+        }
 
 
 def _fixed(history: SweepHistory, ranked: Sequence[int], swept: Sequence[str]) -> dict[str, Any]:
@@ -106,8 +153,10 @@ def _fixed(history: SweepHistory, ranked: Sequence[int], swept: Sequence[str]) -
     return {name: value for name, value in params.items() if not f"{name.replace('-', '_')}.".startswith(prefixes)}
 
 
-def _point(result: Result) -> dict[str, Any]:
-    figures = {"means": result.means, "intervals": result.intervals, "n": len(result.scores)}
+def _point(sweep: SweepState, result: Result) -> dict[str, Any]:
+    figures: dict[str, Any] = {"means": result.means, "intervals": result.intervals, "n": len(result.scores)}
+    if sweep.baseline is not None:
+        figures["fromBaseline"] = from_baseline_text(sweep, result)
     return {"numbers": list(result.entries), **figures, "note": point_note(result)}
 
 
@@ -126,7 +175,7 @@ def _parameter(name: str, space: Space | None, trials: Sequence[dict[str, Any]])
     by_text = dict(sorted({as_text(value): value for value in given}.items()))
     places = {text: place for place, text in enumerate(by_text)}
     values = [places[as_text(trial[name])] if name in trial else None for trial in trials]
-    choices = {"choices": [brief(text) for text in by_text], "exactChoices": list(map(exact, by_text.values()))}
+    choices = {"choices": value_texts(list(by_text)), "exactChoices": list(map(exact, by_text.values()))}
     return {"name": name, **choices, "values": values}
 
 
@@ -152,6 +201,7 @@ def trials_data(history: SweepHistory, ranked: Sequence[int]) -> dict[str, Any]:
     tracebacks = list(dict.fromkeys(map(_traceback, errors)))[:_MOST_TRACEBACKS]
     places = {text: place for place, text in enumerate(tracebacks)}
     most_points = min(max(_CURVE_POINTS // max(len(folders), 1), 20), 4 * _BUCKETS)
+    counted = {number for result in sweep.points() for number in result.entries}
     trials = []
     for number, entry in sweep.entries.items():
         own = read.get(number)
@@ -162,21 +212,48 @@ def trials_data(history: SweepHistory, ranked: Sequence[int]) -> dict[str, Any]:
                 "point": entry.point,
                 "status": entry.status,
                 "values": entry.values,
+                "notFinite": _not_finite_score(entry),
+                "countsInMeans": number in counted and bool(entry.values or entry.status in _CURVE_COUNTS),
                 "created": began.get(number),
                 "seconds": entry.seconds and round(entry.seconds, 3),
                 "note": entry.note(),
                 "seed": entry.record.get("seed"),
                 "tags": read_tags(folders[number].path),
                 "from": folders[number].name if entry.is_elsewhere else None,
-                "metrics": metric_pairs(entry.metrics or (own.state.metrics if own else {})),
+                "metrics": metric_pairs(_last_values(entry, folders[number], own)),
                 "curve": _thinned(points, most_points),
-                "curves": own
-                and [[name, curve_data(each, None, _BUCKETS)] for name, each in own.curves_of_all_stages().items()],
+                "curves": own and _curves(own),
                 "traceback": entry.error and places.get(_traceback(entry.error)),
                 "log": _log_end(folders[number], entry, max(_LOG_CHARACTERS // len(folders), 200)),
             }
         )
     return {"trials": trials, "followed": followed, "tracebacks": tracebacks, "failures": _failures(history)}
+
+
+def _curves(trial: History) -> list[list[Any]]:
+    curves = trial.curves_of_all_stages()
+    return [[name, curve_data(curve, trial.clock.seconds_at, _BUCKETS)] for name, curve in curves.items()]
+
+
+def _last_values(entry: JournalEntry, folder: Folder, own: History | None) -> dict[str, Any]:
+    """The journal has null for a value that is not finite, and the trial's folder has the value."""
+    if not entry.metrics:
+        return own.state.metrics if own else {}
+    if None not in entry.metrics.values() or not folder.exists():
+        return entry.metrics
+    exact_values = (own.state if own else read_state(folder)).metrics
+    return {name: exact_values.get(name) if value is None else value for name, value in entry.metrics.items()}
+
+
+def _not_finite_score(entry: JournalEntry) -> str | None:
+    """Return `nan` or its like, if that is what a trial gave in the place of a score."""
+    is_unscored = entry.error and entry.error["type"] == "NoScore"
+    match = (
+        re.search(r"objective is (nan|-?inf|not finite)", entry.error["message"])
+        if entry.error and is_unscored
+        else None
+    )
+    return match[1] if match else None
 
 
 def _read_trials(

@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from hostler._core.job.values import as_text, to_json
+from hostler._core.sweep.estimates import Estimate, estimate
 from hostler._core.views.table.expressions import is_number
 from hostler._core.views.table.rows import OUTDATED, Row
 
 COUNT = "n"  # The key of a group's size.
-
-
-class Spread(NamedTuple):
-    mean: float
-    std: float | None  # The sample's standard deviation, which one value does not have.
-    n: int
+FIGURES = ("mean", "std", "n")  # Those of an `Estimate` that `ls` prints.
 
 
 @dataclass(frozen=True)
@@ -27,14 +22,9 @@ class Group:
     shared: Mapping[str, Any]  # By full key.
     rows: list[Row]
 
-    def spread(self, key: str) -> Spread | None:
+    def spread(self, key: str) -> Estimate | None:
         """Return the figures of the rows that have a number here. One NaN makes the mean NaN."""
-        numbers = [float(value) for row in self.rows if is_number(value := row.value(key))]
-        if not numbers:
-            return None
-        mean, count = sum(numbers) / len(numbers), len(numbers)
-        std = math.hypot(*(each - mean for each in numbers)) / math.sqrt(count - 1) if count > 1 else None
-        return Spread(mean, std, count)
+        return estimate([float(value) for row in self.rows if is_number(value := row.value(key))])
 
     def value(self, key: str) -> Any:
         """Return what the group is sorted by."""
@@ -52,8 +42,20 @@ class Group:
             "group": to_json({names[key]: value for key, value in self.shared.items()}),
             COUNT: len(self.rows),
             "runs": [row.name for row in self.rows],
-            "values": to_json({name: spread._asdict() for name, spread in spreads.items() if spread}),
+            "values": to_json(
+                {name: dict(zip(FIGURES, spread, strict=False)) for name, spread in spreads.items() if spread}
+            ),
         }
+
+
+def counts_in_means(row: Row) -> bool:
+    """Tell whether a run has a part in its group's mean. The last values of one that ended early would spoil that.
+
+    As in its sweep's ranking, a trial counts if it has a score, even if `--trial-time-limit` ended it.
+    """
+    if row.kind == "sweep" or row.is_superseded:
+        return False
+    return row.status == "succeeded" or (row.kind == "trial" and row.status == "stopped" and row.result is not None)
 
 
 def kept_apart(rows: Sequence[Row]) -> list[str]:

@@ -22,7 +22,7 @@ from hostler._core.views.table.rows import DAMAGE, Row, read_row
 _VERSION = 3  # Raise it whenever `read_row` would give another row for the same folder.
 _FEWEST_ROWS = 20  # Fewer are read quickly enough.
 _ENDED = get_args(EndStatus)
-_NOT_CACHED = ("name", "path", "tags")
+_NOT_CACHED = ("name", "path", "tags", "is_superseded")
 
 _Entry = list[Any]  # A stamp, and a row's fields.
 

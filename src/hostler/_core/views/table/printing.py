@@ -10,8 +10,9 @@ from typing import Any
 
 from hostler._core.job.text import brief, csv_text, table, text_width
 from hostler._core.options.durations import format_duration
+from hostler._core.sweep.estimates import Estimate
 from hostler._core.views.table.expressions import is_number
-from hostler._core.views.table.groups import COUNT, Group, Spread, identity
+from hostler._core.views.table.groups import COUNT, FIGURES, Group, identity
 from hostler._core.views.table.rows import OUTDATED, OWN_KEYS, Keys, Row
 
 _WIDEST_CELL, _GAP = 24, 2
@@ -116,10 +117,10 @@ def rows_csv(rows: Sequence[Row], keys: Keys, chosen: Sequence[str]) -> str:
 
 
 def groups_csv(groups: Sequence[Group], keys: Keys, by: Sequence[str], averaged: Sequence[str]) -> str:
-    heading = [f"{keys.short(key)}.{figure}" for key in averaged for figure in Spread._fields]
+    heading = [f"{keys.short(key)}.{figure}" for key in averaged for figure in FIGURES]
     lines: list[list[Any]] = [[*map(keys.short, by), COUNT, *heading]]
     for group in groups:
-        figures = [figure for key in averaged for figure in group.spread(key) or (None, None, 0)]
+        figures = [figure for key in averaged for figure in (group.spread(key) or (None, None, 0))[:3]]
         lines.append([*group.shared.values(), len(group.rows), *figures])
     return csv_text(lines)
 
@@ -157,7 +158,7 @@ def _cell(key: str, value: Any) -> str:
     return ",".join(value) if key in ("tag", "findings") and isinstance(value, list) else brief(value)
 
 
-def _spread_cell(spread: Spread | None, rows: int) -> str:
+def _spread_cell(spread: Estimate | None, rows: int) -> str:
     if spread is None:
         return ""
     text = f"{spread.mean:.5g}" + ("" if spread.std is None else f" ± {spread.std:.2g}")

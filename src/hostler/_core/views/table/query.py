@@ -46,7 +46,7 @@ def find_rows(root: Path, names: Sequence[str], refresh: Callable[[Folder], obje
             refresh(folder := find_named(root, name))
             found = [read_row(folder)]
         else:
-            found = _matching(root, name)
+            found = matching(root, name)
         rows += [inner for row in found for inner in opened(root, row)]
     rows.sort(key=lambda row: OUTDATED in row.params)  # A trial that two of the sweeps have keeps its mark.
     return sorted({row.name: row for row in rows}.values(), key=lambda row: row.created or 0)
@@ -101,7 +101,7 @@ def ordered(
     return result[:limit] if by else result[-limit:]
 
 
-def _matching(root: Path, pattern: str) -> list[Row]:
+def matching(root: Path, pattern: str) -> list[Row]:
     outer, _, inner = pattern.rstrip("/").partition("/")
     rows = [row for row in rows_within(root) if fnmatchcase(row.name, outer)]
     if inner:
@@ -117,13 +117,14 @@ def _as_trials(own: list[Row], sweep: Row) -> list[Row]:
     from hostler._core.sweep.journal import params_of, read_sweep
 
     try:
-        entries = read_sweep(sweep.folder).entries.values()
+        state = read_sweep(sweep.folder)
     except (UsageError, *DAMAGE):
         return own
     rows, earlier = {row.name: row for row in own}, []
     for row in own:
         row.result = None
-    for entry in entries:
+    counted = {number for result in state.points() for number in result.entries}
+    for number, entry in state.entries.items():
         folder, values = entry.folder(sweep.folder), entry.values
         if entry.is_elsewhere:
             # Its folder may have been deleted, or be another run's by now.
@@ -137,6 +138,7 @@ def _as_trials(own: list[Row], sweep: Row) -> list[Row]:
             earlier.append(rows.setdefault(folder.name, row))
         if folder.name in rows:
             rows[folder.name].result = values[0] if values and len(values) == 1 else values
+            rows[folder.name].is_superseded = number not in counted
     return [*earlier, *own]
 
 

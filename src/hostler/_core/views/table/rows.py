@@ -51,6 +51,7 @@ class Row:
     args: list[str] | None = None  # A script's, as they were typed.
     tags: list[str] = field(default_factory=list)
     findings: list[str] = field(default_factory=list)  # Their kinds.
+    is_superseded: bool = False  # It made its point a finalist, whose mean is that of other seeds.
 
     @property
     def folder(self) -> Folder:
@@ -68,7 +69,7 @@ class Row:
         return self.params.get(key, self.metrics.get(key, self.params.get(key.replace("-", "_"), missing)))
 
     def to_json(self) -> dict[str, Any]:
-        values = {name: value for name, value in vars(self).items() if name != "args"}
+        values = {name: value for name, value in vars(self).items() if name not in ("args", "is_superseded")}
         params = self.params if self.args is None else {**self.params, "args": self.args}
         return values | {"params": params, "metrics": to_json(self.metrics)}
 
@@ -169,7 +170,7 @@ def _add_best_trial(row: Row, folder: Folder) -> None:
     state = read_sweep(folder)
     row.status, row.seconds = str(state.status), state.seconds
     row.findings = [each["kind"] for each in state.findings]
-    if best := state.best():
+    if not state.tasks and (best := state.best()):  # A mean rank would pass for a score.
         row.result = best.value
 
 

@@ -36,7 +36,7 @@ function roundNumbers(low, high, most) {
   return Array.from({ length: count }, (_, index) => Number(((first + index) * step).toPrecision(12)));
 }
 
-const namedTicks = (names) => ({ tickvals: names.map((_, index) => index), ticktext: names.map((name) => clipped(name)) });
+const namedTicks = (names) => ({ tickvals: names.map((_, index) => index), ticktext: names.map((name) => clipped(name, 24, names)) });
 
 function wholeTicks(values) {
   const [low, high] = extent(values);

@@ -1,22 +1,8 @@
 // Plotly, in the page's colours. Charts are SVG, so they need no GPU, and each is drawn when it comes into view.
 
-const colours = new Map(); // Those of the present theme. Asking the browser for one makes it lay the page out.
-
-function colour(name) {
-  if (!colours.has(name)) colours.set(name, getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim());
-  return colours.get(name);
-}
-
-// After the theme's own colours, hues are a golden angle apart, so that none comes twice.
-function seriesColour(index) {
-  const listed = colour("series").split(" ");
-  const lightness = (document.documentElement.dataset.theme === "dark" ? 52 : 30) + 12 * (index % 3);
-  return listed[index] ?? `hsl(${((index * 137.508) % 360).toFixed(1)}, 62%, ${lightness}%)`;
-}
-
 // Plotly reads tags and entities in a label, and fields in a template.
 const plain = (text) => String(text).replace(/[&<>%$]/g, (mark) => `&#${mark.charCodeAt(0)};`);
-const clipped = (text, most = 24) => plain(text.length > most ? `${text.slice(0, most - 1)}…` : text);
+const clipped = (text, most = 24, among = []) => plain(shortened(text, most, among));
 
 const charts = new Map(), stale = new Set(), inView = new Set();
 
@@ -34,7 +20,7 @@ const sizeWatcher = new ResizeObserver((entries) => {
 function chart(key, height, figure, listeners = {}) {
   if (!charts.has(key)) {
     const node = el("div.chart", { key, caption: el("div.caption") });
-    el("div.figure", {}, keyed(`chart ${key}`, el("div.scroll", {}, node)), node.caption);
+    el("div.figure", {}, keyed(`chart ${key}`, el("div.scroll", {}, node)), node.caption, saveButtons(node));
     charts.set(key, node);
     viewWatcher.observe(node);
     sizeWatcher.observe(node);
@@ -94,7 +80,7 @@ function draw(node) {
   const lines = [...notes, dropped > 0 && `The log scale leaves out ${plural(dropped, "value")} of 0 or less.`].filter(Boolean);
   const isFirst = !node.drawnWidth;
   Object.assign(node, { drawnWidth: width, along: own.xaxis?.name });
-  node.caption.replaceChildren(...(keys.length ? [legend(keys)] : []), ...lines.map((line) => el("p.note", {}, line)));
+  node.caption.replaceChildren(...(keys.length ? [legend(keys, (name) => pickOut(name, [node]), `legend ${node.key}`)] : []), ...lines.map((line) => el("p.note", {}, line)));
   Plotly.react(node, traces, layout, { displayModeBar: false, showTips: false, doubleClick: false }).then(() => {
     if (isFirst && node.on) listen(node);
     if (!stale.has(node)) node.dataset.drawn = "yes";
@@ -113,6 +99,15 @@ function listen(node) {
   });
   node.on("plotly_doubleclick", () => (view.delete(key), redraw([node])));
   for (const event of ["plotly_click", "plotly_selected"]) node.on(event, (details) => node.listeners[event]?.(details));
+}
+
+// Fades all lines but those that have this among the `names` of their `meta`. Without a name, none is faded.
+function pickOut(name, nodes = inView) {
+  for (const node of nodes) {
+    const lines = [...node.querySelectorAll(".scatterlayer > .trace")];
+    const isOwn = (line) => line.__data__[0].trace.meta?.names?.includes(name), hasAny = lines.some(isOwn);
+    for (const line of lines) line.classList.toggle("faded", hasAny && !isOwn(line));
+  }
 }
 
 // Lines of one style as a single trace, since Plotly pays by the trace. A line is its x, its y, its label and its name.

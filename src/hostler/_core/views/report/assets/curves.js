@@ -3,6 +3,7 @@
 const DASHES = ["solid", "dash", "dot", "dashdot", "longdash"];
 const SPLIT = /^(train|training|eval|val|valid|validation|test)[_/.-]|[_/.-](train|training|eval|val|valid|validation|test)(?=$| \(stage \d+\)$)/i;
 const MOST_BAND_POINTS = 600;
+const LEAST_TAIL = 0.05; // Of the x axis. Members that go on for less beyond their group's mean are not drawn there.
 
 // Metrics that differ only in their split, such as `loss` and `eval_loss`, under the title of their shared chart.
 function families(names) {
@@ -10,7 +11,8 @@ function families(names) {
   return [...grouped(names, (name) => name.replace(SPLIT, ""))].map(([stem, own]) => [own.length > 1 ? stem : own[0], own.sort((a, b) => isHeldOut(a) - isHeldOut(b))]);
 }
 
-// `seriesOf` returns what is to be drawn now. A series has a `name`, a `colour`, and `members`, each a Map of curves.
+// `seriesOf` returns what is to be drawn now. A series has a `name`, a `colour`, the names of its `runs`, and `members`,
+// each a Map of curves.
 // `settings` has `byTime`, `log` and `smoothing`.
 function metricCard(key, title, names, seriesOf, settings, height, isAlone) {
   return card(title, null, chart(`${key} ${title}`, height, () => {
@@ -21,17 +23,21 @@ function metricCard(key, title, names, seriesOf, settings, height, isAlone) {
     }))).filter((line) => line.curves.length);
     const curves = lines.flatMap((line) => line.curves), along = settings.byTime ? "time" : "step";
     const [unit, size] = settings.byTime ? timeUnit(extent(curves.map((curve) => curve.time.at(-1)))[1]) : [plain(unique(curves.map((curve) => curve.axis ?? "step")).join(" or ")) || "step", 1];
+    const labels = lines.map((line) => line.name), isAligned = curves.every((curve) => isSame(curve[along], curves[0][along]));
+    // A box for all lines has the nearest value of each, so it needs their places, unless those are the same.
+    const isUnified = lines.length <= 12, place = isAligned && isUnified ? "" : ` at ${placeText(unit, settings.byTime)}`;
     const traces = lines.flatMap((line) => {
       const points = line.curves.map((curve) => [curve[along].map((each) => each / size), curve.value]);
-      return points.length > 1 ? bandTraces(line, points.map(([x, y]) => [x, smoothed(y, settings.smoothing)])) : lineTraces(line, ...points[0], settings.smoothing);
+      const own = { ...line, label: clipped(line.name, 40, labels), place, names: [line.name, line.metric, line.series.name, ...(line.series.runs ?? [])] };
+      return points.length > 1 ? bandTraces(own, points.map(([x, y]) => [x, smoothed(y, settings.smoothing)])) : lineTraces(own, ...points[0], settings.smoothing);
     });
     const marks = lines.flatMap((line) => notFiniteTrace(line, along, size));
-    const xaxis = { name: unit, showgrid: false, spikecolor: colour("faint"), spikethickness: 1, spikedash: "solid" };
-    const layout = { hovermode: lines.length > 12 ? "closest" : "x unified", xaxis, yaxis: { log: settings.log } };
+    const xaxis = { name: unit, showgrid: false, spikecolor: colour("faint"), spikethickness: 1, spikedash: "solid", ...(place && { unifiedhovertitle: { text: "nearest values" } }) };
+    const layout = { hovermode: isUnified ? "x unified" : "closest", xaxis, yaxis: { log: settings.log } };
     if (marks.length) layout.yaxis2 = { overlaying: "y", visible: false, range: [0, 1], fixedrange: true };
     const thinned = curves.find((curve) => curve.count > curve.value.length);
     const notes = [
-      lines.some((line) => line.curves.length > 1) && BAND_NOTE,
+      ...bandNotes(traces),
       ...notFiniteNotes(lines, isAlone && names.length === 1),
       thinned && `The highs and lows of ${plural(thinned.count, "point")}.`,
     ];
@@ -39,50 +45,74 @@ function metricCard(key, title, names, seriesOf, settings, height, isAlone) {
   }));
 }
 
+const isSame = (a, b) => a.length === b.length && a.every((each, index) => each === b[index]);
+const placeText = (unit, byTime) => (byTime ? `%{x:.4~g} ${unit}` : `${unit} %{x:,.12~g}`);
+
 function lineKeys(lines, names, isAlone) {
   if (isAlone) return names.length > 1 ? lines.map((line) => [line.name, line.tone, "solid"]) : [];
   const splits = names.length > 1 ? names.map((name, index) => [name, "var(--muted)", DASHES[index % DASHES.length]]) : [];
   return [...splits, ...unique(lines.map((line) => line.series)).map((series) => [series.name, series.colour])];
 }
 
-function lineTraces({ name, tone, dash }, x, y, smoothing) {
+// A line has a `name`, its `label` and `place` for a hover box, and the `names` that pick it out.
+function lineTraces({ name, label, place, names, tone, dash }, x, y, smoothing) {
   const style = { name: plain(name), line: { color: tone, dash, width: x.length > 500 ? 1.2 : 2 }, marker: { size: 5 }, mode: x.length < 25 ? "lines+markers" : "lines" };
   return [
-    ...(smoothing ? [{ ...unjoined(x, y), ...style, opacity: 0.22, hoverinfo: "skip", meta: { isAid: true } }] : []),
-    { ...unjoined(x, smoothed(y, smoothing)), ...style, hovertemplate: `${clipped(name, 40)}: %{y:.6~g}<extra></extra>` },
+    ...(smoothing ? [{ ...unjoined(x, y), ...style, opacity: 0.22, hoverinfo: "skip", meta: { isAid: true, names } }] : []),
+    { ...unjoined(x, smoothed(y, smoothing)), ...style, meta: { names }, hovertemplate: `${label}: %{y:.6~g}${place}<extra></extra>` },
   ];
 }
 
-const BAND_NOTE = "The mean of each group, with a band from its lowest to its highest. At each step it counts those that have a finite value there.";
-
-function bandTraces({ name, tone, dash }, members) {
-  const { x, mean, low, high, count } = band(members);
-  const edge = { type: "scatter", mode: "lines", x, line: { width: 0, color: tone }, hoverinfo: "skip", meta: { isAid: true } };
+function bandNotes(traces) {
+  const has = (part) => traces.some((trace) => trace.meta?.part === part);
   return [
-    { ...edge, name: plain(`${name} band`), x: [...x, ...[...x].reverse()], y: [...high, ...[...low].reverse()], fill: "toself", fillcolor: tone, opacity: 0.18 },
-    {
-      type: "scatter", mode: x.length < 25 ? "lines+markers" : "lines", name: plain(name), x, y: mean, line: { color: tone, dash, width: 2 }, marker: { size: 5 },
-      customdata: x.map((_, index) => [low[index], high[index], count[index]]),
-      hovertemplate: `${clipped(name, 40)}: %{y:.5~g} (%{customdata[0]:.5~g} to %{customdata[1]:.5~g}, n=%{customdata[2]})<extra></extra>`,
-    },
-  ];
+    has("band") && "The mean of each group, with a band from its lowest to its highest, for as long as all its members have values.",
+    has("singles") && "Thin lines are single members, where they are in no mean.",
+  ].filter(Boolean);
 }
 
-// Members need not log at the same steps, so each is interpolated. One counts only between its own first and last point.
+// `others` belong to the group, and have no part in its mean.
+function bandTraces({ name, label, place, names, tone, dash }, members, others = []) {
+  const { x, mean, low, high } = band(members), [first, last] = extent(members.flatMap(([xs]) => xs)), slack = LEAST_TAIL * (last - first);
+  const only = ([xs, ys], isKept) => [xs.filter(isKept), ys.filter((_, index) => isKept(xs[index]))];
+  const beyond = (member) => {
+    const [from, to] = extent(member[0]);
+    return [from < x[0] - slack && only(member, (at) => at <= x[0]), to > x.at(-1) + slack && only(member, (at) => at >= x.at(-1))].filter(Boolean);
+  };
+  const singles = [...(x.length ? members.flatMap(beyond) : members), ...others], line = { color: tone, dash };
+  return [
+    x.length > 0 && {
+      type: "scatter", mode: "lines", name: plain(`${name} band`), x: [...x, ...[...x].reverse()], y: [...high, ...[...low].reverse()], hoverinfo: "skip",
+      line: { width: 0, color: tone }, fill: "toself", fillcolor: tone, opacity: 0.18, meta: { isAid: true, names, part: "band" },
+    },
+    x.length > 0 && {
+      type: "scatter", mode: x.length < 25 ? "lines+markers" : "lines", name: plain(name), x, y: mean, line: { ...line, width: 2 }, marker: { size: 5 }, meta: { names },
+      customdata: x.map((_, index) => [low[index], high[index]]),
+      hovertemplate: `${label}: %{y:.5~g} (%{customdata[0]:.5~g} to %{customdata[1]:.5~g}, n=${members.length})${place}<extra></extra>`,
+    },
+    singles.length > 0 && bundle(singles, {
+      name: plain(`${name} singles`), mode: singles.some(([xs]) => xs.length === 1) ? "lines+markers" : "lines", line: { ...line, width: 0.8 }, marker: { size: 3 }, opacity: 0.6,
+      meta: { names, part: "singles" }, hovertemplate: null, hoverinfo: "skip",
+    }),
+  ].filter(Boolean);
+}
+
+// Members need not log at the same steps, so each is interpolated. A mean of only those that went further, such as the
+// trials that were not pruned, would pass for the group's.
 function band(members) {
-  const x = sample(unique(members.flatMap(([xs]) => xs)).sort((a, b) => a - b), MOST_BAND_POINTS, 0), columns = x.map(() => []);
+  const ends = members.map(([xs]) => extent(xs)), from = extent(ends.map(([first]) => first))[1], to = extent(ends.map(([, last]) => last))[0];
+  const x = sample(unique(members.flatMap(([xs]) => xs)).filter((at) => at >= from && at <= to).sort((a, b) => a - b), MOST_BAND_POINTS, 0), columns = x.map(() => []);
   for (const [xs, ys] of members) {
     const points = xs.map((each, index) => [each, ys[index]]).sort(([a], [b]) => a - b);
     let next = 0;
     x.forEach((at, index) => {
-      while (next < points.length && points[next][0] < at) next++;
+      while (points[next][0] < at) next++;
       const [before, after] = [points[next - 1], points[next]];
-      if (after?.[0] === at) columns[index].push(after[1]);
-      else if (before && after) columns[index].push(before[1] + ((after[1] - before[1]) * (at - before[0])) / (after[0] - before[0]));
+      columns[index].push(after[0] === at ? after[1] : before[1] + ((after[1] - before[1]) * (at - before[0])) / (after[0] - before[0]));
     });
   }
   return {
-    x, mean: columns.map((values) => values.reduce((sum, value) => sum + value / values.length, 0)), count: columns.map((values) => values.length),
+    x, mean: columns.map((values) => values.reduce((sum, value) => sum + value / values.length, 0)),
     low: columns.map((values) => extent(values)[0]), high: columns.map((values) => extent(values)[1]),
   };
 }

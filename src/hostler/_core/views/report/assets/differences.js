@@ -1,14 +1,15 @@
 // What differs between two runs, as `hostler diff` finds it.
 
-const VALUE_PARTS = [["params", "Arguments"], ["options", "Options"], ["metrics", "Metrics"], ["packages", "Packages"], ["environment", "Environment"]];
+const VALUE_PARTS = [["params", "Arguments"], ["options", "Options"], ["metrics", "Metrics"], ["packages", "Packages"], ["environment", "Environment"], ["data", "Data"]];
 const FILE_PARTS = [["configs", "Config"], ["code", "Code"]];
 
-// Each of `diffs` compares the first run with another.
+const differingParts = (diff) => [...FILE_PARTS, ...VALUE_PARTS].filter(([part]) => diff[part].length).map(([, title]) => title.toLowerCase());
+const pairId = ({ a, b }) => JSON.stringify([a, b]);
+
+// `diffs` has every pair of runs. It opens on one whose code differs, since nothing else on the page shows that.
 function differencesSection(diffs) {
   if (!diffs.length) return null;
-  const chosen = diffs.find((diff) => diff.b === view.get("diff")) ?? diffs[0];
-  const choose = (name) => (view.set("diff", name), render());
-  const control = diffs.length > 1 && menu(`Between ${chosen.a} and`, diffs.map(({ b }) => [b, b]), chosen.b, choose);
+  const chosen = diffs.find((diff) => pairId(diff) === view.get("diff")) ?? diffs.find((diff) => diff.code.length) ?? diffs.find((diff) => diff.configs.length) ?? diffs[0];
   const values = VALUE_PARTS.filter(([part]) => chosen[part].length).map(([part, title]) => {
     // A metric is rounded, unless that would hide the difference.
     const text = (row, key) => (part === "metrics" && brief(row.a, 6) !== brief(row.b, 6) ? brief(row[key], 6) : spelled(row[key]));
@@ -17,7 +18,15 @@ function differencesSection(diffs) {
   });
   const files = FILE_PARTS.flatMap(([part, title]) => chosen[part].map(({ path, diff }, index) => folded(`diff ${path}`, index < 3, [`${title}: `, path], diffText(path, diff))));
   const same = [...VALUE_PARTS, ...FILE_PARTS].filter(([part]) => !chosen[part].length).map(([, title]) => title.toLowerCase());
-  return section("Differences", control, stack(values.length > 0 && grid(values), files, same.length > 0 && note(`No difference in: ${same.join(", ")}.`)));
+  return section("Differences", null, stack(diffs.length > 1 && pairsCard(diffs, chosen), values.length > 0 && grid(values), files, same.length > 0 && note(`No difference between ${chosen.a} and ${chosen.b} in: ${same.join(", ")}.`)));
+}
+
+function pairsCard(diffs, chosen) {
+  const button = (diff) => diff && keyed(`pair ${pairId(diff)}`, el("button.pair", {
+    ariaLabel: `Compare ${diff.a} and ${diff.b}`, ariaPressed: String(diff === chosen), onclick: () => (view.set("diff", pairId(diff)), render()),
+  }, differingParts(diff).join(", ") || "nothing"));
+  const columns = unique(diffs.map((diff) => diff.b)).map((b) => ({ name: b, value: () => null, show: (a) => button(diffs.find((diff) => diff.a === a && diff.b === b)) }));
+  return card("What differs", note("Click a pair."), table("pairs", [{ name: "run", value: (a) => a }, ...columns], unique(diffs.map((diff) => diff.a))));
 }
 
 function diffText(path, diff) {

@@ -13,6 +13,7 @@ function toned(node, colour) {
   return node;
 }
 
+const isPrinting = () => document.documentElement.classList.contains("printing");
 const unique = (items) => [...new Set(items)];
 const plural = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 const dated = (seconds) => new Date(seconds * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
@@ -53,11 +54,38 @@ function duration(seconds) {
 
 // A long name may go on in the next line after `_`, `/` or `.`, where a browser alone would cut it at any letter.
 const breakable = (name) => String(name).split(/(?<=[_/.])(?=\D)/).map((part, index) => [index > 0 && el("wbr"), part]);
+
+// A name of at most `most` letters. It loses its middle, or else whatever leaves it unlike the names that it is `among`.
+function shortened(name, most, among = []) {
+  if (name.length <= most) return name;
+  const tail = most >> 1, ends = (text) => `${text.slice(0, most - tail - 1)}…${text.slice(-tail)}`;
+  const alike = among.filter((other) => other.length > most && ends(other) === ends(name));
+  if (!alike.some((other) => other !== name)) return ends(name);
+  let shared = 0;
+  while (alike.every((other) => other[shared] === name[shared])) shared++;
+  const from = Math.max(shared - 4, 0), middle = (text) => `…${text.slice(from, from + most - 2)}…`;
+  return alike.some((other) => other !== name && middle(other) === middle(name)) ? name : middle(name);
+}
+
 const note = (text) => el("span.note", {}, text);
-const badge = (status) => toned(el("span.status", {}, status), `var(--${status})`);
+const badge = (status) => toned(el(status === "running" ? "span.status.going" : "span.status", {}, status), `var(--${status})`);
 const swatch = (colour) => toned(el("span.swatch"), colour);
 const stroke = (colour, dash) => toned(el(`span.stroke.${dash}`), colour);
-const legend = (entries) => el("div.legend", {}, entries.map(([text, colour, dash]) => el("span", {}, dash ? stroke(colour, dash) : swatch(colour), text)));
+
+const MOST_KEYS = 40;
+
+// An entry is a text, a colour and perhaps a dash. `onPoint` is given the text that is pointed at, and then nothing.
+function legend(entries, onPoint = null, key = "legend") {
+  const isCut = entries.length > MOST_KEYS && !isPrinting() && !view.get(key);
+  const keys = entries.map(([text, colour, dash], index) => {
+    const listeners = onPoint && { onpointerenter: () => onPoint(text), onpointerleave: () => onPoint() };
+    return el("span", { hidden: isCut && index >= MOST_KEYS, ...listeners }, dash ? stroke(colour, dash) : swatch(colour), text);
+  });
+  const onclick = () => (view.set(key, true), node.replaceWith(legend(entries, onPoint, key)));
+  const node = el("div.legend", {}, keys, isCut && el("button", { onclick }, `Show ${entries.length - MOST_KEYS} more`));
+  return node;
+}
+
 const statusLegend = (statuses) => legend(unique(statuses).map((status) => [status, `var(--${status})`]));
 const grid = (...cards) => el("div.grid", {}, cards);
 const stack = (...cards) => el("div.stack", {}, cards);
@@ -119,7 +147,7 @@ function commandCard(title, command, ...more) {
   const text = el("pre.command", {}, command), copy = el("button", {}, "Copy");
   copy.onclick = () => {
     getSelection().selectAllChildren(text); // Where the clipboard is closed to us, Ctrl-C does the rest.
-    navigator.clipboard?.writeText(command).then(() => (copy.textContent = "Copied"), () => {});
+    navigator.clipboard?.writeText(command).then(() => ((copy.textContent = "Copied"), getSelection().removeAllRanges()), () => {});
   };
   return card(title, copy, text, more);
 }

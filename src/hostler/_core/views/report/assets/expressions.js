@@ -12,7 +12,8 @@ function refuse(message) {
 }
 
 // Returns a function that tells whether a row matches. The keys are those that some of `rows` have.
-function compileExpression(text, rows) {
+// `headings` has further keys, from a table's columns: for each, one of `OWN_KEYS` or a function of a row.
+function compileExpression(text, rows, headings = new Map()) {
   if (text.length > LONGEST_EXPRESSION) refuse(`the expression is longer than ${LONGEST_EXPRESSION.toLocaleString("en")} characters: shorten it`);
   const tokens = expressionTokens(text), keys = keysOf(rows);
   const take = (kind, ...texts) => tokens[0]?.kind === kind && texts.includes(tokens[0].text.toLowerCase()) && tokens.shift().text.toLowerCase();
@@ -36,7 +37,8 @@ function compileExpression(text, rows) {
     }
     const key = operand("a key").text, sign = take("sign", "=", "==", "!=", ...ORDERS.keys()) || expect("one of = != < <= > >=");
     const value = operand("a value");
-    return comparisonTest(fullKey(key, keys), sign, value);
+    const isHeading = headings.has(key) && !["params", "metrics"].some((field) => keys.includes(`${field}.${key}`));
+    return comparisonTest(isHeading ? headings.get(key) : fullKey(key, keys), sign, value);
   }
 
   const matches = alternatives(0);
@@ -91,9 +93,14 @@ function closestName(word, names) {
   return best[0] >= 0.6 ? best[1] : null;
 }
 
+function readerOf(key) {
+  if (typeof key === "function") return (row) => key(row) ?? undefined;
+  const dot = key.indexOf("."), [field, name] = [key.slice(0, dot), key.slice(dot + 1)];
+  return (row) => (dot < 0 ? row[key] ?? undefined : row[field].get(name));
+}
+
 function comparisonTest(key, sign, { kind, text }) {
-  const number = numberFor(key, text), dot = key.indexOf("."), [field, name] = [key.slice(0, dot), key.slice(dot + 1)];
-  const valueOf = (row) => (dot < 0 ? row[key] ?? undefined : row[field].get(name));
+  const number = numberFor(key, text), valueOf = readerOf(key);
   if (ORDERS.has(sign)) {
     if (number === null) refuse(`${sign} compares numbers, and "${text}" is none: use = or != for text`);
     return (row) => typeof valueOf(row) === "number" && ORDERS.get(sign)(valueOf(row), number);

@@ -1,7 +1,9 @@
 // The filter beside a table: an expression as for `hostler ls --where`, and the ranges dragged in parallel coordinates.
 
 // A range is `{name, label, ...}`, and `isInRange` says whether a row lies in one. `listeners` get the rows that match.
-function rowFilter(key, rows, noun, example, isInRange = null) {
+function rowFilter(key, rows, columns, noun, example, isInRange = null) {
+  // A column may name the `key` that its heading stands for.
+  const headings = new Map(columns.filter((column) => !OWN_KEYS.includes(column.name)).map((column) => [column.name, column.key ?? column.value]));
   const state = remembered(`filter ${key}`, { text: "", applied: "", ranges: [] });
   const input = keyed(`filter ${key}`, el("input", { type: "search", ariaLabel: `Filter the ${noun}s`, placeholder: example, value: state.text, spellcheck: false }));
   const problem = el("p.problem", { role: "alert" }), chips = el("span.chips"), count = el("span.note.count");
@@ -14,7 +16,7 @@ function rowFilter(key, rows, noun, example, isInRange = null) {
 
   function compiled(text) {
     try {
-      return [text.trim() ? compileExpression(text, rows) : () => true, ""];
+      return [text.trim() ? compileExpression(text, rows, headings) : () => true, ""];
     } catch (error) {
       if (!(error instanceof ExpressionError)) throw error;
       return [null, error.message];
@@ -33,6 +35,7 @@ function rowFilter(key, rows, noun, example, isInRange = null) {
     chips.replaceChildren(...state.ranges.map(chip));
     clear.hidden = !state.text && !state.ranges.length;
     count.textContent = `${clear.hidden ? "" : `${filter.rows.length.toLocaleString("en")} of `}${plural(rows.length, noun)}`;
+    if (isPrinting() && state.applied.trim()) count.textContent += `, where ${state.applied}`;
   }
 
   function changed() {
@@ -50,4 +53,16 @@ function filteredTable(key, columns, rows, filter, options) {
   if (filter.rows.length < rows.length) list.showRows(filter.rows, page);
   filter.listeners.push((chosen) => list.showRows(chosen, 0));
   return card(null, null, filter.node, list);
+}
+
+const isSought = (name) => name.toLowerCase().includes((view.get("sought metric") ?? "").toLowerCase());
+
+// A box that narrows the page's metrics, in its tables and in whatever `onChange` hides. A few need none.
+function metricSearch(names, onChange = () => {}) {
+  const oninput = ({ target }) => {
+    view.set("sought metric", target.value);
+    for (const each of document.querySelectorAll(".table")) each.redraw();
+    onChange();
+  };
+  return names.length > 6 && keyed("find a metric", el("input", { type: "search", placeholder: "Find a metric", value: view.get("sought metric") ?? "", oninput }));
 }

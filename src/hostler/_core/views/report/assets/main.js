@@ -9,7 +9,7 @@ let dataText = document.getElementById("data").textContent;
 // Builds the page from the data, which it parses anew because the pages add to it.
 function render(text = dataText, place = readPlace()) {
   const data = JSON.parse((dataText = text));
-  document.documentElement.dataset.theme = isDark() ? "dark" : "light";
+  document.documentElement.dataset.theme = isDark() && !isPrinting() ? "dark" : "light";
   themeButton.textContent = isDark() ? "Light" : "Dark";
   colours.clear();
   content.replaceChildren(...(data.kind === "sweep" ? sweepPage : runsPage)(data).filter(Boolean));
@@ -22,11 +22,21 @@ function render(text = dataText, place = readPlace()) {
 
 document.body.append(el("div.bar", {}, el("div", {}, el("span.brand", {}, "hostler"), links, liveStatus, themeButton)), content, footer, panel);
 systemDark.onchange = () => (view.delete("dark"), render());
-addEventListener("beforeprint", () => [...stale].forEach(draw));
 
-const { live, written } = render(dataText, history.state?.place);
+// Charts have their sizes in pixels, and no script runs once the paper's is known. So the page takes a width that fits.
+addEventListener("beforeprint", () => {
+  const place = readPlace();
+  document.documentElement.classList.add("printing");
+  render();
+  [...stale].forEach(draw);
+  addEventListener("afterprint", () => (document.documentElement.classList.remove("printing"), render(dataText, place)), { once: true });
+});
+
+const { live, written, status, runs = [], sweeps = [] } = render(dataText, history.state?.place);
+const isUnfinished = [{ status }, ...runs, ...sweeps].some((each) => ["running", "pending"].includes(each.status));
 if (history.state?.view) {
   history.replaceState({ nonce: history.state.nonce }, "");
   history.scrollRestoration = "auto";
 }
 if (live) follow(live, written, Object.assign(liveStatus, { hidden: false }));
+else if (isUnfinished) showFrozen(liveStatus, `not updated since ${dated(written)}`);

@@ -36,11 +36,11 @@ function parallelCard(axes, trials, filter) {
       })),
     ];
     const annotations = scales.flatMap(({ ticks }, x) => ticks.map(([y, text]) => ({
-      x, y, text: clipped(text, 13), showarrow: false, xanchor: "left", xshift: 4, bgcolor: `${colour("card")}d0`, font: { size: 10.5, color: colour("ink") },
+      x, y, text: clipped(text, 13, ticks.map(([, other]) => other)), showarrow: false, xanchor: "left", xshift: 4, bgcolor: `${colour("card")}d0`, font: { size: 10.5, color: colour("ink") },
     })));
     // The labels of the last axis need the same room in pixels at any width.
     const pixels = charts.get("parallel").clientWidth, spacing = (pixels - 44 - AXIS_PIXELS) / Math.max(xs.length - 1, 1);
-    const names = axes.map((each) => clipped(each.name, Math.max(Math.floor(Math.min(spacing, 2 * 44 + 60) / 7), 8)));
+    const names = axes.map((each) => clipped(each.name, Math.max(Math.floor(Math.min(spacing, 2 * 44 + 60) / 7), 8), axes.map(({ name }) => name)));
     const xaxis = { tickvals: xs, ticktext: names, tickangle: 0, side: "top", showline: false, showgrid: false, range: [-44 / spacing, xs.length - 1 + AXIS_PIXELS / spacing], tickfont: { size: 12, color: colour("ink") } };
     const layout = { shapes, annotations, margin: { l: 0, r: 0, t: 32, b: 4 }, selections: [], dragmode: "select", selectdirection: "d", xaxis, yaxis: { visible: false, range: [-0.05, 1.05] } };
     const keys = [["better", ramp[0], "solid"], ["worse", ramp.at(-1), "solid"], ...unscored.map(([status]) => [status, colour(status), "solid"])];

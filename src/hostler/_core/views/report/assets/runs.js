@@ -7,7 +7,7 @@ function runsPage({ runs, sweeps, diffs, pictures, title, kind, groupBy, leftOut
   for (const run of runs) Object.assign(run, { curves: new Map(run.curves), row: runRow(run) });
   const [only] = runs.length === 1 && !sweeps.length ? runs : [], detailed = runs.length <= MOST_DETAILED_RUNS ? runs : [];
   const noun = kind === "model" ? "action" : "run", hidden = remembered("hidden", new Set());
-  const filter = rowFilter("runs", runs.map((run) => run.row), noun, "lr < 0.01 and status = succeeded");
+  const columns = runColumns(runs, hidden), filter = rowFilter("runs", runs.map((run) => run.row), columns, noun, "lr < 0.01 and status = succeeded");
   const shownRuns = () => filter.rows.map((row) => row.run).filter((run) => !hidden.has(run.name));
   const failed = runs.filter((run) => run.failure), logs = detailed.flatMap((run) => logCards("page", run, run === only));
   const counts = [[runs, noun], [sweeps, "sweep"]].filter(([own]) => own.length).map(([own, name]) => plural(own.length, name)).join(" and ");
@@ -21,7 +21,7 @@ function runsPage({ runs, sweeps, diffs, pictures, title, kind, groupBy, leftOut
     only ? runHeader(only) : pageHeader(isLong ? counts : title, null, !isLong && counts, targets.length > 4 ? plural(targets.length, "target") : targets.join(", ")),
     leftOut > 0 && el("p.card", {}, `${plural(leftOut, "more run")} matched. Choose among them with --where, --sort and --limit.`),
     sweeps.length > 0 && sweepsSection(sweeps),
-    only ? runTiles(only) : runs.length > 0 && section(kind === "model" ? "Actions" : "Runs", note("Click one for its details."), comparison(runs, filter, hidden)),
+    only ? runTiles(only) : runs.length > 0 && section(kind === "model" ? "Actions" : "Runs", note("Click one for its details."), runsTable(runs, columns, filter)),
     failed.length > 0 && section("Failure", null, stack(failed.map((run) => (failed.length > 3 ? folded(`failure ${run.name}`, false, run.name, el("pre", {}, run.failure)) : failureCard(run.name, run.failure))))),
     runs.some((run) => run.findings.length) && section("Findings", null, stack(runs.flatMap((run) => findingCards(run, !only)))),
     runs.length > 0 && metricsSection(runs, shownRuns, ways, way),
@@ -62,26 +62,30 @@ function runTiles(run) {
 
 const namesIn = (rows, field) => unique(rows.flatMap((row) => [...row[field].keys()]));
 const parameterColumns = (rows) => namesIn(rows, "params").map((name) => parameterColumn(name, rows, (row) => row.params.get(name)));
-const metricColumns = (rows) => mainMetricsFirst(namesIn(rows, "metrics")).map((name) => ({ name, value: (row) => row.metrics.get(name) }));
+const metricColumns = (rows) => mainMetricsFirst(namesIn(rows, "metrics")).map((name) => ({ name, isMetric: true, value: (row) => row.metrics.get(name) }));
 
-// Each run with the arguments that tell it from the others, and its last metrics.
-function comparison(runs, filter, hidden) {
-  const rows = runs.map((run) => run.row), params = parameterColumns(rows);
+function runsTable(runs, columns, filter) {
+  return filteredTable("runs", columns, runs.map((run) => run.row), filter, { onPick: (row) => openPanel("run", row.name), onPoint: (row) => pickOut(row?.name) });
+}
+
+// The arguments that tell the runs apart, and their last metrics.
+function runColumns(runs, hidden) {
+  const rows = runs.map((run) => run.row), names = runs.map((run) => run.name), params = parameterColumns(rows);
   const tick = ({ run }) => {
     const onchange = ({ target }) => (hidden[target.checked ? "delete" : "add"](run.name), redraw());
     const box = keyed(`shown ${run.name}`, el("input", { type: "checkbox", ariaLabel: run.name, checked: !hidden.has(run.name), onchange }));
-    return toned(el("span.name", {}, box, run.name), run.colour);
+    return toned(el("span.name", {}, box, shortened(run.name, 36, names)), run.colour);
   };
   const settings = [["target", ({ run }) => run.target], ["workers", ({ run }) => run.workers.length], ["strategy", ({ run }) => run.strategy], ["tags", (row) => row.tags.join(", ")]]
-    .filter(([name]) => !params.some((param) => param.name === name)).map(([name, value]) => parameterColumn(name, rows, value));
-  return filteredTable("runs", [
-    { name: "run", value: (row) => row.name, show: tick },
+    .filter(([name]) => !params.some((param) => param.name === name)).map(([name, value]) => ({ ...parameterColumn(name, rows, value), key: name === "tags" ? "tag" : null }));
+  return [
+    { name: "run", value: (row) => row.name, title: (row) => row.name, show: tick },
     { name: "status", value: (row) => row.status, show: (row) => badge(row.status) },
     ...[...params, ...settings].filter((column) => column.differs),
     ...metricColumns(rows),
     ...(runs.some((run) => run.score !== null) ? [{ name: "result", value: ({ run }) => run.score }] : []),
-    { name: "ran for", value: (row) => row.seconds, show: ({ run }) => run.took },
-  ], rows, filter, { onPick: (row) => openPanel("run", row.name) });
+    { name: "ran for", key: "seconds", value: (row) => row.seconds, show: ({ run }) => run.took },
+  ];
 }
 
 // The ways to group these runs: for each an id, a label for the menu, and the name of a run's group.
@@ -103,25 +107,24 @@ function groupings(runs, groupBy) {
 
 // As in `hostler ls`, a run that ended early would spoil its group's mean. It keeps a line of its own.
 function withoutUnfinished([id, label, groupOf]) {
-  const counts = (run) => ["succeeded", "running", "pending"].includes(run.status);
-  return [id, label, groupOf && ((run) => (counts(run) ? groupOf(run) : run.name))];
+  return [id, label, groupOf && ((run) => (run.countsInMeans ? groupOf(run) : run.name))];
 }
 
 function metricsSection(runs, shownRuns, ways, [grouping, , groupOf]) {
   const names = mainMetricsFirst(unique(runs.flatMap((run) => [...run.curves.keys()])));
   if (!names.length) return section("Metrics", null, card(null, null, note("Nothing was logged. hostler.log(step=step, loss=loss) draws a curve here.")));
-  const settings = remembered("metrics", { byTime: false, log: false, smoothing: 0, search: "" });
+  const settings = remembered("metrics", { byTime: false, log: false, smoothing: 0 });
 
   function seriesOf() {
     if (!groupOf) return shownRuns().map((run) => ({ name: run.name, colour: run.colour, members: [run.curves] }));
-    return [...grouped(shownRuns(), groupOf)].map(([name, own]) => ({ name: name === own[0].name ? name : `${name} (${own.length})`, colour: own[0].colour, members: own.map((run) => run.curves) }));
+    return [...grouped(shownRuns(), groupOf)].map(([name, own]) => ({ name: name === own[0].name ? name : `${name} (${own.length})`, colour: own[0].colour, runs: own.map((run) => run.name), members: own.map((run) => run.curves) }));
   }
 
   const shared = families(names), node = grid(shared.map(([title, own]) => metricCard("metric", title, own, seriesOf, settings, shared.length < 3 ? 320 : 240, runs.length === 1)));
   const set = (changes) => (Object.assign(settings, changes), redrawWithin(node));
-  const find = () => shared.forEach(([, own], index) => (node.children[index].hidden = !own.join(" ").toLowerCase().includes(settings.search.toLowerCase())));
+  const find = () => shared.forEach(([, own], index) => (node.children[index].hidden = !own.some(isSought)));
   const controls = [
-    names.length > 6 && keyed("find a metric", el("input", { type: "search", placeholder: "Find a metric", value: settings.search, oninput: ({ target }) => ((settings.search = target.value), find()) })),
+    metricSearch(names, find),
     ways.length > 1 && menu("Group by", ways, grouping, (id) => (view.set("grouping", id), render())),
     el("label", {}, "Smoothing", keyed("smoothing", el("input", { type: "range", min: 0, max: 0.98, step: 0.02, value: settings.smoothing, oninput: ({ target }) => set({ smoothing: Number(target.value) }) }))),
     toggle("By time", "metrics", "byTime"),

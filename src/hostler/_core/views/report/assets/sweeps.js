@@ -26,9 +26,9 @@ function sweepsProgressCard(goal, entries, settings) {
     const traces = entries.map(({ sweep, scores, tone, goal: direction }) => {
       const ordered = [...scores].sort((a, b) => a[along] - b[along]), found = records(ordered, (score) => score[2], direction === "maximize" ? -1 : 1);
       return {
-        type: "scatter", mode: "lines+markers", name: plain(sweep.name), line: { shape: "hv", color: tone, width: 2 }, marker: { size: [...found.map(() => 6), 0], opacity: 1, line: { width: 0 } },
+        type: "scatter", mode: "lines+markers", name: plain(sweep.name), meta: { names: [sweep.name] }, line: { shape: "hv", color: tone, width: 2 }, marker: { size: [...found.map(() => 6), 0], opacity: 1, line: { width: 0 } },
         x: [...found.map((score) => score[along]), settings.byTime ? sweep.seconds : sweep.count].map((each) => each / size), y: [...found, found.at(-1)].map((score) => score[2]),
-        hovertemplate: `${clipped(sweep.name, 40)}: %{y:.6~g}<extra></extra>`,
+        hovertemplate: `${clipped(sweep.name, 40, entries.map((each) => each.sweep.name))}: %{y:.6~g}<extra></extra>`,
       };
     });
     const keys = entries.map(({ sweep, tone }) => [sweep.name, tone]);

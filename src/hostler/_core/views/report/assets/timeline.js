@@ -18,7 +18,7 @@ function timeline(key, rows, spans, decorate = () => [[], []], listeners = {}) {
     }));
     const [more, shapes] = decorate(size);
     const longest = innerWidth < 640 ? 16 : 44;
-    const ticks = { tickvals: rows.map((_, index) => index), ticktext: rows.map((row) => clipped(row, longest)) };
+    const ticks = { tickvals: rows.map((_, index) => index), ticktext: rows.map((row) => clipped(row, longest, rows)) };
     const yaxis = { ...(rows.length <= 48 && ticks), range: [rows.length - 0.5, -0.5], showgrid: false, fixedrange: true };
     const margin = { l: 16 + 6.5 * Math.min(extent([0, ...rows.map((row) => row.length)])[1], longest), r: 20, t: 10, b: 48 };
     const notes = [isCrowded && "Short spans are joined, in the colour of the commonest status. Zoom in to see each."];

@@ -9,46 +9,51 @@ class Trial {
   #label; #params;
 
   constructor(sweep, own, index) {
-    Object.assign(this, own, { sweep, index, id: own.from ?? String(own.number).padStart(4, "0"), tags: own.tags ?? [], metrics: metricsOf(own.metrics) });
+    Object.assign(this, own, { sweep, index, id: own.from ?? String(own.number).padStart(4, "0"), tags: own.tags ?? [], metrics: metricsOf(own.metrics), curves: own.curves && new Map(own.curves) });
     this.name = own.from ?? `${sweep.name}/${this.id}`;
     this.result = own.values?.length === 1 ? own.values[0] : own.values;
   }
 
   get params() {
     if (this.#params) return this.#params;
-    const swept = this.sweep.params.filter((param) => param.value(this) !== null).map((param) => [param.name, param.exact(this)]);
+    const swept = this.sweep.allParams.filter((param) => param.value(this) !== null).map((param) => [param.name, param.exact(this)]);
     return (this.#params = new Map([...swept, ...this.sweep.fixed, ...(this.seed === null ? [] : [["seed", this.seed]])]));
   }
 
   get label() {
     if (this.#label) return this.#label;
-    const { objectives, params } = this.sweep;
+    const { objectives, allParams: params } = this.sweep;
     const pairs = [...objectives.map((each) => [each.name, brief(each.value(this))]), ...params.slice(0, 12).map((each) => [each.name, each.show(this)])];
     const title = `<b>trial ${clipped(this.id, 40)}</b>${this.status === "succeeded" ? "" : `, ${this.status}`}`;
-    return (this.#label = [title, ...pairs.filter(([, text]) => text).map(([name, text]) => `${clipped(name)}: ${clipped(text, 40)}`)].join("<br>"));
+    const line = ([name, text]) => `${clipped(name, 24, pairs.map(([other]) => other))}: ${clipped(text, 40, params.find((each) => each.name === name)?.choices)}`;
+    return (this.#label = [title, ...pairs.filter(([, text]) => text).map(line)].join("<br>"));
   }
 }
 
-function trialsTable({ trials, objectives, params }, filter) {
+function trialColumns({ trials, objectives, allParams: params }) {
   // A filter reads a metric's last value. Where a score is not that, each has a column, and the filter's has the plain name.
-  const isLastValue = ({ name, value }) => trials.every((trial) => !trial.metrics.has(name) || trial.metrics.get(name) === value(trial));
-  const columns = [
+  const isLastValue = ({ name, value }) => trials.every((trial) => !trial.metrics.has(name) || trial.metrics.get(name) === value(trial) || trial.notFinite);
+  const scoreColumn = (each) => ({ name: isLastValue(each) ? each.name : `result (${each.name})`, value: each.value, show: (trial) => brief(each.value(trial) ?? trial.notFinite) });
+  return [
     { name: "trial", value: (trial) => trial.number, show: (trial) => trial.id, left: true },
     { name: "status", value: (trial) => trial.status, show: (trial) => badge(trial.status) },
-    ...objectives.map((each) => (isLastValue(each) ? each : { ...each, name: `result (${each.name})` })),
+    ...objectives.map(scoreColumn),
     ...params.map((param) => ({ ...param, left: Boolean(param.choices) })),
     ...(trials.some((trial) => trial.seed !== null) ? [{ name: "seed", value: (trial) => trial.seed }] : []),
     ...metricColumns(trials).filter(({ name }) => !objectives.some((objective) => objective.name === name && isLastValue(objective))),
-    { name: "time", value: (trial) => trial.seconds, show: (trial) => duration(trial.seconds) },
+    { name: "time", key: "seconds", value: (trial) => trial.seconds, show: (trial) => duration(trial.seconds) },
     ...(trials.some((trial) => trial.note) ? [{ name: "note", value: (trial) => trial.note || null }] : []),
   ];
-  const options = { sortBy: 2, descending: objectives[0].sign < 0, isLeader: (trial) => trial.isLeader, onPick: (trial) => openPanel("trial", trial.id) };
+}
+
+function trialsTable({ trials, objectives, across }, columns, filter) {
+  const options = { sortBy: across ? 0 : 2, descending: !across && objectives[0].sign < 0, isLeader: (trial) => trial.isLeader, onPick: (trial) => openPanel("trial", trial.id) };
   return filteredTable("trials", columns, trials, filter, options);
 }
 
 function trialPanel(sweep, trial) {
   if (!trial) return null;
-  const [step, value] = trial.curve ?? [], own = new Map(trial.curves ?? (step ? [[sweep.followed, { step, value, gaps: [] }]] : []));
+  const [step, value] = trial.curve ?? [], own = trial.curves ?? new Map(step ? [[sweep.followed, { step, value, gaps: [] }]] : []);
   const scores = sweep.objectives.filter((objective) => objective.value(trial) !== null).map((objective) => [objective.name, brief(objective.value(trial), 8)]);
   return [
     [`Trial ${trial.id}`, badge(trial.status)],
@@ -64,54 +69,73 @@ function trialPanel(sweep, trial) {
 
 // `ranked` has all trials, best first.
 function curvesSection(sweep, ranked, filter) {
-  const withCurves = ranked.filter((trial) => trial.curve);
-  if (!withCurves.length) return null;
-  const settings = remembered("curves", { log: wantsLog(sample(withCurves, MOST_LEARNING_CURVES).flatMap((trial) => trial.curve[1])), grouping: null });
-  const pair = (param, trial) => `${param.name}=${param.show(trial) || "none"}`;
+  const names = unique([...(ranked.some((trial) => trial.curve) ? [sweep.followed] : []), ...mainMetricsFirst(unique(ranked.flatMap((trial) => [...(trial.curves?.keys() ?? [])])))]);
+  if (!names.length) return null;
+  const settings = remembered("curves", { log: wantsLog(sample(ranked, MOST_LEARNING_CURVES).flatMap((trial) => trial.curve?.[1] ?? [])), grouping: null, metric: null, byTime: false });
+  const metric = names.includes(settings.metric) ? settings.metric : names[0];
   const ways = [
-    sweep.points && ["seeds", "all but the seed", (trial) => trial.point, (trial) => sweep.params.map((param) => pair(param, trial)).join(" ")],
+    sweep.hasSeeds && ["seeds", "all but the seed", (trial) => trial.point, (trial) => settingText(sweep.params, trial) || "all seeds"],
     ["none", "nothing", null],
-    ...sweep.params.filter((param) => new Set(param.values).size <= Math.min(MOST_BANDS, ranked.length - 1)).map((param) => [`param ${param.name}`, param.name, param.value, (trial) => pair(param, trial)]),
+    ...sweep.params.filter((param) => new Set(param.values).size <= Math.min(MOST_BANDS, ranked.length - 1)).map((param) => [`param ${param.name}`, param.name, param.value, (trial) => settingText([param], trial)]),
   ].filter(Boolean);
   const way = () => ways.find(([id]) => id === settings.grouping) ?? ways[0];
-  const node = chart("learning curves", 340, () => {
-    const chosen = new Set(filter.rows), trials = withCurves.filter((trial) => chosen.has(trial)), [, , groupOf, nameOf] = way();
-    const [traces, keys, notes] = groupOf ? trialBands(trials, groupOf, nameOf) : trialLines(trials, sweep.objectives.length > 1);
-    const missing = chosen.size - trials.length;
-    notes.unshift(chosen.size < ranked.length && `Filtered to ${plural(chosen.size, "trial")}.`, missing > 0 && `${plural(missing, "trial")} without a curve in this report.`);
-    return [traces, { xaxis: { name: "step", showgrid: false, nticks: 12 }, yaxis: { log: settings.log } }, { keys, notes: [notes.filter(Boolean).join(" ")] }];
-  }, opensTrial);
+
+  // The objective's curve comes from the sweep's journal, and so every trial has it. The others are of the trials that were read.
+  function curveOf(trial, size) {
+    if (metric === sweep.followed && !settings.byTime && trial.curve) return trial.curve;
+    const own = trial.curves?.get(metric);
+    return own?.value.length ? [settings.byTime ? own.time.map((time) => time / size) : own.step, own.value] : null;
+  }
+
+  function figure(part) {
+    const [unit, size] = settings.byTime ? timeUnit(extent(part.trials.map((trial) => trial.curves?.get(metric)?.time.at(-1)))[1]) : ["step", 1];
+    const chosen = new Set(filter.rows.filter((trial) => trial.part === part)), [, , groupOf, nameOf] = way();
+    const curves = new Map(ranked.filter((trial) => chosen.has(trial)).map((trial) => [trial, curveOf(trial, size)]).filter(([, curve]) => curve));
+    // A group has the same colour in every task.
+    const order = groupOf && unique(ranked.map(groupOf)), place = ` at ${placeText(unit, settings.byTime)}`;
+    const [traces, keys, notes] = groupOf ? trialBands(curves, groupOf, nameOf, order, place) : trialLines(curves, sweep.objectives.length > 1);
+    const missing = chosen.size - curves.size;
+    notes.unshift(chosen.size < part.trials.length && `Filtered to ${plural(chosen.size, "trial")}.`, missing > 0 && `${plural(missing, "trial")} without this curve in this report.`);
+    return [traces, { xaxis: { name: unit, showgrid: false, nticks: 12 }, yaxis: { log: settings.log } }, { keys, notes: [notes.filter(Boolean).join(" ")] }];
+  }
+
+  const node = grid(sweep.parts.map((part) => card(part.titled(metric), null, chart(part.titled(`learning curves ${metric}`), 340, () => figure(part), opensTrial))));
   filter.listeners.push(() => redrawWithin(node));
   const controls = [
+    names.length > 1 && menu("Metric", names.map((name) => [name, name]), metric, (name) => ((settings.metric = name), render())),
     ways.length > 1 && menu("Group by", ways, way()[0], (grouping) => ((settings.grouping = grouping), redrawWithin(node))),
+    toggle("By time", "curves", "byTime", () => redrawWithin(node)),
     toggle("Log scale", "curves", "log", () => redrawWithin(node)),
   ];
-  return section("Learning curves", controls, card(sweep.followed, null, node));
+  return section("Learning curves", controls, node);
 }
 
-function trialLines(trials, hasFront) {
-  const drawn = sample(trials, MOST_LEARNING_CURVES), names = { best: hasFront ? "on the front" : "best", pruned: "pruned at ×" };
+// `curves` has each trial's x and y, best first.
+function trialLines(curves, hasFront) {
+  const trials = [...curves.keys()], drawn = sample(trials, MOST_LEARNING_CURVES), names = { best: hasFront ? "on the front" : "best", pruned: "pruned at ×" };
   const kinds = [...grouped(drawn, (trial) => (trial.isLeader ? "best" : trial.status))].sort(([a], [b]) => (a === "best") - (b === "best"));
   const tone = (kind) => colour(kind === "succeeded" ? "accent" : kind);
   const traces = kinds.flatMap(([kind, own]) => {
-    const lines = own.map((trial) => [...trial.curve, trial.label, trial.id]), color = tone(kind), isCut = kind === "pruned" || kind === "failed";
+    const lines = own.map((trial) => [...curves.get(trial), trial.label, trial.id]), color = tone(kind), isCut = kind === "pruned" || kind === "failed";
     const ends = lines.filter(([x]) => isCut || x.length === 1).map(([x, y, ...rest]) => [x.slice(-1), y.slice(-1), ...rest]);
     return [
-      bundle(lines, { name: kind, line: { color, width: kind === "best" ? 2.5 : 1 }, opacity: kind === "best" ? 1 : 0.4 }),
+      bundle(lines, { name: kind, meta: { names: [names[kind] ?? kind] }, line: { color, width: kind === "best" ? 2.5 : 1 }, opacity: kind === "best" ? 1 : 0.4 }),
       bundle(ends, { name: `${kind} ends`, mode: "markers", meta: { isAid: true }, marker: { color, size: 7, symbol: isCut ? "x" : "circle" } }),
     ];
   });
   return [traces, kinds.map(([kind]) => [names[kind] ?? kind, tone(kind)]), [drawn.length < trials.length && `The best and an even sample: ${drawn.length} of ${plural(trials.length, "curve")}.`]];
 }
 
-function trialBands(trials, groupOf, nameOf) {
-  const groups = [...grouped(trials, groupOf).values()];
-  const lines = groups.slice(0, MOST_BANDS).map((own, index) => ({ name: `${nameOf(own[0])} (${own.length})`, tone: seriesColour(index), dash: "solid", own }));
-  return [
-    lines.flatMap((line) => bandTraces(line, line.own.map((trial) => trial.curve))),
-    lines.map(({ name, tone }) => [name, tone]),
-    [BAND_NOTE, lines.length < groups.length && `These are the best ${lines.length} of ${plural(groups.length, "group")}.`],
-  ];
+function trialBands(curves, groupOf, nameOf, order, place) {
+  const groups = grouped([...curves.keys()], groupOf), drawn = order.filter((key) => groups.has(key)).slice(0, MOST_BANDS);
+  const lines = drawn.map((key, index) => {
+    const own = groups.get(key), members = own.filter((trial) => trial.countsInMeans), others = own.filter((trial) => !trial.countsInMeans);
+    const name = `${nameOf(own[0])} (${members.length}${others.length ? ` of ${own.length}` : ""})`;
+    return { name, names: [name], place, tone: seriesColour(order.length > MOST_BANDS ? index : order.indexOf(key)), dash: "solid", members, others };
+  });
+  const labels = lines.map((line) => line.name), curvesOf = (trials) => trials.map((trial) => curves.get(trial));
+  const traces = lines.flatMap((line) => bandTraces({ ...line, label: clipped(line.name, 40, labels) }, curvesOf(line.members), curvesOf(line.others)));
+  return [traces, lines.map(({ name, tone }) => [name, tone]), [...bandNotes(traces), lines.length < groups.size && `These are the best ${lines.length} of ${plural(groups.size, "group")}.`]];
 }
 
 // A kind of failure is one type of error at one line. Each failed trial is counted once, under its own message.

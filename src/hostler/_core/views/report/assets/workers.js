@@ -48,9 +48,9 @@ function usageCard(runs, shownRuns, field, title, unit, size) {
     const keys = [...new Map(lines.map(({ run, rank, tone }) => [runs.length > 1 ? run.name : `rank ${rank}`, tone]))];
     return [
       lines.map(({ run, rank, curve, tone }) => ({
-        type: "scatter", mode: curve.count < 25 ? "lines+markers" : "lines", marker: { size: 5 }, line: { color: tone, width: 1.6 },
+        type: "scatter", mode: curve.count < 25 ? "lines+markers" : "lines", marker: { size: 5 }, line: { color: tone, width: 1.6 }, meta: { names: [run.name, `rank ${rank}`] },
         x: curve.time.map((time) => time / timeSize), y: curve.value.map((value) => value / size),
-        hovertemplate: `${clipped(run.name, 40)}, rank ${rank}: %{y:.3~g}<extra></extra>`,
+        hovertemplate: `${clipped(run.name, 40, keys.map(([name]) => name))}, rank ${rank}: %{y:.3~g}<extra></extra>`,
       })),
       { xaxis: { name: timeName, showgrid: false, rangemode: "tozero" }, yaxis: { name: unit, rangemode: "tozero" } },
       { keys: runs.length > 1 || keys.length > 1 ? keys : [] },

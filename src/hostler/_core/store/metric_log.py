@@ -7,11 +7,15 @@ from dataclasses import dataclass, field
 from typing import Any, cast
 
 from hostler._core.protocol.events import Event, MetricsEvent, StageEvent
+from hostler._core.store.events import read_events
+from hostler._core.store.folder import Folder
 
 Row = tuple[int, float | None, float, Any]  # The event's position, the step, the time, and the value as it is stored.
 
 # A metric's values are those of its most exact source, and then of its lowest rank.
 _INEXACTNESS = {None: 0, "captured": 0, "printed": 1, "summary": 2}
+_NOT_FINITE = ("NaN", "Infinity", "-Infinity")
+_LARGEST = 1e308  # Python's integers go further than floats do.
 _LOOP = -1  # In the place of a rank, since the loop's steps are counted apart.
 
 
@@ -27,11 +31,38 @@ class Series:
     revision: int = 0  # It rises when rows are dropped.
 
 
+class Clock:
+    """Tells how long a run had been running at a time. The pause before a resume does not count."""
+
+    def __init__(self) -> None:
+        self._began: float | None = None
+        self._last_work = 0.0
+        self._is_paused = False
+        self._pauses: list[tuple[float, float]] = []
+
+    def take(self, event: Event) -> None:
+        if self._began is None:
+            if event["event"] == "launched":
+                self._began = self._last_work = event["time"]
+        elif event["event"] in ("launched", "detached", "submitted"):
+            self._is_paused = True
+        elif not self._is_paused:
+            self._last_work = event.get("time", self._last_work)
+        elif event["event"] in ("attempt", "trial-started", "metrics"):
+            self._pauses.append((self._last_work, event["time"]))
+            self._is_paused, self._last_work = False, event["time"]
+
+    def seconds_at(self, time: float) -> float:
+        paused = sum(min(time, end) - start for start, end in self._pauses if start < time)
+        return time - (self._began or time) - paused
+
+
 class MetricLog:
     """Takes a run's events in order, and keeps a `Series` for each stage and name."""
 
     def __init__(self) -> None:
         self._position = 0
+        self.clock = Clock()
         self._clear()
 
     def _clear(self) -> None:
@@ -46,6 +77,7 @@ class MetricLog:
 
     def take(self, event: Event) -> None:
         self._position += 1
+        self.clock.take(event)
         if event["event"] == "metrics":
             self.has_own_metrics = True
             self._take_metrics(event)
@@ -63,6 +95,16 @@ class MetricLog:
             self._saves[event["file"]] = self._position
         elif event["event"] == "restored" and (save := self._saves.get(event["file"] or event["step"])):
             self._restored = max(self._restored or 0, save)
+
+    def last_series(self, name: str) -> Series | None:
+        """Return a metric's series in the last stage that has it."""
+        stages = [stage for stage, own in self.series if own == name]
+        return self.series[max(stages), name] if stages else None
+
+    def values(self, name: str) -> list[float]:
+        """Return the numbers of that series, those that are not finite included."""
+        series = self.last_series(name)
+        return [number for row in series.rows if (number := as_number(row[3])) is not None] if series else []
 
     def _take_stage(self, event: StageEvent) -> None:
         """A stage has at most one training and one W&B run of its own, whichever of them begins first."""
@@ -158,6 +200,19 @@ class MetricLog:
             shift = max(map(_last_step, own), default=-1) + 1 - step
         self._shifts[self._stage, rank] = shift
         return shift
+
+
+def read_metric_log(folder: Folder) -> MetricLog:
+    log = MetricLog()
+    for event in read_events(folder.events):
+        log.take(event)
+    return log
+
+
+def as_number(value: Any) -> float | None:
+    """Return a stored value as a float, or None if it is no number."""
+    is_number = value in _NOT_FINITE if isinstance(value, str) else abs(value) <= _LARGEST
+    return float(value) if is_number else None
 
 
 def _count_before(rows: list[Row], position: int) -> int:
