@@ -34,7 +34,7 @@ def report(browser):
 
     def open_report(project, *names, scheme="light", path=None, viewport=None):
         url = (project / (path or project.hostler("report", *names).stdout.strip())).as_uri()
-        allowed = ("data:", project.path.as_uri()) if path else ("data:",)
+        allowed = ("data:", "blob:", project.path.as_uri()) if path else ("data:", "blob:")
         page = browser.new_page(viewport=viewport or {"width": 1360, "height": 4000}, color_scheme=scheme, offline=True)
         pages.append(page)
         page.set_default_timeout(60_000)
@@ -45,9 +45,11 @@ def report(browser):
 
         page.on("request", lambda sent: sent.url == url or sent.url.startswith(allowed) or troubles.append(sent.url))
         page.on("console", on_console)
-        page.on("pageerror", troubles.append)
+        page.on("pageerror", lambda error: troubles.append(error))
         page.on("dialog", lambda dialog: (troubles.append(dialog.message), dialog.dismiss()))
         page.goto(url)
+        if page.evaluate("document.documentElement.dataset.theme") != scheme:  # Playwright cannot set Firefox's.
+            page.get_by_role("button", name=scheme.title()).click()
         wait_until_drawn(page)
         assert page.locator("main a, main script, img:not([src^='data:image/png'])").count() == 0
         return page

@@ -151,7 +151,7 @@ def test_failures_add_up_with_every_message_and_every_kind(project, report):
     assert columns(page.locator("#failures table").first)["message"] == [f"ValueError: message {n}" for n in range(3)]
 
 
-def test_two_objectives_have_a_front_and_the_theme_is_the_systems(targets, report):
+def test_two_objectives_have_a_front_and_the_theme_is_the_systems(targets, report, browser):
     objectives = ("--metric=a,b", "--directions=min,min")
     targets.hostler("sweep", "--name=s", *objectives, "t.py:both", "x=1,2,3,4,5")
     page = report(targets, "s", scheme="dark", viewport={"width": 1360, "height": 400})
@@ -161,8 +161,9 @@ def test_two_objectives_have_a_front_and_the_theme_is_the_systems(targets, repor
         return int(chart(page, "Pareto front").evaluate("node => node.layout.paper_bgcolor")[1:3], 16)
 
     assert brightness() < 64
-    page.emulate_media(color_scheme="light")
-    wait_for(lambda: brightness() > 64)
+    if browser.browser_type.name == "chromium":  # Playwright cannot set Firefox's theme.
+        page.emulate_media(color_scheme="light")
+        wait_for(lambda: brightness() > 64)
 
 
 def test_a_sweep_with_seeds_shows_its_points_and_a_band_for_each(project, report):
