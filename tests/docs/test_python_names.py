@@ -10,7 +10,7 @@ import hostler
 from docs.pages import PAGES, passage, rows, spans, tables
 
 # A file, a key of `ls`, placeholders in commands, and a group of entry points.
-NOT_PYTHON = r"hostler\.(toml|seed|backends)|\{hostler\.\w+"
+NOT_PYTHON = r"hostler\.(toml|seed|outdated|backends)|\{hostler\.\w+"
 NAMES = sorted(
     {name for text in PAGES.values() for name in re.findall(r"\bhostler(?:\.\w+)+", re.sub(NOT_PYTHON, "", text))}
 )
