@@ -10,7 +10,7 @@ import json
 import os
 import sys
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from hostler._core.frameworks.import_hooks import when_imported
@@ -54,15 +54,69 @@ def seed_subprocess() -> None:
     seed_when_imported("torch", "manual_seed")
 
 
+class _CachedState:
+    """A Mersenne Twister's state, with a copy of the memory that it was read from.
+
+    Python and NumPy make an object for each of its 624 numbers whenever they are asked, and a trainer's hooks ask
+    before every batch. Most steps draw from neither. The bytes are only compared, so their layout does not matter, but
+    the state must lie in the `owners` themselves, and not behind a pointer.
+    """
+
+    def __init__(self, read: Callable[..., Any], owners: Sequence[Any], **options: Any) -> None:
+        import ctypes
+
+        self.read, self._owners = read, owners  # This keeps their memory alive.
+        self._memory: list[tuple[bytes, memoryview]] = []
+        for each in owners:
+            header = object.__basicsize__  # It has the reference count.
+            view = memoryview((ctypes.c_char * (type(each).__basicsize__ - header)).from_address(id(each) + header))
+            self._memory.append((view.tobytes(), view))
+        self.state = read(**options)
+
+    def is_current(self, read: Callable[..., Any]) -> bool:
+        for copy, view in self._memory:
+            if not copy.startswith(view):  # Unlike `==`, this compares all bytes at once.
+                return False
+        return read is self.read
+
+
+_cached: dict[str, _CachedState] = {}
+_IS_ID_AN_ADDRESS = sys.implementation.name == "cpython"
+
+
+def _python_state(random: Any) -> Any:
+    read, cached = random.getstate, _cached.get("random")
+    # The spare of a pair of normal values is an attribute, and so lies elsewhere.
+    if not (cached and cached.is_current(read) and cached.state[2] is read.__self__.gauss_next):
+        if type(owner := getattr(read, "__self__", None)) is not random.Random or not _IS_ID_AN_ADDRESS:
+            return read()
+        cached = _cached["random"] = _CachedState(read, [owner])
+    return cached.state
+
+
+def _numpy_state(numpy_random: Any) -> Any:
+    read, cached = numpy_random.get_state, _cached.get("numpy")
+    if not (cached and cached.is_current(read)):
+        owner = getattr(read, "__self__", None)  # It has the spare normal value, and the pointer to the twister.
+        twister = getattr(owner, "_bit_generator", None)
+        if type(twister) is not numpy_random.MT19937 or not _IS_ID_AN_ADDRESS:
+            return read(legacy=False)
+        cached = _cached["numpy"] = _CachedState(read, [owner, twister], legacy=False)
+    return cached.state
+
+
 def host_states(others: Sequence[Any] = ()) -> States:
-    """Return the states of Python's, NumPy's and PyTorch's generators on the CPU, and of these `torch.Generator`s."""
-    states: States = {"others": [each.get_state() for each in others]}
+    """Return the states of Python's, NumPy's and PyTorch's generators on the CPU, and of these `torch.Generator`s.
+
+    Two results may share a state, so do not change one.
+    """
+    states: States = {"others": [each.get_state() for each in others] if others else []}
     if random := sys.modules.get("random"):
-        states["random"] = random.getstate()
+        states["random"] = _python_state(random)
     if numpy_random := sys.modules.get("numpy.random"):
-        states["numpy"] = numpy_random.get_state(legacy=False)
+        states["numpy"] = _numpy_state(numpy_random)
     if torch := sys.modules.get("torch"):
-        states["torch"] = torch.get_rng_state()
+        states["torch"] = torch.default_generator.get_state()
     return states
 
 

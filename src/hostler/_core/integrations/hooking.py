@@ -129,9 +129,10 @@ def hooked_runtime() -> ManagedRuntime | None:
     from hostler._core.worker.managed import ManagedRuntime
 
     runtime = api.current()
-    if not isinstance(runtime, ManagedRuntime) or is_called_from("hostler._core.experiment."):
+    if not isinstance(runtime, ManagedRuntime):
         return None
-    return runtime
+    is_in_experiment = "hostler._core.experiment" in sys.modules and is_called_from("hostler._core.experiment.")
+    return None if is_in_experiment else runtime
 
 
 def call_after(owner: Any, name: str, observer: Callable[..., None]) -> None:

@@ -236,6 +236,8 @@ class _Fit:
         original(*args)
         trainer, training = self._trainer, self._training
         must_stop = training.should_stop()
+        if not (must_stop or self._has_own_save or training.has_period):
+            return
         if patches.is_accumulating(trainer) or patches.is_epoch_over(trainer) or _is_finished(trainer):
             return
         can_save = not patches.takes_own_batches(trainer)

@@ -77,17 +77,20 @@ def hook(module: ModuleType) -> None:
     module.Trainer.train = train
 
 
+def _ignore(*_: Any, **__: Any) -> None:
+    pass
+
+
 class _Callback:
     """A `TrainerCallback` that ignores each event. It cannot inherit from that, which this module must not import."""
+
+    # These come at every step, and `__getattr__` is slow.
+    on_step_begin = on_substep_end = on_pre_optimizer_step = on_optimizer_step = on_step_end = staticmethod(_ignore)
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("on_"):
             raise AttributeError(name)
         return _ignore
-
-
-def _ignore(*_: Any, **__: Any) -> None:
-    pass
 
 
 class HostlerMetricsCallback(_Callback):
@@ -112,6 +115,7 @@ class _Loop(_Callback):
         self._order = DataOrder(training.check_for_stop)
         self._attributes = Attributes(self._roots, trainer.model)
         self._probe, self._checkpoint = Probe(), ""
+        self._write = functools.partial(patches.save_into, trainer)
         self._loader: Any = None
         self._batches: Iterator[Any] | None = None  # The epoch's, if they are not those that the Trainer has made.
         self._began = time.time()
@@ -145,10 +149,11 @@ class _Loop(_Callback):
             (trainer, "_load_rng_state", self._load_generators),
             (handler, "on_train_begin", self._begin_training),
             (handler, "on_epoch_begin", self._begin_epoch),
-            (handler, "on_step_end", self._end_step),
             (handler, "on_epoch_end", self._end_epoch),
             (sys.modules[_MODULE], "speed_metrics", self._speed_metrics),
         ]
+        if self._training.progress:
+            wrappers.append((handler, "on_step_end", self._end_step))
         with ExitStack() as stack:
             for owner, name, wrapper in wrappers:
                 stack.enter_context(patches.replaced(owner, name, wrapper))
@@ -285,15 +290,14 @@ class _Loop(_Callback):
         self._last_logs = grad_norm, kwargs.get("learning_rate")
         original(loss, grad_norm, *args, **kwargs)
         training, step = self._training, self._trainer.state.global_step
-        write = functools.partial(patches.save_into, self._trainer)
         if self._is_last_step():
             if not self._is_in_epoch and training.is_resumable and training.has_period and step != training.saved_step:
-                training.save(step, write)
+                training.save(step, self._write)
         elif training.should_stop():
-            training.stop(step, write)
+            training.stop(step, self._write)
             raise KeyboardInterrupt
         elif training.is_save_due(step):
-            training.save(step, write)
+            training.save(step, self._write)
 
     def _save_own(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         trainer, training = self._trainer, self._training

@@ -83,9 +83,7 @@ class _Loop:
         if place is None:
             self.loss = self.norm = None
             return
-        groups, values = optimizer.param_groups, self._values
-        if len(groups) != 1 or type(rate := groups[0].get("lr")) is not float:
-            rate = _highest_rate(groups)
+        rate, values = _highest_rate(optimizer.param_groups), self._values
         for name, value in zip(_NAMES[place], (self.loss, rate, self.norm), strict=False):
             if value is not None and len(own := values.setdefault(name, [])) < _MOST_VALUES:
                 own.append(value)
@@ -192,6 +190,16 @@ class _Loop:
 
 
 def _highest_rate(groups: list[dict[str, Any]]) -> Any:
+    highest = None
+    for group in groups[:8]:
+        if type(rate := group.get("lr")) is not float:
+            return _highest_of_any_type(groups)
+        if highest is None or rate > highest:
+            highest = rate
+    return highest
+
+
+def _highest_of_any_type(groups: list[dict[str, Any]]) -> Any:
     rates = [rate for group in groups[:8] if (rate := scalar(group.get("lr"))) is not None]
     return max(rates) if all(type(each) is float for each in rates) and rates else next(iter(rates), None)
 
@@ -257,14 +265,19 @@ def before_backward(args: Any, kwargs: Any) -> float | None:
         _count_unseen_steps()
     loss = args[0] if args else kwargs.get("tensors")
     value, loop.unscaled = scalar(loss) if loop.unscaled is None else loop.unscaled, None
-    if value is not None:
+    if loop.loss is None:
+        loop.loss = value
+    elif value is not None:
         is_alike = type(value) is type(loop.loss) and getattr(value, "device", 0) == getattr(loop.loss, "device", 0)
         loop.loss = loop.loss + value if is_alike else value
     if waits := loop.waits:
-        loop.data_seconds += sum(waits.values())
-        longest = max(waits, key=waits.__getitem__) if len(waits) > 1 else waits.popitem()[0]
+        if len(waits) == 1:
+            longest, seconds = waits.popitem()
+        else:
+            longest, seconds = max(waits, key=waits.__getitem__), sum(waits.values())
+            waits.clear()
+        loop.data_seconds += seconds
         loop.facts["data"] = loop.places.get(longest, loop.facts["data"])
-        waits.clear()
     if not loop.is_loss_placed:
         loop.facts["loss"], loop.is_loss_placed = users_line(), True
     weights.before_backward(loss)

@@ -43,11 +43,12 @@ def scalar(value: Any) -> Any:
             return float(value)
         if type(value := getattr(value, "_local_tensor", None)) is not torch.Tensor:
             return None
-    if value.numel() != 1 or value.is_complex():
+    if value.numel() != 1:
         return None
     if value.is_cpu:
-        return float(value.item())
-    return value.detach().reshape(()).to(torch.float32, copy=True) if value.is_cuda else None
+        return None if type(number := value.item()) is complex else float(number)
+    is_real_on_gpu = value.is_cuda and not value.is_complex()
+    return value.detach().reshape(()).to(torch.float32, copy=True) if is_real_on_gpu else None
 
 
 def local_parts(tensors: Iterable[Any]) -> list[Any]:
