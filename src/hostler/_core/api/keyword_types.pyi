@@ -49,6 +49,7 @@ class RunKeywords(TypedDict, total=False):
     save_checkpoints_secs: Duration | None
     track: str | None
     integrations: bool | None
+    resumable: bool | None
     resume_args: str | None
     stdin_rank: int | None
     include: Strings | None

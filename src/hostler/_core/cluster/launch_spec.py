@@ -266,6 +266,7 @@ class LaunchSpec:
                 "is_trial": self.is_trial,
                 "ignores_sigterm": node.signals_workers,
                 "integrations": job.settings.integrations,
+                "resumable": job.settings.resumable,
                 "integration_states": {},
                 "saved_files": [],
                 "resume_args": [],

@@ -16,7 +16,7 @@ import sys
 from _thread import _local
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar
 
 from hostler._core.files.paths import is_device
 from hostler._core.files.process import Place, ProcessFiles
@@ -35,7 +35,24 @@ class _Thread(_local):
     is_busy = False  # It is in the view's own code, which needs the system's functions as they are.
 
 
+class Observer(Protocol):
+    """What is told of each change to a file, and can hide files. It gets paths as the code spells them."""
+
+    is_returning: bool  # Only then does it hide any.
+
+    def before_change(self, file: Any, how: str, source: Any = None) -> None: ...
+
+    def after_opening(self, opened: Any, file: Any, mode: str) -> None: ...
+
+    def before_program(self) -> None: ...
+
+    def hides(self, file: Any) -> bool: ...
+
+    def has_made(self, folder: Any) -> bool: ...
+
+
 files: ProcessFiles | None = None
+observer: Observer | None = None
 # These are told of each path that the code reads, and of each that it replaces, as it spells them.
 on_read: Callable[[str], None] | None = None
 on_replace: Callable[[str], None] | None = None
@@ -133,13 +150,41 @@ def through_view(file: Any, ask: Callable[[ProcessFiles, Place], str], follow: b
         raise
 
 
-def _tell(observer: Callable[[str], None] | None, file: Any) -> None:
-    if observer and not _thread.is_busy and isinstance(file, str | bytes | os.PathLike):
-        unhooked(observer, os.fsdecode(file))
+def _is_the_codes(file: Any) -> bool:
+    return not _thread.is_busy and isinstance(file, str | bytes | os.PathLike)
+
+
+def _tell(listener: Callable[[str], None] | None, file: Any) -> None:
+    if listener and _is_the_codes(file):
+        unhooked(listener, os.fsdecode(file))
+
+
+def _announce(file: Any, how: str, source: Any = None) -> None:
+    if observer and _is_the_codes(file):
+        observer.before_change(file, how, source)
+
+
+def _check_hidden(file: Any) -> None:
+    if observer and observer.is_returning and _is_the_codes(file) and observer.hides(file):
+        raise _error(errno.ENOENT, file)
+
+
+def open_unobserved(path: str, flags: int) -> int:
+    """Open a file for writing through the view, without telling the observer."""
+    return int(
+        _usual["os.open"](
+            through_view(
+                path, lambda files, place: files.for_writing(place, "append" if flags & os.O_APPEND else "update")
+            ),
+            flags,
+            0o666,
+        )
+    )
 
 
 def for_reading(file: Any) -> Any:
     _tell(on_read, file)
+    _check_hidden(file)
     if (path := text_of(file)) is None:
         return file
     folder, _, name = path.rpartition("/")
@@ -149,6 +194,7 @@ def for_reading(file: Any) -> Any:
 
 
 def for_looking(file: Any, follow: bool = True) -> Any:
+    _check_hidden(file)
     if (path := text_of(file)) is None:
         return file
     folder, _, name = path.rpartition("/")
@@ -172,6 +218,7 @@ def for_writing(file: Any, how: Writing, follow: bool = True) -> Any:
 
     if how != "append":
         _tell(on_replace, file)
+    _announce(file, how)
     return through_view(file, ask, follow)
 
 
@@ -220,13 +267,12 @@ def _call(usual: Callable[..., T], file: Any, actual: Any, *arguments: Any, **ke
 
 def _open(usual: Callable[..., Any]) -> Callable[..., Any]:
     def open(file: Any, mode: str = "r", *arguments: Any, **keywords: Any) -> Any:
-        if (
-            type(file) is str and mode in _READ_MODES and files and not on_read
-        ):  # A data loader's way, which must be short.
+        is_watched = on_read or (observer and observer.is_returning)
+        if type(file) is str and mode in _READ_MODES and files and not is_watched:  # A data loader's way is short.
             folder, _, name = file.rpartition("/")
             if (names := files.shortcuts.get(folder)) is not None and name not in names:
                 return usual(file, mode, *arguments, **keywords)
-        if keywords.get("opener") or len(arguments) > 5 or not isinstance(mode, str):
+        if has_opener := keywords.get("opener") or len(arguments) > 5 or not isinstance(mode, str):
             actual = file  # An opener comes here by `os.open`.
         elif "x" in mode:
             actual = _for_creating(file)
@@ -236,7 +282,10 @@ def _open(usual: Callable[..., Any]) -> Callable[..., Any]:
             actual = for_reading(file)
         if actual is not file:  # With an opener, the file keeps the name that the code gave.
             keywords["opener"] = lambda _, flags: _call(_usual["os.open"], file, actual, flags, 0o666)
-        return usual(file, mode, *arguments, **keywords)
+        opened = usual(file, mode, *arguments, **keywords)
+        if observer and not has_opener and _is_the_codes(file) and opened.writable():
+            observer.after_opening(opened, file, mode)
+        return opened
 
     return open
 
@@ -295,6 +344,8 @@ def _changing(usual: Callable[..., Any]) -> Callable[..., Any]:
     def change(path: Any, *arguments: Any, **keywords: Any) -> Any:
         follow = keywords.get("follow_symlinks", True)
         actual = path if keywords.get("dir_fd") is not None else for_looking(path, follow)
+        if usual.__name__ == "truncate" and text_of(path) is None:
+            _announce(path, "update")
         is_frozen = files and actual is not path and actual.startswith(files.view.spec["snapshot"])
         if (is_frozen or usual.__name__ == "truncate") and keywords.get("dir_fd") is None:
             actual = for_writing(path, "update", follow)
@@ -315,7 +366,13 @@ def _listed(path: Any) -> tuple[Any, list[str] | None]:
     is_unviewed = isinstance(folder, str | os.PathLike) and not _thread.is_busy and text_of(folder) is None
     if files and is_unviewed and (text := os.fsdecode(folder)).startswith(files.view.spec["own_folder"]):
         return folder, unhooked(files.without_copies, text, None)
-    return through_view(folder, ask), names[0]
+    _check_hidden(folder)
+    actual = through_view(folder, ask)
+    if observer and observer.is_returning and isinstance(folder, str | os.PathLike) and not _thread.is_busy:
+        every = _call(_usual["os.listdir"], folder, actual) if names[0] is None else names[0]
+        shown = [name for name in every if not observer.hides(os.path.join(folder, name))]
+        return actual, shown if len(shown) < len(every) else names[0]
+    return actual, names[0]
 
 
 def _listdir(usual: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
@@ -412,6 +469,10 @@ def _mkdir(usual: Callable[..., None]) -> Callable[..., None]:
             files.make_folder(place, mode)
             return ""
 
+        if observer and dir_fd is None and _is_the_codes(path):
+            if observer.has_made(path):
+                return
+            observer.before_change(path, "folder")
         if dir_fd is not None or through_view(path, make, follow=False) is path:
             usual(path, mode, dir_fd=dir_fd)
 
@@ -430,7 +491,10 @@ def removing(usual: Callable[..., None]) -> Callable[..., None]:
             files.mend_link(place.path)
             return ""
 
-        if keywords.get("dir_fd") is not None or text_of(path) is None:
+        if observer and keywords.get("dir_fd") is None and _is_the_codes(path) and os.path.lexists(path):
+            _announce(path, "remove")
+        is_hidden = observer and observer.is_returning and _is_the_codes(path) and observer.hides(path)
+        if keywords.get("dir_fd") is not None or (text_of(path) is None and not is_hidden):
             return usual(path, *arguments, **keywords)
         if not os.path.lexists(path):
             # The function knows how to report that, or to pass over it. It must not find what the run does not see.
@@ -452,6 +516,12 @@ def _renaming(usual: Callable[..., None]) -> Callable[..., None]:
         if files is None or _thread.is_busy or any(name.endswith("dir_fd") and keywords[name] for name in keywords):
             return usual(src, dst, *arguments, **keywords)
         _tell(on_replace, dst)
+        if usual.__name__ in ("rename", "replace"):
+            _check_hidden(src)
+            _announce(src, "move")
+            _announce(dst, "replace", src)
+        else:
+            _announce(dst, "replace")
         places: list[str | None] = [None, None]
 
         def source(files: ProcessFiles, place: Place) -> str:

@@ -39,8 +39,8 @@ def _hook_shutil() -> None:
     vars(shutil)["rmtree"] = functools.wraps(shutil.rmtree)(hooks.removing(shutil.rmtree))
 
 
-def install_in_subprocess(when_imported: WhenImported) -> None:
-    """As a Python starts. If it is about to read a script that has been edited, restart it to run the snapshot's."""
+def install_in_subprocess(when_imported: WhenImported, is_rewritten: Callable[[str], bool]) -> None:
+    """As a Python starts. If its script has been edited or is to be rewritten, restart it so that we load that."""
     if sys.argv[0] == boot.command("")[1] and sys.argv[1:2] != [boot.FROZEN_SCRIPT]:
         return  # The code has started a launcher, whose workers get views of their own.
     install(json.loads(os.environ[FILES_VARIABLE]), when_imported)
@@ -50,7 +50,7 @@ def install_in_subprocess(when_imported: WhenImported) -> None:
     script = sys.argv[0]
     if script in ("", "-", "-c", "-m") or hooks.text_of(script) is None:
         return
-    if os.path.isfile(script) and hooks.for_looking(script) is not script:
+    if os.path.isfile(script) and (hooks.for_looking(script) is not script or is_rewritten(script)):
         options = sys.orig_argv[1 : -len(sys.argv)]
         os.execv(sys.executable, [sys.executable, *options, *boot.command(boot.FROZEN_SCRIPT, *sys.argv)[1:]])
 

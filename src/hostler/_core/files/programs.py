@@ -110,6 +110,8 @@ def _in_copy(view: View, command: list[str], cwd: str, environment: Mapping[str,
 def _start_for(command: Sequence[Any], cwd: Any, environment: Mapping[Any, Any] | None) -> _Start | None:
     if hooks.text_of(".") is None or not hooks.files or not command:
         return None
+    if hooks.observer and hooks.observer.is_returning:
+        hooks.observer.before_program()
     view, variables = hooks.files.view, os.environ if environment is None else environment
     variables = {os.fsdecode(name): os.fsdecode(value) for name, value in variables.items()}
     arguments = list(map(os.fsdecode, command))

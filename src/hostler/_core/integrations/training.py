@@ -510,6 +510,11 @@ def _origin_fact(named: str | None) -> str:
     return fingerprint(named).digest if named and os.path.isfile(named) else digest(named)
 
 
+def is_active() -> bool:
+    """Tell whether this process is within a library's `train` or `fit`."""
+    return _active is not None
+
+
 def obstacle() -> str | None:
     """Return why no training that begins here can be stopped, saved or resumed, whatever its library."""
     if _active:

@@ -145,6 +145,7 @@ class _ScriptSettings:
     help_group = "scripts that do not use Hostler"
 
     integrations: bool = switch(True, "hook into Trainer, Lightning, Keras, W&B and their like")
+    resumable: bool = switch(False, "save a PyTorch script's loop at a stop and every ten minutes, and resume it")
     resume_args: str | None = option(None, _arguments, "ARGS", "added to ARGS on every attempt but the first")
     stdin_rank: int | None = option(None, whole_number(0), "N", "the rank that reads the terminal")
 
@@ -209,6 +210,9 @@ class Settings(
             object.__setattr__(self, name, tuple(dict.fromkeys(map(os.path.abspath, getattr(self, name)))))
         if self.save_checkpoints_steps is not None and self.save_checkpoints_secs is not None:
             raise UsageError("give --save-checkpoints-steps or --save-checkpoints-secs, not both")
+        if self.resumable and (self.resume_args or not self.integrations):
+            other = "--resume-args" if self.resume_args else "--no-integrations"
+            raise UsageError(f"give --resumable or {other}, not both")
 
     @property
     def least_workers(self) -> int:

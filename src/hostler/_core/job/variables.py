@@ -123,6 +123,8 @@ def setting_variables(settings: Settings, inherited: Collection[str]) -> dict[st
         variables |= {name: value for name, value in growth.items() if name not in inherited}
     if settings.seed is not None and not names_hash_seed(settings):
         variables[HASH_SEED] = str(settings.seed)
+    elif settings.resumable and not names_hash_seed(settings) and HASH_SEED not in inherited:
+        variables[HASH_SEED] = "0"  # A set of strings must have the same order in each attempt.
     if settings.deterministic:
         variables |= {"TF_DETERMINISTIC_OPS": "1", "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
     if settings.legacy_keras:

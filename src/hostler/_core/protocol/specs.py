@@ -32,6 +32,7 @@ class RuntimeSpec(TypedDict):
     is_trial: bool
     ignores_sigterm: bool  # The scheduler signals every process, and the launcher is to decide.
     integrations: bool  # Hook into the libraries that the code uses.
+    resumable: bool
     integration_states: dict[str, Any]  # What those hooks kept in earlier attempts, by key.
     saved_files: list[str]  # The files of the latest `saved` events.
     resume_args: list[str]  # The arguments that only later attempts have.

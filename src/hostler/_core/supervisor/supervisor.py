@@ -254,8 +254,10 @@ class Supervisor(Controller):
         self.files.keep_updated(partial(self.loop.post, partial(self._end_void_attempt, self._attempt)))
         if self._restarts and starts_over(self._spec.plan.job, self.folder, self._run.integration_states):
             self._say(
-                "note: the script starts over, unless it resumes by itself, since Hostler knows of nothing that it "
-                "saved; --resume-args gives it arguments for resuming"
+                "note: the script starts over, since it has no checkpoint"
+                if self._settings.resumable
+                else "note: the script starts over, unless it resumes by itself, since Hostler knows of nothing that "
+                "it saved; --resumable saves a PyTorch script's loop, and --resume-args gives it arguments for resuming"
             )
 
     def _end_void_attempt(self, attempt: Attempt) -> None:

@@ -44,8 +44,10 @@ def ending_text(state: RunState) -> str:
     if state.status in ("pending", "running"):
         return background_text(state.folder)
     if state.status == "stopped":
-        has_nothing = starts_over(Job.from_json(state.folder.record()["job"]), state.folder, state.integration_states)
-        then = "starts it over, unless it resumes by itself or has --resume-args" if has_nothing else "continues it"
+        job, then = Job.from_json(state.folder.record()["job"]), "continues it"
+        if starts_over(job, state.folder, state.integration_states):
+            unless = ", unless it resumes by itself or has --resume-args; --resumable would have saved a PyTorch loop"
+            then = "starts it over" + ("" if job.settings.resumable else unless)
         return f"{name} was stopped by {state.reason} after {took}; `{state.folder.command('resume')}` {then}"
     result = state.results[0] if state.results else None
     return (

@@ -12,11 +12,14 @@ from collections.abc import Callable, Sequence
 from importlib.machinery import SourceFileLoader
 from importlib.util import decode_source, module_from_spec, spec_from_file_location
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from hostler._core.errors import UsageError, did_you_mean
 from hostler._core.job.target import Target, scripts_folder
+
+# `--resumable` sets this. It gets a module's code and source, and returns the code to run.
+rewritten: Callable[[CodeType, bytes], CodeType] = lambda code, _: code  # noqa: E731
 
 
 def main(script: str, *arguments: str) -> None:
@@ -143,4 +146,4 @@ class _TextLoader(SourceFileLoader):
     def get_code(self, fullname: str | None) -> Any:
         code = self.source_to_code(self._source, self.path)
         remember_source(self.path, decode_source(self._source))
-        return code
+        return rewritten(code, self._source)

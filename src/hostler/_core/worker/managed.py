@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 
 WORKER_VARIABLE = "HOSTLER_WORKER"
 
+is_muted = False  # The code is doing something for the second time, and its metrics are dropped.
 at_first_progress: list[Callable[[], None]] = []  # Each is called once, when the code has shown that it trains.
 
 
@@ -291,6 +292,8 @@ class ManagedRuntime:
         return control is not None and control.should_stop(self._stop_calls)
 
     def _send_metrics(self, step: int | None, values: dict[str, Any], details: MetricsDetails | None) -> None:
+        if is_muted:
+            return
         self.has_reported = True
         note_training()
         self.metrics_sent += 1

@@ -186,6 +186,20 @@ class WorkerProcess:
         adapters.configure(running.setup)
         if self._spec["runtime"]["integrations"]:
             integrations.install()
+        if not self._spec["runtime"]["resumable"]:
+            return self._start(running)
+        from hostler._core import resumable
+
+        resumable.install()
+        try:
+            self._start(running)
+        except BaseException as error:
+            resumable.end(error)
+            raise
+        return resumable.end(None)
+
+    def _start(self, running: execution.Execution) -> None:
+        job, target = running.job, self._job.target
         if self._spec["serves"]:
             self._connection.send(messages.Joined())
             adapters.serve()

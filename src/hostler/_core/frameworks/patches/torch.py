@@ -195,3 +195,60 @@ def skipping_loading(batches: int) -> Iterator[None]:
         yield
     finally:
         iterator._next_index, fetcher.fetch = next_index, fetch
+
+
+LOADER_WORKERS = FrameworkPatch(
+    "torch-loader-workers",
+    "a DataLoader's workers cannot be asked for their state, which --resumable must save",
+    "torch",
+    _TESTED,
+    (
+        Target("torch.utils.data.dataloader", "_MultiProcessingDataLoaderIter._get_data", ()),
+        Target("torch.utils.data._utils.worker", "_worker_loop", accepts=("index_queue", "data_queue", "worker_id")),
+    ),
+)
+
+RANKS_OF_A_LOOP = FrameworkPatch(
+    "torch-ranks-of-a-loop",
+    "--resumable needs the ranks' store, and the order in which DDP sums the gradients, and neither is public",
+    "torch",
+    _TESTED,
+    (
+        Target("torch.distributed.distributed_c10d", "_get_default_store", ()),
+        Target("torch.distributed", "Reducer._get_zeros_like_grad_buckets"),
+        Target("torch.distributed", "Reducer._rebuild_buckets"),
+    ),
+)
+
+
+def default_store() -> Any:
+    RANKS_OF_A_LOOP.applies()
+    return sys.modules["torch.distributed.distributed_c10d"]._get_default_store()
+
+
+def bucket_order(model: Any) -> list[int] | None:
+    """Return the positions of a DDP's weights in the order of its buckets, once it has sorted them.
+
+    That order decides which rank adds which numbers first. With two ranks it makes no difference.
+    """
+    if model.process_group.size() < 3 or not model._has_rebuilt_buckets or not RANKS_OF_A_LOOP.applies():
+        return None
+    positions = {id(each): position for position, each in enumerate(model.parameters())}
+    return [
+        positions[id(each)] for bucket in model.reducer._get_zeros_like_grad_buckets() for each in bucket.parameters()
+    ]
+
+
+def set_bucket_order(model: Any, order: list[int]) -> None:
+    """Have a new DDP sort its buckets, by a backward pass whose gradients come in this order, in all ranks."""
+    if model._has_rebuilt_buckets or model.static_graph:
+        return
+    torch, weights = sys.modules["torch"], list(model.parameters())
+    with torch.enable_grad():
+        total = torch.stack([weights[position].sum().float() for position in reversed(order)]).sum()
+        model.reducer.prepare_for_forward()
+        model.reducer.prepare_for_backward([])
+        torch.autograd.Variable._execution_engine.run_backward(
+            (total,), (torch.ones_like(total),), False, False, (), allow_unreachable=True, accumulate_grad=True
+        )
+    model._has_rebuilt_buckets = model.reducer._rebuild_buckets()

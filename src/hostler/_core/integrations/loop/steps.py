@@ -37,6 +37,7 @@ _NAMES = [(f"loss{end}", f"lr{end}", f"grad_norm{end}") for end in ("", "_2", "_
 _ENVIRONMENTS = ("gym", "gymnasium", "envpool", "dm_env", "pettingzoo", "torchrl")
 
 _clock = time.perf_counter
+is_muted = False  # The code is taking steps for the second time, which are no part of its curve.
 
 
 class _Loop:
@@ -79,6 +80,9 @@ class _Loop:
             replicas.before_step(optimizer, self.step)
 
     def on_step(self, optimizer: Any) -> None:
+        if is_muted:
+            self.loss = self.norm = None
+            return
         place = self._place_of(optimizer)
         if place is None:
             self.loss = self.norm = None
@@ -116,7 +120,7 @@ class _Loop:
                 util.Finalize(None, _end, (os.getpid(),), exitpriority=0)
             # An optimizer that counts its steps has brought the count along from its checkpoint.
             count = next((each.get("step") for each in optimizer.state.values() if isinstance(each, dict)), None)
-            if type(count := scalar(count)) is float:
+            if type(count := scalar(count)) is float and not self.step:
                 self.step, self.facts["is_counted"] = max(int(count) - 1, 0), False
         begins = self.trainings.begin(optimizer, self.step, has_replaced)
         if begins["is_new"] or not has_replaced or not self._optimizers:
@@ -230,6 +234,15 @@ def _end(pid: int) -> None:
             _loop.end()
             replicas.end()
             weights.end_all()
+
+
+def count() -> int:
+    return _loop.step
+
+
+def go_on_from(step: int) -> None:
+    """The training has been restored to this step."""
+    _loop.step, _loop.facts["is_counted"] = step, False
 
 
 def on_new_optimizer(args: Any, _: Any) -> None:

@@ -19,6 +19,8 @@ _COLLECTIVES = (
 )
 _FAILED = object()
 
+after_step: list[Callable[[], None]] = []  # Each is called after every step of an optimizer.
+
 _broken: set[Callable[..., Any]] = set()
 _skipped_code: list[Any] = []
 
@@ -43,7 +45,7 @@ _observe_hidden = _observe_eagerly
 _compiler_callback: Callable[[], object] = type(None)  # It returns None outside compiled code.
 
 
-def _around(owner: Any, name: str, before: Callable[..., Any] | None, after: Callable[..., Any] | None = None) -> None:
+def around(owner: Any, name: str, before: Callable[..., Any] | None, after: Callable[..., Any] | None = None) -> None:
     """Have `before` get a function's arguments. `after` then gets what that returned, and the function's result."""
     original, is_compiling = getattr(owner, name), sys.modules["torch"].compiler.is_compiling
 
@@ -72,35 +74,37 @@ def hook(torch: ModuleType) -> None:
         if not is_compiling():
             _observe(steps.before_step, optimizer, sys._getframe(1))
 
-    def after_step(optimizer: Any, *_: Any) -> None:
+    def on_step(optimizer: Any, *_: Any) -> None:
         if not is_compiling():
             _observe(steps.after_step, optimizer)
+            for each in after_step:
+                _observe(each)
 
-    _skipped_code.extend([before_step.__code__, after_step.__code__])
+    _skipped_code.extend([before_step.__code__, on_step.__code__])
     optimizers = sys.modules["torch.optim.optimizer"]
     optimizers.register_optimizer_step_pre_hook(before_step)
-    optimizers.register_optimizer_step_post_hook(after_step)
-    _around(optimizers.Optimizer, "__init__", steps.on_new_optimizer)
+    optimizers.register_optimizer_step_post_hook(on_step)
+    around(optimizers.Optimizer, "__init__", steps.on_new_optimizer)
     with suppress(Exception):  # TorchScript knows its built-in functions by their identity, from its first look on.
         torch.jit._builtins._get_builtin_table()
-    _around(torch.autograd, "backward", steps.before_backward, steps.after_backward)
+    around(torch.autograd, "backward", steps.before_backward, steps.after_backward)
     with suppress(Exception):
         torch.jit._builtins._register_builtin(torch.autograd.backward, "aten::backward")
     for owner in (torch.nn.utils, torch.nn.utils.clip_grad):
-        _around(owner, "clip_grad_norm_", None, steps.after_clipping)
+        around(owner, "clip_grad_norm_", None, steps.after_clipping)
     if hasattr(torch.nn.utils, "clip_grads_with_norm_"):  # accelerate, and so the Trainer, clip in two calls.
-        _around(torch.nn.utils, "clip_grads_with_norm_", steps.before_clipping_by_norm)
-    _around(torch.amp.GradScaler, "scale", steps.before_scaling)
-    _around(torch.amp.GradScaler, "update", steps.before_scaler_update)
+        around(torch.nn.utils, "clip_grads_with_norm_", steps.before_clipping_by_norm)
+    around(torch.amp.GradScaler, "scale", steps.before_scaling)
+    around(torch.amp.GradScaler, "update", steps.before_scaler_update)
     loading = sys.modules["torch.utils.data.dataloader"]
-    _around(loading.DataLoader, "__iter__", _now, steps.after_new_iterator)
-    _around(loading._BaseDataLoaderIter, "__next__", steps.before_batch, steps.after_batch)
+    around(loading.DataLoader, "__iter__", _now, steps.after_new_iterator)
+    around(loading._BaseDataLoaderIter, "__next__", steps.before_batch, steps.after_batch)
     if torch.distributed.is_available():
         for name in (name for name in _COLLECTIVES if hasattr(torch.distributed, name)):
-            _around(torch.distributed, name, steps.before_collective, steps.after_collective)
-        _around(torch.utils.data.DistributedSampler, "__init__", _itself, replicas.on_distributed_sampler)
-        _around(torch.nn.parallel.DistributedDataParallel, "__init__", replicas.on_new_wrapper)
-        _around(torch.nn.parallel.DistributedDataParallel, "_pre_forward", _before_ddp, steps.after_collective)
+            around(torch.distributed, name, steps.before_collective, steps.after_collective)
+        around(torch.utils.data.DistributedSampler, "__init__", _itself, replicas.on_distributed_sampler)
+        around(torch.nn.parallel.DistributedDataParallel, "__init__", replicas.on_new_wrapper)
+        around(torch.nn.parallel.DistributedDataParallel, "_pre_forward", _before_ddp, steps.after_collective)
 
 
 def hook_fsdp(module: ModuleType) -> None:
@@ -108,8 +112,8 @@ def hook_fsdp(module: ModuleType) -> None:
         if args[0]._is_root is not False:
             replicas.on_inputs(args[0].process_group, args[2:])
 
-    _around(module, "_root_pre_forward", before)
-    _around(module.FullyShardedDataParallel, "clip_grad_norm_", None, steps.after_clipping)
+    around(module, "_root_pre_forward", before)
+    around(module.FullyShardedDataParallel, "clip_grad_norm_", None, steps.after_clipping)
 
 
 def hook_fully_shard(module: ModuleType) -> None:
@@ -119,7 +123,7 @@ def hook_fully_shard(module: ModuleType) -> None:
         if state._is_root is not False and groups[0] is not None:
             replicas.on_inputs(getattr(groups[0].mesh_info, "shard_process_group", None), args[2:])
 
-    _around(module.FSDPState, "_root_pre_forward", before)
+    around(module.FSDPState, "_root_pre_forward", before)
 
 
 def hide_from_compiler(dynamo: ModuleType) -> None:

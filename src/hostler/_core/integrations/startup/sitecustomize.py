@@ -16,9 +16,13 @@ def _install_hooks() -> None:
     # First, so that no other release stands in for the launcher's. It does not stay, since it may hold other packages.
     sys.path.insert(0, folder)
     try:
+        resumable = None
+        if '"resumable": true' in os.environ["HOSTLER_WORKER"]:
+            resumable = importlib.import_module("hostler._core.resumable")
         if "HOSTLER_FILES" in os.environ:
             when_imported = importlib.import_module("hostler._core.frameworks.import_hooks").when_imported
-            importlib.import_module("hostler._core.files.installing").install_in_subprocess(when_imported)
+            installing = importlib.import_module("hostler._core.files.installing")
+            installing.install_in_subprocess(when_imported, resumable.is_rewritten if resumable else lambda _: False)
         # A process that `multiprocessing` spawns goes on with its parent's work, as a fork would.
         only_freezes = os.environ.get("HOSTLER_ONLY_FREEZES")
         if not only_freezes or (only_freezes == "unless-spawned" and "--multiprocessing-fork" in sys.argv):
@@ -28,6 +32,9 @@ def _install_hooks() -> None:
             importlib.import_module("hostler._core.integrations.failures").install()
         else:
             importlib.import_module("hostler._core.integrations").install_in_helper()
+        if resumable:
+            resumable.install()
+            resumable.end_at_exit()
     finally:
         sys.path.remove(folder)
 

@@ -1,0 +1,57 @@
+"""`--resumable`: stop and resume a PyTorch script that has no code for that.
+
+`rewriting.py` has the user's loops report to `loops.py`. At the head of a training loop, `saving.py` captures all that
+the variables reach, by `state/`. In a later attempt the script runs from its start again, and `returning.py` leads it
+back to that head and restores the state. `journal.py` puts the files back as they were at the save.
+"""
+
+from __future__ import annotations
+
+import atexit
+import builtins
+import os
+import sys
+from importlib.machinery import SourceFileLoader
+from types import CodeType
+
+from hostler._core.integrations.hooking import is_helper, is_launcher
+from hostler._core.resumable import loops, rewriting
+from hostler._core.worker import loading
+
+
+def install() -> None:
+    """Rewrite each module of the user's from now on. In a process that the training has started, loops only run."""
+    vars(builtins)[rewriting.HELPER] = loops
+    usual = SourceFileLoader.get_code
+
+    def get_code(self: SourceFileLoader, fullname: str) -> CodeType | None:
+        code = usual(self, fullname)
+        return _rewritten(code, self.get_data(self.path)) if code and rewriting.is_users(self.path) else code
+
+    SourceFileLoader.get_code = get_code  # type: ignore[method-assign, assignment]
+    loading.rewritten = _rewritten
+
+
+def is_rewritten(script: str) -> bool:
+    """Tell whether a script that Python is about to run by itself must be loaded by us."""
+    return rewriting.is_users(os.path.abspath(script)) and not is_launcher() and not is_helper()
+
+
+def end(error: BaseException | None) -> None:
+    """The program has ended, by this error if any."""
+    if loops.session:
+        loops.session.end(error)
+
+
+def end_at_exit() -> None:
+    atexit.register(lambda: end(getattr(sys, "last_value", None)))
+
+
+def _rewritten(code: CodeType, source: bytes) -> CodeType:
+    if not rewriting.is_users(code.co_filename) or is_launcher():
+        return code
+    if not rewriting.sources:  # None of the user's code has run yet.
+        from hostler._core.resumable import session
+
+        session.begin(code.co_filename, is_helper())
+    return rewriting.rewritten(code, source)

@@ -1,0 +1,124 @@
+"""The objects that are pickled whole and not walked: long containers and texts, tables, images and figures."""
+
+from __future__ import annotations
+
+import io
+import itertools
+import pickle
+import sys
+import time
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from hostler._core.integrations.pickling import Pickler
+from hostler._core.resumable.state.memory import LARGE_BYTES
+
+LONG = 1000  # Items of a container.
+_SAMPLES = 8
+_MOST_SECONDS = 60  # Items that share their parts may take for ever to pickle without a memo.
+
+
+class NotPlainError(Exception):
+    """It holds weights, which must keep their identity."""
+
+
+class _Pickler(Pickler):
+    def __init__(self, file: Any) -> None:
+        super().__init__(file, protocol=5)
+
+    def reducer_override(self, value: Any) -> Any:
+        torch = sys.modules["torch"]
+        if not isinstance(value, torch.Tensor | torch.nn.Module | torch.optim.Optimizer):
+            return NotImplemented
+        if not isinstance(value, torch.Tensor) or isinstance(value, torch.nn.Parameter):
+            raise NotPlainError
+        if value.requires_grad and value.is_leaf:
+            raise NotPlainError
+        if value.requires_grad:
+            return without_history, (value.detach(),)
+        return super().reducer_override(value)
+
+
+on_lost: Callable[[str], None] = print  # It is told what the code uses that could not be restored, and does not return.
+
+
+def without_history(value: Any, name: str = "a tensor") -> Any:
+    """Return a copy that needs gradients, as the original did, and that ends the run if they are computed."""
+    with sys.modules["torch"].enable_grad():
+        value.requires_grad_().register_hook(lambda _: on_lost(f"the autograd graph of {name}"))
+        return value.clone()
+
+
+class _Checksum:
+    def __init__(self) -> None:
+        self.value, self.size, self._deadline = 0, 0, time.monotonic() + _MOST_SECONDS
+
+    def write(self, data: Any) -> None:
+        data = data.raw() if isinstance(data, pickle.PickleBuffer) else data
+        self.value, self.size = zlib.crc32(data, self.value), self.size + len(data)
+        if time.monotonic() > self._deadline:
+            raise TimeoutError
+
+
+def _summed(value: Any) -> _Checksum:
+    pickler = _Pickler(checksum := _Checksum())
+    pickler.fast = True  # With a memo, equal values give other bytes if they share their strings otherwise.
+    pickler.dump(value)
+    return checksum
+
+
+def _samples(value: Any) -> list[Any]:
+    if isinstance(value, list | tuple | str | bytes):
+        return list(value[:: len(value) // _SAMPLES or 1])
+    items: Any = value.items() if isinstance(value, Mapping) else value
+    last = () if isinstance(value, set | frozenset) else reversed(items)
+    return [*itertools.islice(items, _SAMPLES // 2), *itertools.islice(last, _SAMPLES // 2)]
+
+
+def is_plain(container: Any) -> bool:
+    """Tell from samples whether a long container can be pickled."""
+    try:
+        _Pickler(_Checksum()).dump(_samples(container))
+    except Exception:
+        return False
+    return True
+
+
+def signature(value: Any) -> str | None:
+    """Return a digest that takes little time, or None if the value can have none."""
+    try:
+        if type(value).__module__ in ("builtins", "collections"):
+            return f"{type(value).__name__}-{len(value)}-{_summed(_samples(value)).value:08x}"
+        return f"{type(value).__name__}-{value.shape}"
+    except Exception:
+        return None
+
+
+def digest(value: Any) -> str | None:
+    """Return a digest of all of a large value. A small one has none, since it is simply saved."""
+    try:
+        summed = _summed(value)
+    except Exception:  # Also if the training has just changed its length.
+        return None
+    return f"{signature(value)}-{summed.value:08x}" if summed.size >= LARGE_BYTES else None
+
+
+def ids_within(value: Any) -> set[int]:
+    (pickler := _Pickler(_Checksum())).dump(value)
+    return set(pickler.memo.copy())
+
+
+def dumps(values: Any, nodes: Mapping[int, int] | None = None) -> bytes:
+    """Pickle the values. Of an object that is among the nodes, by its id, only its index is written."""
+    pickler: Any = _Pickler(buffer := io.BytesIO())
+    if nodes:
+        pickler = type("Pickler", (_Pickler,), {"persistent_id": staticmethod(lambda each: nodes.get(id(each)))})(
+            buffer
+        )
+    pickler.dump(values)
+    return buffer.getvalue()
+
+
+def loads(data: bytes, node: Callable[[int], Any]) -> Any:
+    return type("Unpickler", (pickle.Unpickler,), {"persistent_load": staticmethod(node)})(io.BytesIO(data)).load()

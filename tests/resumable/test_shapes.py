@@ -1,0 +1,63 @@
+"""Each shape of script, killed and resumed, ends with the weights and the files of an unbroken run."""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from support import Project
+
+HERE = Path(__file__).parent
+KILLS = "kill:5 drop:7 kill:10 kill:4 kill:8"
+
+
+def prepare(project, program):
+    project.env |= {"PYTHONPATH": str(HERE / "site-packages"), "OMP_NUM_THREADS": "1", "MPLBACKEND": "agg"}
+    project.path.mkdir(exist_ok=True)
+    shutil.copy(HERE / "programs" / program, project.path)
+
+
+def outputs(project):
+    paths = [each for each in project.path.rglob("*") if each.relative_to(project.path).parts[0] != "runs"]
+    named = [(re.sub(r"\d{12}", "TIME", str(each.relative_to(project.path))), each) for each in paths]
+    return sorted((name, each.is_file() and each.read_bytes()) for name, each in named if "__pycache__" not in name)
+
+
+@pytest.fixture
+def unbroken(tmp_path_factory):
+    yield (other := Project(tmp_path_factory.mktemp("unbroken")))
+    other.close()
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("before", "program"),
+    [
+        ([], "epochs.py"),
+        slow([], "agent.py"),
+        slow([], "streams.py"),
+        slow([], "stages.py"),
+        slow([], "compiled.py"),
+        slow(["-n3"], "ranks.py"),
+        slow(["-n2"], "accelerated.py"),
+        slow(["torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"], "ranks.py"),
+    ],
+)
+def test_it_ends_as_an_unbroken_run(project, unbroken, before, program):
+    options = ["run", "--name=a", "--seed=1", "--resumable"]
+    kills = "kill:13" if "torchrun" in before else KILLS
+    prepare(unbroken, program)
+    # Without the flag, `default_rng()` would not repeat itself.
+    unbroken.hostler(*options[: 4 if program == "agent.py" else 3], *before, program)
+    prepare(project, program)
+    options += ["--restarts=5", "--save-checkpoints-steps=3"]
+    said = project.hostler(*options, *before, program, env={"INTERRUPT": kills}).stderr
+    assert len(project.events("a", "attempt")) == len(kills.split()) + 1, said
+    assert said.count("hostler: resumed at step") == len(kills.split()), said
+    assert "hostler: verified" in said
+    assert "relative difference" not in said
+    assert outputs(project) == outputs(unbroken)
