@@ -21,7 +21,7 @@ from hostler._core.worker import loading
 
 def install() -> None:
     """Rewrite each module of the user's from now on. In a process that the training has started, loops only run."""
-    vars(builtins)[rewriting.HELPER] = loops
+    vars(builtins).update({builtin: getattr(loops, name) for name, builtin in rewriting.HELPERS.items()})
     usual = SourceFileLoader.get_code
 
     def get_code(self: SourceFileLoader, fullname: str) -> CodeType | None:

@@ -31,6 +31,7 @@ from hostler._core.store.checkpoints import Checkpoints
 from hostler._core.store.files import sync, sync_tree
 
 _PICKLE = "loop.pickle"
+_ALWAYS_COPIED = 4 * 1024 * 1024  # So few bytes are not worth taking for unchanged by their samples.
 
 
 class Save(TypedDict):
@@ -133,6 +134,8 @@ class Store:
         keys, digests = {each: _key(each) for each in large}, {}
         if in_background:
             digests = {each: digest for each in large if (digest := self._presumed(each))}
+            if sum(each.size for each in digests) < _ALWAYS_COPIED:
+                digests = {}
             presumed += [(each, keys[each], digest) for each, digest in digests.items()]
         copies = self._copied([each for each in large if each not in digests]) if in_background else {}
         small = {each: b"".join(each.pieces()) for each in capture.blocks if each not in keys}

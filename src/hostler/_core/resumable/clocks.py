@@ -84,18 +84,3 @@ def hook_hydra() -> None:
             return read("hydra", datetime.datetime.now, tz)
 
     vars(sys.modules["hydra.core.utils"])["datetime"] = Clock
-
-
-def hook_board(module: str) -> None:
-    """A `SummaryWriter` that is given no folder names one after the time and the host."""
-    writer = sys.modules[module].SummaryWriter
-    usual = writer.__init__
-
-    @functools.wraps(usual)
-    def init(self: Any, *arguments: Any, **keywords: Any) -> None:
-        if not (arguments or keywords.get("log_dir") or keywords.get("logdir")):
-            name = f"{datetime.datetime.now():%b%d_%H-%M-%S}_{os.uname().nodename}{keywords.get('comment', '')}"
-            keywords["log_dir"] = read("SummaryWriter", lambda: os.path.join("runs", name))
-        usual(self, *arguments, **keywords)
-
-    writer.__init__ = init

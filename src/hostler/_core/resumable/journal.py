@@ -27,6 +27,7 @@ from hostler._core.integrations.hooking import calling_frames
 from hostler._core.integrations.loop.reporting import users_line
 from hostler._core.job.target import is_users_code
 from hostler._core.project.paths import name_of, path_of, with_parents
+from hostler._core.resumable import boards
 from hostler._core.resumable.state import streams
 from hostler._core.store.layout import LIBRARY_CHECKPOINTS
 
@@ -111,6 +112,7 @@ class Journal:
 
     def mark(self, label: str) -> None:
         """Begin a period whose changes `undo` can take back. The open files must have been flushed."""
+        event_files = boards.flushed_paths()  # Not under the lock, since their threads may come to the hooks.
         with self._working():
             still_open = {streams.outputs[each].path: streams.outputs[each].mode for each in streams.open_outputs()}
             for path in self._touched | self._grown | still_open.keys():
@@ -119,11 +121,19 @@ class Journal:
                     self.outputs[self.name_of(path)] = fingerprint(path)
             self._touched, self._grown = set(), set(still_open)
             self._add("mark", "", label)
+            for path in filter(os.path.exists, event_files):
+                self._add("length", original_of(path), os.path.getsize(path))
             for path, mode in still_open.items():
                 if "+" in mode and "a" not in mode:
                     self._touch(path)
                 elif "a" not in mode and os.path.exists(path):
                     self._add("length", path, os.path.getsize(path))
+
+    def note_new(self, path: str) -> None:
+        """A library has made a file, and keeps it open. One from the way back stays, since it is used afterwards."""
+        if not self.is_returning and hooks.observer is self:
+            with self._working():
+                self._add("new", original_of(path), self.stage)
 
     def forget_before(self, label: str) -> None:
         """Delete the copies that only older checkpoints need."""

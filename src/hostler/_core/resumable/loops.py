@@ -34,7 +34,7 @@ class Listener(Protocol):
 
 session: Listener | None = None
 active: list[Loop] = []  # The main thread's, outermost first.
-results: list[Any] = []  # What the function of a loop that was passed over is to return.
+passed_results: list[Any] = []  # What the function of a loop that was passed over is to return.
 
 _main_thread = threading.get_ident()
 _is_compiling: Callable[[], bool] = bool
@@ -110,6 +110,10 @@ def returning(value: Any) -> Any:
     if not _is_compiling() and active and active[0].frame is sys._getframe(1):
         active[0].result = value
     return value
+
+
+def results() -> list[Any]:
+    return passed_results
 
 
 def clock(function: Any) -> Any:

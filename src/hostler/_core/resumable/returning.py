@@ -208,7 +208,7 @@ class Return:
             self.refuse(f"restoring its state has failed ({type(error).__name__}: {error})")
         libraries.restore(objects.of_libraries)
         if save["has_ended"] and active[0].result is not NOTHING:
-            loops.results.append(active[0].result)
+            loops.passed_results.append(active[0].result)
 
     def _check_files(self) -> None:
         record = self._record

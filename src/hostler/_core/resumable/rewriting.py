@@ -17,7 +17,8 @@ from typing import Any
 
 from hostler._core.job.target import is_users_code
 
-HELPER = "__hostler__"
+# The functions of `loops.py` that the code calls. Each is a built-in, since Dynamo takes no module for one.
+HELPERS = {name: f"__hostler_{name}__" for name in ("loop", "items", "head", "returning", "results", "clock")}
 
 _STEPS = re.compile(r"backward|step|.*_step|.*(train|fit|learn|optimi[sz]e|epoch).*", re.IGNORECASE)
 _MAY_STEP = re.compile(r".*(update|step|run|main|loop|iter.+|backward|tune|solve|scaler).*", re.IGNORECASE)
@@ -176,14 +177,16 @@ class _Rewriter(ast.NodeTransformer):
             ast.copy_location(ast.With([ast.withitem(self._helper("loop", header, *arguments))], [node]), header)
         ]
         if returns and not self._depth:  # A training that is passed over returns what it did.
-            statements.append(_placed(ast.parse(f"if {HELPER}.results: return {HELPER}.results.pop()").body[0], header))
+            statements.append(
+                _placed(ast.parse("if {results}(): return {results}().pop()".format(**HELPERS)).body[0], header)
+            )
         return statements
 
     visit_While = visit_For
 
     def _helper(self, name: str, like: ast.AST, *arguments: ast.expr) -> ast.expr:
         self.has_changed = True
-        call: ast.Call = _placed(ast.parse(f"{HELPER}.{name}()", mode="eval").body, like)
+        call: ast.Call = _placed(ast.parse(f"{HELPERS[name]}()", mode="eval").body, like)
         call.args = list(arguments)
         return call
 

@@ -47,7 +47,7 @@ class Training:
         self._due: tuple[int, float] | None = None  # The deepest loop to save in, until this step.
         self._walked: set[int] = set()
         self._heads = self._saves = 0
-        self.is_stopping = False
+        self.is_stopping = self._is_overdue = False
 
     @property
     def has_tried(self) -> bool:
@@ -88,6 +88,8 @@ class Training:
             self._save([loop], step, has_ended=True)
 
     def _is_period_over(self, step: int) -> bool:
+        if self._is_overdue and self._ranks.size == 1:  # Several ranks would each learn of that at another step.
+            return True
         if self._steps or self._seconds is None:
             return bool(self._steps and step // self._steps > self._saved_step // self._steps)
         spent = time.monotonic() - self._saved_at
@@ -95,7 +97,11 @@ class Training:
             return self._ranks.size == 1 and spent >= self._seconds
         # The ranks' clocks differ, so the chief says when to look again: after half of the time that is left.
         pace = max(step - self._saved_step, 1) / max(spent, 1e-3)
-        heads = 0 if spent >= self._seconds else max(min(int((self._seconds - spent) * pace / 2), self._heads, 100), 1)
+        heads = (
+            0
+            if spent >= self._seconds or self._is_overdue
+            else max(min(int((self._seconds - spent) * pace / 2), self._heads, 100), 1)
+        )
         self._next_look = self._heads + self._ranks.from_chief("look", heads)
         return bool(self._next_look == self._heads)
 
@@ -162,6 +168,7 @@ class Training:
         name = f"step-{step}-{runtime.rank_info.restarts}.{self._number}.{self._saves}"
         with saving.timed(runtime):
             background.finish()
+            self._is_overdue = False
             record.store.keep_only([each["name"] for each in record.saves])
             may_go_on = not (self.is_stopping or has_ended)
             prepared = self._agree(lambda: self._prepare(loops, has_ended, may_go_on), loops)
@@ -186,15 +193,18 @@ class Training:
         return name
 
     def _write(self, write: Callable[[str], None], save: Save) -> None:
-        record, is_written = self._record, False
+        record = self._record
+        is_written: bool | None = False
         try:
             write(save["name"])
             is_written = True
         except OutdatedError:
-            pass  # The next save copies it.
+            is_written = None  # The next save copies it.
         except Exception as error:
             record.say(f"warning: the checkpoint of step {save['step']} was not saved: {type(error).__name__}: {error}")
-        if all(self._ranks.gather("written", is_written)):
+        outcomes = self._ranks.gather("written", is_written)
+        self._is_overdue = None in outcomes
+        if all(outcomes):
             latest = [*record.saves, save][-_KEPT:]
             record.saves = [each for each in record.saves if each["has_ended"] and each not in latest] + latest
             record.keep(self._ranks)

@@ -18,7 +18,7 @@ from hostler._core.integrations.digests import digest
 from hostler._core.integrations.loop import steps
 from hostler._core.integrations.loop import torch as watching
 from hostler._core.integrations.loop.reporting import rank_and_size, users_line
-from hostler._core.resumable import clocks, libraries, loops, output, places, rewriting
+from hostler._core.resumable import boards, clocks, libraries, loops, output, places, rewriting
 from hostler._core.resumable.checkpoints import Save
 from hostler._core.resumable.loops import Loop
 from hostler._core.resumable.ranks import Ranks
@@ -86,7 +86,7 @@ class Session:
             "torch._dynamo": loops.hide_from_compiler,
             "numpy.random": partial(libraries.pin_entropy, seed_text),
             "hydra.core.utils": clocks.hook_hydra,
-            "torch.utils.tensorboard.writer": partial(clocks.hook_board, "torch.utils.tensorboard.writer"),
+            **{name: partial(boards.hook, name, journal.note_new) for name in boards.MODULES},
         }
         for module, hook in hooks_by_module.items():
             when_imported(module, hook, __name__)

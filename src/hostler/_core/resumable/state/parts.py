@@ -233,11 +233,6 @@ def _of_h5py(value: Any) -> Parts:
     raise UnsavableError("an HDF5 file that is open for writing")
 
 
-def _of_board(writer: Any) -> Parts:
-    writer.flush()  # What it has been given before a checkpoint will not be given again.
-    return Parts("handle", "SummaryWriter")
-
-
 def _of_wrapper(model: Any) -> Parts:
     """`DistributedDataParallel` holds the weights in native code."""
     if model._join_config.enable:
@@ -287,8 +282,8 @@ _BY_NAME: dict[str, Callable[[Any], Parts]] = {
     "torch.nn.parallel.distributed.DistributedDataParallel": _of_wrapper,
     "torch.distributed.fsdp._fully_shard._fully_shard.FSDPModule": _unsavable,
     "torch.distributed.fsdp.fully_sharded_data_parallel.FullyShardedDataParallel": _unsavable,
-    "torch.utils.tensorboard.writer.SummaryWriter": _of_board,
-    "tensorboardX.writer.SummaryWriter": _of_board,
+    "torch.utils.tensorboard.writer.SummaryWriter": lambda _: Parts("handle", "SummaryWriter"),
+    "tensorboardX.writer.SummaryWriter": lambda _: Parts("handle", "SummaryWriter"),
 }
 
 
