@@ -3,12 +3,13 @@
     python benchmarks/faults.py
 
 The faults are a kill, a hang and a cut of the network for 25 s, in that order. The hosts are the tests' network
-namespaces, so it needs root, and what `.ci/run` installs. Both launchers run at the same time, each on hosts of its
+namespaces, so it needs root, and what `.ci/run` installs. The trainings run at the same time, each on hosts of its
 own, so that they meet the same load. It takes about 10 minutes.
 """
 
 import contextlib
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -32,7 +33,7 @@ TRAINING = """
     shared, steps, step_seconds, steps_per_save, hang_seconds = sys.argv[1], *map(json.loads, sys.argv[2:])
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=hang_seconds))
     rank, saved = dist.get_rank(), f"{shared}/state.pt"
-    open(f"{shared}/pid-{rank}", "w").write(str(os.getpid()))
+    open(f"{shared}/pid-{rank}.lock", "w").write(str(os.getpid()))
     torch.manual_seed(0)
     model = torch.nn.Linear(64, 64)
     optimizer, first = torch.optim.Adam(model.parameters()), 0
@@ -52,6 +53,13 @@ TRAINING = """
     if rank == 0:
         open(f"{shared}/weights.json", "w").write(json.dumps(model.weight.tolist()))
 """
+# The same without its lines for saving and loading.
+UNCHANGED = re.sub(r"(?m)^( +)if (os.path.exists|step %).*\n(\1 .*\n)+", "", TRAINING)
+
+
+def with_resumable(_cluster, arguments):
+    options = ["--hosts=h1,h2", "--restarts=20", "--resumable", f"--save-checkpoints-steps={STEPS_PER_SAVE}"]
+    return [[HOSTLER, "run", *options, *arguments]]
 
 
 def with_hostler(_cluster, arguments):
@@ -86,10 +94,10 @@ def train(commands_for, step_seconds, has_faults):
             ]
             lines = [f"{address} {name}\n" for address, name in [("127.0.0.1", "localhost"), *addresses]]
             (cluster.folder / host / "hosts").write_text("".join(lines))
-        script = project.write("train.py", TRAINING)
+        script = project.write("train.py", UNCHANGED if commands_for is with_resumable else TRAINING)
         (shared / "train.py").write_text(script.read_text())
         arguments = [shared, STEPS, step_seconds, STEPS_PER_SAVE, HANG_SECONDS]
-        arguments.insert(0, "train.py" if commands_for is with_hostler else shared / "train.py")
+        arguments.insert(0, shared / "train.py" if commands_for is with_torchrun else "train.py")
         began, quiet = time.monotonic(), {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         launchers = [
             project.start(*words, program=program, **quiet) for program, *words in commands_for(cluster, arguments)
@@ -116,11 +124,11 @@ def train(commands_for, step_seconds, has_faults):
 
 
 def kill(_cluster, shared):
-    psutil.Process(int((shared / "pid-1").read_text())).kill()
+    psutil.Process(int((shared / "pid-1.lock").read_text())).kill()
 
 
 def hang(_cluster, shared):
-    psutil.Process(int((shared / "pid-1").read_text())).send_signal(signal.SIGSTOP)
+    psutil.Process(int((shared / "pid-1.lock").read_text())).send_signal(signal.SIGSTOP)
 
 
 def cut(cluster, _shared):
@@ -131,7 +139,7 @@ def cut(cluster, _shared):
 
 def useful_share(_repeats):
     _, unbroken = train(with_hostler, 0, has_faults=False)
-    wasted, launchers = {}, (with_hostler, with_torchrun)
+    wasted, launchers = {}, (with_hostler, with_resumable, with_torchrun)
     with ThreadPoolExecutor() as pool:
         ends = list(pool.map(lambda commands_for: train(commands_for, STEP_SECONDS, has_faults=True), launchers))
     for commands_for, (seconds, weights) in zip(launchers, ends, strict=True):
@@ -140,6 +148,14 @@ def useful_share(_repeats):
         wasted[commands_for] = 100 * (1 - STEPS * STEP_SECONDS / seconds) if weights and weights == unbroken else 100
     yield Row(
         "time not spent on steps that count", wasted[with_hostler], "%", "torchrun", wasted[with_torchrun], at_most=1
+    )
+    yield Row(
+        "the same for a script with no checkpoints, by --resumable",
+        wasted[with_resumable],
+        "%",
+        "torchrun",
+        wasted[with_torchrun],
+        under=18,
     )
 
 

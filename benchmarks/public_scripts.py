@@ -335,7 +335,7 @@ def judge(script: Script, options: argparse.Namespace) -> tuple[str, str]:
     attempts: list[Attempt] = []
     problems: list[str] = []
     for number, moment in enumerate([*moments(script, steps, options.seed), None], 1):
-        had_checkpoint = bool(project.saved(r"\d+-(state|folder)"))
+        had_checkpoint = number > 1 and '"event": "checkpoint"' in (project.run / "events.jsonl").read_text()
         attempts.append(last := project.attempt(flags, reference.fingerprints, moment))
         if last.status == 2 and last.lines(r"^(hostler: )?error: \S"):
             return "refused", f"attempt {number}, {last.failure()}"

@@ -21,7 +21,7 @@ from hostler._core.errors import UsageError, did_you_mean
 from hostler._core.store import lock, places
 from hostler._core.store.checkpoints import Checkpoints
 from hostler._core.store.files import DRAFT_NAME, ignore_in_git, is_ignored_by_us, make_root, replace_file, shown_path
-from hostler._core.store.layout import FIRST_FILES, NEW_FOLDER_MARK, TAGS, WANDB_CONFIG, owner_of
+from hostler._core.store.layout import FIRST_FILES, LIBRARY_CHECKPOINTS, NEW_FOLDER_MARK, TAGS, WANDB_CONFIG, owner_of
 from hostler._core.store.secrets import Secrets, for_view
 
 FORMAT = 1
@@ -234,6 +234,13 @@ class Folder:
         except OSError as error:
             return not isinstance(error, FileNotFoundError)
         return not data.endswith(_signature(data[: -len(_signature(b""))]))
+
+    def delete_loop_checkpoints(self) -> None:
+        """Delete what `--resumable` has saved."""
+        for path in (self.path / LIBRARY_CHECKPOINTS).glob("loop*"):
+            shutil.rmtree(path, ignore_errors=True)
+        with suppress(OSError):
+            (self.path / LIBRARY_CHECKPOINTS).rmdir()
 
     def write_wandb_config(self, params: Mapping[str, Any]) -> None:
         entries = {"wandb_version": 1} | {name: {"value": value} for name, value in params.items()}

@@ -16,7 +16,9 @@ SYNC_STATE_FILE = ".mirrored.json"
 NEW_FOLDER_MARK = ".hostler-new"  # In a folder that Hostler has made, until it has a `run.json`.
 EXPERIMENT_PROGRESS = "progress.json"  # In an Experiment's checkpoint: all that resuming needs but the model's state.
 EARLIER_TRIALS = "earlier-trials.json"  # In a sweep: the trials of `--from`, as a list of events.
-LIBRARY_CHECKPOINTS = "library-checkpoints"  # In a run: what our hooks have had Trainer, Lightning or Keras save.
+LIBRARY_CHECKPOINTS = (
+    "library-checkpoints"  # In a run: what Trainer, Lightning, Keras or `--resumable` has saved for us.
+)
 WANDB_CONFIG = "wandb-config.yaml"
 TAGS = ".tags"  # A folder with an empty file for each tag.
 STACKS_REQUEST, STACKS_REPLY = ".stacks-request", ".stacks.json"  # Of `show --stacks`.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import dis
 import functools
 from collections import deque
@@ -47,20 +48,31 @@ class Capture:
     def dumps(self, indices: list[int]) -> tuple[bytes, bytes]:
         """Pickle some of the `pickled` nodes: those that hold only numbers, which is faster, and the others."""
         values = {index: self.objects[index] for index in indices}
+        whole = {index for index, each in values.items() if not pickled.is_refilled(each)}
+        by_value = whole | {index for index, node in enumerate(self.graph.nodes) if node.kind in ("named", "tuple")}
+        known = {key: index for key, index in self.indices.items() if index not in by_value}
+        for index in values.keys() - whole:
+            values[index] = list(each.items() if isinstance(each := values[index], dict) else each)
         flat = {
-            index: each for index, each in values.items() if type(each) is list and set(map(type, each)) <= _NUMBERS
+            index: each for index, each in values.items() if index not in whole and set(map(type, each)) <= _NUMBERS
         }
         others = {index: each for index, each in values.items() if index not in flat}
-        known = {key: index for key, index in self.indices.items() if index not in others}
-        known = {key: index for key, index in known.items() if self.graph.nodes[index].kind != "named"}
+        bounds = sorted((each.device, each.start, each.start + each.size) for each in self.blocks)
+
+        def is_in_graph(view: Any) -> bool:
+            if (span := memory.span_of(view)) is None:
+                return False
+            before = bisect.bisect(bounds, (span.device, span.start + span.size))
+            return before > 0 and bounds[before - 1][0] == span.device and bounds[before - 1][2] > span.start
+
         try:
-            return pickled.dumps(flat), pickled.dumps(others, known)
+            return pickled.dumps(flat, {}), pickled.dumps(others, known, is_in_graph)
         except Exception:
             for index, value in others.items():
                 try:
-                    pickled.dumps(value, known)
+                    pickled.dumps(value, known, is_in_graph)
                 except Exception as error:
-                    if type(value).__module__ not in ("builtins", "collections"):
+                    if type(value := self.objects[index]).__module__ not in ("builtins", "collections"):
                         raise self._error(index, f"a {full_name(type(value))}") from error
                     self.describer.walked.add(id(value))
             raise

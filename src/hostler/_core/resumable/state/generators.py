@@ -15,7 +15,7 @@ import inspect
 import linecache
 import sys
 from collections.abc import Iterator, Sequence
-from types import CellType, CodeType, FunctionType
+from types import CellType, CodeType, FunctionType, TracebackType
 from typing import Any, NamedTuple
 
 from hostler._core.resumable.rewriting import first_line
@@ -75,7 +75,8 @@ def parts_of(generator: Any) -> Parts:
     if generator.gi_running:
         raise UnsavableError(f"{what}, which is running")
     place, function = _find(generator)
-    held = [each for each in gc.get_referents(frame if sys.version_info < (3, 11) else generator) if each is not None]
+    held = gc.get_referents(frame if sys.version_info < (3, 11) else generator)
+    held = [each for each in held if each is not None and not isinstance(each, BaseException | type | TracebackType)]
     stack: list[Any] = []
     is_at_start = code in _variants and not _variants[code].path and frame.f_locals[_IS_ON_WAY]
     if inspect.getgeneratorstate(generator) != inspect.GEN_CREATED and not is_at_start:
@@ -163,15 +164,13 @@ def _targets(function: ast.FunctionDef) -> set[str]:
 
 
 def _paths_to_yields(node: Any, line: int) -> Iterator[tuple[tuple[str, int], ...]]:
-    for field in ("body", "orelse"):
+    for field in ("body", "orelse", "handlers"):
         for index, statement in enumerate(getattr(node, field, ())):
             if isinstance(getattr(statement, "value", None), ast.Yield | ast.YieldFrom):
                 if statement.lineno <= line <= statement.end_lineno and not isinstance(statement, ast.AugAssign):
                     yield ((field, index),)
-            elif not isinstance(statement, _SCOPES):
-                inner = _paths_to_yields(statement, line)
-                is_branch = isinstance(statement, ast.If)
-                yield from (((field, index), *each) for each in inner if is_branch or each[0][0] == "body")
+            elif not isinstance(statement, _SCOPES) and not (field == "handlers" and statement.name):
+                yield from (((field, index), *each) for each in _paths_to_yields(statement, line))
 
 
 def _along(function: Any, path: Sequence[tuple[str, int]]) -> Iterator[tuple[Any, str | None]]:
@@ -186,7 +185,7 @@ def _held_by(statement: Any, field: str | None) -> list[str]:
     if isinstance(statement, ast.With):
         return ["__call__"] * len(statement.items)
     is_delegating = field is None and isinstance(statement.value, ast.YieldFrom)
-    return ["__next__"] if is_delegating or isinstance(statement, ast.For) else []
+    return ["__next__"] if is_delegating or (isinstance(statement, ast.For) and field == "body") else []
 
 
 def _parsed(text: str, like: Any) -> Any:
@@ -259,6 +258,17 @@ def _on_way(block: list[Any], path: Sequence[tuple[str, int]]) -> list[Any]:
             from_stack("once", value.value) if isinstance(value, ast.YieldFrom) else either("None", value.value)
         )
         after = [_parsed(f"{_IS_ON_WAY} = False", statement)]
+    elif isinstance(statement, ast.Try) and path[1][0] == "handlers":
+        caught = statement.handlers[path[1][1]].type
+        kind = ast.unparse(caught.elts[0] if isinstance(caught, ast.Tuple) else caught) if caught else "BaseException"
+        statement.body.insert(0, _parsed(f"if {_IS_ON_WAY}: raise {kind}.__new__({kind})", statement))
+        handler = statement.handlers[path[1][1]]
+        handler.body = _on_way(handler.body, path[2:])
+        path = path[:1]
+    elif isinstance(statement, ast.Try) and path[1][0] == "orelse":
+        statement.body = later_only(statement.body)
+    elif isinstance(statement, ast.For) and path[1][0] == "orelse":
+        statement.iter = either("()", statement.iter)
     elif isinstance(statement, ast.For):
         assignments = [assignment(statement.target, _ITEM)]
         statement.target, statement.iter = ast.Name(_ITEM, ast.Store()), from_stack("once", statement.iter)

@@ -163,13 +163,21 @@ def _variables_in(frame: FrameType) -> dict[Root, Any]:
 
 def _save(frame: FrameType, inherited: set[str | None]) -> bytes:
     """What is large, and looks as it does in the loader's process, is left out: a new worker inherits it again."""
-    capture = Capture(parts.Describer()).add({"read": _variables_in(frame)})
+    describer = parts.Describer()
+    while True:
+        capture, walked = Capture(describer).add({"read": _variables_in(frame)}), len(describer.walked)
+        kept = {index: pickled.signature(capture.objects[index]) for index in capture.pickled}
+        kept = {index: each for index, each in kept.items() if each in inherited}
+        try:
+            pickles = capture.dumps([index for index in capture.pickled if index not in kept])
+            break
+        except Exception:
+            if len(describer.walked) == walked:
+                raise
     if elsewhere := [each for each in capture.blocks if each.device != "cpu"]:
         raise UnsavableError(f"`{capture.graph.name_of(elsewhere[0].node)}` is on a GPU, and cannot be read there")
     blocks = [own if (own := each.signature()) in inherited else bytes(next(each.pieces())) for each in capture.blocks]
-    kept = {index: its for index in capture.pickled if (its := pickled.signature(capture.objects[index])) in inherited}
-    pickles = capture.dumps([index for index in capture.pickled if index not in kept])
-    return pickled.dumps((capture.graph, capture.views, blocks, kept, pickles, generators.host_states()))
+    return pickled.dumps((capture.graph, capture.views, blocks, kept, pickles, generators.host_states()), {})
 
 
 def _restore(frame: FrameType, saved: bytes) -> None:

@@ -60,6 +60,7 @@ _PROCESS_WIDE = (
     *("sys.argv", "os.environ", "random._inst", "numpy.random.mtrand._rand", "torch.default_generator"),
     *("matplotlib.rcParams", "dataclasses.MISSING"),
 )
+_FUNCTIONS = ("numpy.ufunc", "functools._lru_cache_wrapper")
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 users_modules: Callable[[], dict[str, Any]] = dict  # Their globals, by their names.
@@ -115,7 +116,8 @@ class Describer:
         is_container = base not in (object, types.SimpleNamespace)
         is_long = is_container and base.__len__(value) >= pickled.LONG and id(value) not in self.walked
         if is_long and kind.__module__ in ("builtins", "collections") and pickled.is_plain(value):
-            return Parts("pickled", kind.__name__)
+            factory = getattr(value, "default_factory", None)
+            return Parts("pickled", kind.__name__, [factory], ["__factory"], getattr(value, "maxlen", None))
         found = {"__class__": kind} if kind is not base else {}
         for label in labels:
             with suppress(AttributeError):  # A slot may be empty.
@@ -165,6 +167,11 @@ def _handle(name: str, **children: Any) -> Parts:
     return Parts("handle", name, list(children.values()), [f"__{each}" for each in children])
 
 
+def _named_or_handle(value: Any, name: str) -> Parts:
+    module = getattr(value, "__module__", "numpy") if name else ""
+    return Parts("named", (module, name)) if look_up(module, name) is value else Parts("handle", full_name(type(value)))
+
+
 def _call(function: Any, *arguments: Any) -> Parts:
     return Parts("call", getattr(function, "__name__", None), [function, *arguments])
 
@@ -195,7 +202,7 @@ def _by_reduce(value: Any) -> Parts:
         # The older protocols pass over what a native class holds without saying so.
         reduced: Any = value.__reduce_ex__(4)
     if isinstance(reduced, str):
-        return Parts("handle", reduced)
+        return _named_or_handle(value, reduced)
     function, arguments, *others = reduced
     state, items, pairs = [*others, None, None, None][:3]
     children = [function, state, items and list(items), pairs and list(pairs), *arguments]
@@ -300,7 +307,7 @@ def _describer_of(kind: Any) -> Callable[[Describer, Any], Parts]:
     if own is None and kind in (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO):
         own = streams.parts_of
     elif own is None and _HANDLES.fullmatch(names[0]):
-        return lambda _, value: Parts("handle", names[0])
+        return lambda _, value: _named_or_handle(value, value.__name__ if names[0] in _FUNCTIONS else "")
     elif own is None and any(map(_UNSAVABLE.fullmatch, names)):
         own = _unsavable
     elif own is None and _PICKLED.fullmatch(names[0]):

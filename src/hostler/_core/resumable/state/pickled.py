@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import itertools
 import pickle
 import sys
 import time
 import zlib
+from collections import deque
 from collections.abc import Callable, Mapping
-from typing import Any
+from types import FunctionType
+from typing import Any, cast
 
 from hostler._core.integrations.pickling import Pickler
+from hostler._core.resumable.rewriting import is_users
 from hostler._core.resumable.state.memory import LARGE_BYTES
 
 LONG = 1000  # Items of a container.
@@ -20,22 +24,30 @@ _MOST_SECONDS = 60  # Items that share their parts may take for ever to pickle w
 
 
 class NotPlainError(Exception):
-    """It holds weights, which must keep their identity."""
+    """Pickling would lose something of it: the identity of weights, shared memory, or what `__getstate__` omits."""
+
+
+@functools.cache
+def _has_own_way(kind: Any) -> bool:
+    methods = (getattr(kind, name, None) for name in ("__getstate__", "__reduce__", "__reduce_ex__"))
+    return any(is_users(each.__code__.co_filename) for each in methods if isinstance(each, FunctionType))
 
 
 class _Pickler(Pickler):
-    def __init__(self, file: Any) -> None:
+    def __init__(self, file: Any, is_in_graph: Callable[[Any], bool] | None = None) -> None:
         super().__init__(file, protocol=5)
+        self._is_in_graph, self._torch = is_in_graph, sys.modules["torch"]
+        self._views = (self._torch.Tensor, getattr(sys.modules.get("numpy"), "ndarray", self._torch.Tensor))
 
     def reducer_override(self, value: Any) -> Any:
-        torch = sys.modules["torch"]
-        if not isinstance(value, torch.Tensor | torch.nn.Module | torch.optim.Optimizer):
-            return NotImplemented
-        if not isinstance(value, torch.Tensor) or isinstance(value, torch.nn.Parameter):
+        nn, kind = self._torch.nn, cast("Any", type(value))
+        if isinstance(value, nn.Parameter | nn.Module | self._torch.optim.Optimizer) or _has_own_way(kind):
             raise NotPlainError
-        if value.requires_grad and value.is_leaf:
+        if self._is_in_graph and kind in self._views and self._is_in_graph(value):
             raise NotPlainError
-        if value.requires_grad:
+        if kind is self._torch.Tensor and value.requires_grad:
+            if value.is_leaf:
+                raise NotPlainError
             return without_history, (value.detach(),)
         return super().reducer_override(value)
 
@@ -76,6 +88,11 @@ def _samples(value: Any) -> list[Any]:
     return [*itertools.islice(items, _SAMPLES // 2), *itertools.islice(last, _SAMPLES // 2)]
 
 
+def is_refilled(value: Any) -> bool:
+    """Tell whether it is a container of which only the items are pickled, so that it keeps its identity."""
+    return isinstance(value, list | dict | set | deque)
+
+
 def is_plain(container: Any) -> bool:
     """Tell from samples whether a long container can be pickled."""
     try:
@@ -109,14 +126,10 @@ def ids_within(value: Any) -> set[int]:
     return set(pickler.memo.copy())
 
 
-def dumps(values: Any, nodes: Mapping[int, int] | None = None) -> bytes:
+def dumps(values: Any, nodes: Mapping[int, int], is_in_graph: Callable[[Any], bool] | None = None) -> bytes:
     """Pickle the values. Of an object that is among the nodes, by its id, only its index is written."""
-    pickler: Any = _Pickler(buffer := io.BytesIO())
-    if nodes:
-        pickler = type("Pickler", (_Pickler,), {"persistent_id": staticmethod(lambda each: nodes.get(id(each)))})(
-            buffer
-        )
-    pickler.dump(values)
+    own = {"persistent_id": staticmethod(lambda each: nodes.get(id(each)))} if nodes else {}
+    type("Pickler", (_Pickler,), own)(buffer := io.BytesIO(), is_in_graph).dump(values)
     return buffer.getvalue()
 
 

@@ -6,6 +6,7 @@ changed in place, since native code and the stack may refer to it. The others ar
 
 from __future__ import annotations
 
+import collections
 import importlib
 import marshal
 import sys
@@ -115,7 +116,9 @@ class Restoration:
             except UnsavableError:
                 parts = Parts("handle", full_name(type(live)))
             if node.kind == "pickled" and parts.kind in BASES:  # It has grown long since.
-                parts = Parts("pickled", type(live).__name__)
+                parts = Parts("pickled", type(live).__name__, data=getattr(live, "maxlen", None))
+            elif parts.kind == "pickled" and node.kind in BASES and pickled.is_refilled(live):  # Or short.
+                parts = Parts(node.kind, (type(live).__qualname__, getattr(live, "maxlen", None)))
             if (
                 (node.kind, node.facts) != (parts.kind, parts.facts)
                 or type(live) is Lost
@@ -135,6 +138,8 @@ class Restoration:
             cells = [(own[0], cell) for own, cell in zip(node.children[3:], parts.children[3:], strict=True)]
             is_same = self._is_edited or marshal.loads(node.data) == marshal.loads(parts.data)
             return is_same and all(self._live.get(index, cell) is cell for index, cell in cells)
+        if node.kind == "pickled" and node.facts == "deque":
+            return bool(node.data == parts.data)
         return node.kind != "tensor" or node.data.shape == parts.data.shape
 
     def _value(self, reference: Any) -> Any:
@@ -166,10 +171,7 @@ class Restoration:
         """Return the node's object. If that can change, `_fill` gives it its content later."""
         if node.kind in _IN_PLACE:
             self._unfilled[index] = None
-            if live is not _ABSENT and (
-                node.kind != "pickled"
-                or (hasattr(live, "clear") and type(live).__module__ in ("builtins", "collections"))
-            ):
+            if live is not _ABSENT and (node.kind != "pickled" or pickled.is_refilled(live)):
                 return live
         match node.kind:
             case "named" | "class":
@@ -192,6 +194,12 @@ class Restoration:
                 function = FunctionType(marshal.loads(node.data), space, closure=cells)
                 function.__qualname__ = node.facts[1]
                 return function
+            case "pickled" if node.facts in ("list", "dict", "set"):
+                return BASES[node.facts]()
+            case "pickled" if node.facts == "deque":
+                return deque(maxlen=node.data)
+            case "pickled" if node.facts in ("OrderedDict", "defaultdict", "Counter"):
+                return getattr(collections, node.facts)()
             case "pickled":
                 del self._unfilled[index]
                 return self._pickled(index)
@@ -303,7 +311,9 @@ class Restoration:
         if node.kind == "pickled":
             content = self._pickled(index)
             value.clear()
-            (value.extend if hasattr(value, "extend") else value.update)(content)
+            if node.facts == "defaultdict":
+                value.default_factory = self._value(node.children[0])
+            (getattr(value, "extend", None) or value.update)(dict(content) if isinstance(value, dict) else content)
             return
         if node.kind == "tensor":
             self._fill_tensor(index, node, value)

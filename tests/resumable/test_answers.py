@@ -1,0 +1,138 @@
+"""A resume goes on exactly, starts over and says why, or refuses."""
+
+from pathlib import Path
+
+import pytest
+
+HEAD = """\
+import os, time, interruptions, torch, hostler
+model, rate = torch.nn.Linear(2, 1), 0.01
+optimizer = torch.optim.SGD(model.parameters(), rate)
+def train(x=None):
+    optimizer.zero_grad()
+    (loss := model(torch.randn(4, 2) if x is None else x).square().mean()).backward()
+    optimizer.step()
+    return loss.item()
+"""
+LOOP = """\
+for step in range(12):
+    hostler.log(loss=(loss := train()))
+    print("step", step)
+interruptions.finish(model)
+"""
+
+
+@pytest.fixture(autouse=True)
+def _library(project):
+    project.env |= {"PYTHONPATH": str(Path(__file__).parent / "site-packages"), "INTERRUPT": "kill:8"}
+
+
+def killed(project, code, *options):
+    project.write("a.py", HEAD + code)
+    return project.hostler("run", "--name=a", "--resumable", "--save-checkpoints-steps=3", *options, "a.py", status=1)
+
+
+def test_a_stop_loses_no_step_and_repeats_none(project):
+    project.write("a.py", HEAD + LOOP)
+    first = project.hostler("run", "--name=a", "--resumable", "a.py", env={"INTERRUPT": "stop:5"}, status=None)
+    assert "stopped at step 5, which is saved" in first.stderr
+    second = project.hostler("resume", "a", env={"INTERRUPT": ""})
+    assert "verified: the state is the saved one, with the original's next loss" in second.stderr
+    assert (first.stdout + second.stdout).splitlines() == [f"step {number}" for number in range(12)]
+    assert sum("loss" in each["values"] for each in project.events("a", "metrics")) == 12
+    assert not (project / "runs/a/library-checkpoints").exists()
+
+
+@pytest.mark.slow
+def test_a_curve_has_each_step_once(project):
+    killed(project, LOOP, "--seed=1")
+    project.hostler("resume", "a")
+    project.hostler("run", "--name=b", "--seed=1", "a.py", env={"INTERRUPT": ""})
+    code = "import hostler; a, b = (hostler.load(n).history() for n in 'ab'); "
+    code += "print(*(list(a[k].dropna()) == list(b[k].dropna()) for k in ('loss', 'loop/loss')))"
+    assert project.python("-c", code).stdout == "True True\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("code", "said"),
+    [
+        (
+            "import zlib\nown = {'z': zlib.compressobj()}\nfor _ in range(12): train(); own['z'].compress(b'x')",
+            "`own['z']`",
+        ),
+        ("list(map(train, [None] * 30))", "the step in a.py:7, `optimizer.step()` is in no"),
+    ],
+)
+def test_what_cannot_be_saved_is_named_and_the_run_starts_over(project, code, said):
+    project.env["INTERRUPT"] = "kill:25" if "map" in code else "kill:8"
+    warning = next(line for line in killed(project, code).stderr.splitlines() if "cannot be resumed" in line)
+    assert said in warning
+    assert "starts over" in project.hostler("resume", "a").stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("code", "said"),
+    [
+        ("for _ in range(12): train(torch.tensor([list(os.urandom(2))]) / 255)", "the next loss is"),
+        ("x = torch.tensor(list(os.urandom(10**5))) / 255\nfor _ in range(12): train(x[:2])", "`x` is not what"),
+        ("if not hostler.context().restarts:\n    for _ in range(12): train()", "does not come to the loop"),
+    ],
+)
+def test_a_mismatch_is_refused(project, code, said):
+    killed(project, code)
+    assert said in project.hostler("resume", "a", status=2).stderr
+
+
+@pytest.mark.slow
+def test_edits_other_ranks_and_changed_files_get_an_answer(project):
+    code = "with open('best.txt', 'w') as file:\n    file.write('ours')\n" + LOOP
+    killed(project, code)
+    assert "is of 1 ranks, and there are now 2" in project.hostler("resume", "-n2", "a", status=2).stderr
+    project.write("a.py", HEAD.replace("0.01", "0.02") + code)
+    said = project.hostler("resume", "-n1", "--code=current", "a", status=2).stderr
+    assert "`rate` was 0.01 before the training, and is now 0.02" in said
+    assert (project / "best.txt").read_text() == "ours"
+    project.write("a.py", "# A comment.\n" + HEAD + code + "print('the new end')\n")
+    project.write("best.txt", "another run's")
+    assert "has changed best.txt" in project.hostler("resume", "--code=current", "a", status=2).stderr
+    assert (project / "best.txt").read_text() == "another run's"
+    project.write("best.txt", "ours")
+    done = project.hostler("resume", "a")
+    assert "the code has changed" in done.stderr
+    assert done.stdout.splitlines() == [*(f"step {number}" for number in range(6, 12)), "the new end"]
+
+
+@pytest.mark.slow
+def test_code_that_saves_by_itself_is_left_alone(project):
+    code = "for step in range(hostler.restore() or 0, 12):\n    train(); print(step); hostler.checkpoint(step + 1)"
+    killed(project, code)
+    done = project.hostler("resume", "a")
+    assert done.stdout.split() == ["7", "8", "9", "10", "11"]
+    assert "resumed at" not in done.stderr
+
+
+@pytest.mark.slow
+def test_time_stands_still_between_attempts_and_data_is_not_written(project):
+    code = "x, began = torch.randn(10**6, 2), time.time()\nfor step in range(12):\n    train(x[step : step + 4])\n"
+    killed(project, code + "print(time.time() - began, __import__('time').__dict__['time']() - began)")
+    files = [each for each in (project / "runs/a/library-checkpoints").rglob("*") if each.is_file()]
+    assert 0 < sum(each.stat().st_size for each in files) < 200_000
+    own, real = map(float, project.hostler("resume", "a").stdout.split())
+    assert 0 < own < real
+
+
+@pytest.mark.slow
+def test_a_traceback_is_as_without_the_flag(project):
+    project.write("a.py", HEAD + "for step in range(3):\n    while train() < 100:\n        1 / 0\n")
+    plain, flagged = (project.hostler("run", *flag, "a.py", status=1).stderr for flag in ([], ["--resumable"]))
+    assert "1 / 0" in plain
+    assert [each for each in flagged.splitlines() if each[:2] == "  "] == [
+        e for e in plain.splitlines() if e[:2] == "  "
+    ]
+
+
+def test_the_flag_excludes_the_scripts_own_way(project):
+    project.write("a.py", "")
+    assert "not both" in project.refuses("run", "--resumable", "--resume-args=--go-on", "a.py")
