@@ -44,13 +44,15 @@ def test_a_stop_loses_no_step_and_repeats_none(project):
 
 
 @pytest.mark.slow
-def test_a_curve_has_each_step_once(project):
-    killed(project, LOOP, "--seed=1")
+@pytest.mark.parametrize("name", ["loss", "loop/loss"])
+def test_a_curve_has_each_step_once(project, name):
+    killed(project, LOOP if name == "loss" else "for _ in range(12): train()", "--seed=1")
     project.hostler("resume", "a")
     project.hostler("run", "--name=b", "--seed=1", "a.py", env={"INTERRUPT": ""})
-    code = "import hostler; a, b = (hostler.load(n).history() for n in 'ab'); "
-    code += "print(*(list(a[k].dropna()) == list(b[k].dropna()) for k in ('loss', 'loop/loss')))"
-    assert project.python("-c", code).stdout == "True True\n"
+    code = (
+        "import hostler; a, b = ([row[name] for row in hostler.Run(n).history()] for n in 'ab'); print(a == b, len(a))"
+    )
+    assert project.python("-c", f"name = {name!r}; {code}").stdout == "True 12\n"
 
 
 @pytest.mark.slow
@@ -88,15 +90,15 @@ def test_a_mismatch_is_refused(project, code, said):
 @pytest.mark.slow
 def test_edits_other_ranks_and_changed_files_get_an_answer(project):
     code = "with open('best.txt', 'w') as file:\n    file.write('ours')\n" + LOOP
-    killed(project, code)
+    killed(project, code, "--link=a.py")  # Else a resume runs the snapshot, whatever has been edited.
     assert "is of 1 ranks, and there are now 2" in project.hostler("resume", "-n2", "a", status=2).stderr
     project.write("a.py", HEAD.replace("0.01", "0.02") + code)
-    said = project.hostler("resume", "-n1", "--code=current", "a", status=2).stderr
+    said = project.hostler("resume", "-n1", "a", status=2).stderr
     assert "`rate` was 0.01 before the training, and is now 0.02" in said
     assert (project / "best.txt").read_text() == "ours"
     project.write("a.py", "# A comment.\n" + HEAD + code + "print('the new end')\n")
     project.write("best.txt", "another run's")
-    assert "has changed best.txt" in project.hostler("resume", "--code=current", "a", status=2).stderr
+    assert "has changed best.txt" in project.hostler("resume", "a", status=2).stderr
     assert (project / "best.txt").read_text() == "another run's"
     project.write("best.txt", "ours")
     done = project.hostler("resume", "a")

@@ -14,7 +14,8 @@ import sys
 from importlib.machinery import SourceFileLoader
 from types import CodeType
 
-from hostler._core.integrations.hooking import is_helper, is_launcher
+from hostler._core.frameworks.import_hooks import when_imported
+from hostler._core.integrations.hooking import is_helper, is_launcher, say
 from hostler._core.resumable import loops, rewriting
 from hostler._core.worker import loading
 
@@ -30,6 +31,8 @@ def install() -> None:
 
     SourceFileLoader.get_code = get_code  # type: ignore[method-assign, assignment]
     loading.rewritten = _rewritten
+    if _is_started_by_the_code():
+        when_imported("torch", _warn_at_first_step, __name__)
 
 
 def is_rewritten(script: str) -> bool:
@@ -51,7 +54,27 @@ def _rewritten(code: CodeType, source: bytes) -> CodeType:
     if not rewriting.is_users(code.co_filename) or is_launcher():
         return code
     if not rewriting.sources:  # None of the user's code has run yet.
-        from hostler._core.resumable import session
+        from hostler._core.resumable import places, session
+        from hostler._core.resumable.state import parts
 
-        session.begin(code.co_filename, is_helper())
+        parts.users_modules = places.users_modules
+        if not _is_started_by_the_code():
+            session.begin(code.co_filename)
     return rewriting.rewritten(code, source)
+
+
+def _is_started_by_the_code() -> bool:
+    return is_helper() or "--multiprocessing-fork" in sys.argv
+
+
+def _warn_at_first_step() -> None:
+    def on_step(*_: object) -> None:
+        from hostler._core.integrations.loop.reporting import rank_and_size, users_line
+
+        if not warned and rank_and_size()[0] == 0:
+            say(f"warning: this run cannot be resumed, since a process that it starts trains, in {users_line()}")
+        warned.append(True)
+
+    warned: list[bool] = []
+    if module := sys.modules.get("torch.optim.optimizer"):
+        module.register_optimizer_step_post_hook(on_step)

@@ -136,9 +136,15 @@ class Journal:
                 self._add("new", original_of(path), self.stage)
 
     def forget_before(self, label: str) -> None:
-        """Delete the copies that only older checkpoints need."""
+        """Drop the entries and copies that only older checkpoints need. What the run has made stays known."""
         with self._working():
-            for entry in self._entries[: self._position_of(label)]:
+            old, kept = self._entries[: (position := self._position_of(label))], {}
+            for entry in old:
+                short = entry if entry[0] in ("mark", "new", "log", "folder") else ["changed", entry[1]]
+                kept[tuple(short)] = short
+            self._entries[:position] = kept.values()
+            self.keep()
+            for entry in old:
                 if entry[0] == "kept":
                     (self._folder / entry[2]).unlink(missing_ok=True)
 

@@ -19,14 +19,20 @@ def mute() -> None:
     managed.is_muted = steps.is_muted = True
     _streams[:] = [each for each in (sys.__stdout__, sys.__stderr__) if each]
     for stream in _streams:
-        stream.write = lambda text, stream=stream: _write(stream, text)
+        stream.write = Write(stream)
 
 
-def _write(stream: Any, text: str) -> int:
-    if _streams:
+class Write:
+    """Stands for a stream's method. Code may keep it, and call it after the stream has been unmuted."""
+
+    def __init__(self, stream: Any) -> None:
+        self.stream = stream
+
+    def __call__(self, text: str) -> int:
+        if not _streams:
+            return int(type(self.stream).write(self.stream, text))
         _held.append(text)
         return len(text)
-    return int(type(stream).write(stream, text))
 
 
 def unmute(shows_last: bool = False) -> None:

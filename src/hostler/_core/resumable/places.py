@@ -111,6 +111,11 @@ def describe(loop: Loop) -> str:
     return f"{os.path.basename(loop.frame.f_code.co_filename)}:{loop.line}"
 
 
+def is_in_import(loop: Loop) -> bool:
+    tops = (each for each in _users_frames(loop.frame) if each.f_code.co_name == "<module>")
+    return any(each.f_globals["__name__"] != "__main__" for each in tops)
+
+
 def has_return(loop: Loop) -> bool:
     statement = _statement_of(loop.frame, loop)
     return statement is None or any(isinstance(each, ast.Return) for each in rewriting.own_nodes(statement.node))

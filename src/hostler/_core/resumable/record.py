@@ -31,6 +31,8 @@ class Record:
         # A command may run several programs. Their arguments' last parts stay the same when the project moves.
         words = [os.path.basename(each) for each in (script, *sys.argv[1:]) if not each.startswith("--local")]
         self._arguments = f"{zlib.crc32(os.fsencode(' '.join(words))):08x}"
+        given = [os.environ.get(name) for name in self.spec["given_variables"]]
+        self._variables = zlib.crc32(os.fsencode(repr(given)))
         self.key = f"loop-{self._arguments}" if self.is_subprocess else "loop"
         self.folder = Path(self.spec["run_dir"], LIBRARY_CHECKPOINTS, self.key, f"rank-{self.rank}")
         self.store, self.journal = Store(self.folder), Journal(self.folder)
@@ -52,7 +54,8 @@ class Record:
         return runtime
 
     def code(self) -> dict[str, str]:
-        return places.code_digests() | {"": self._arguments}
+        """Return digests of what decides the set-up: each module, and the arguments with the variables of `--env`."""
+        return places.code_digests() | {"": f"{self._arguments} {self._variables:08x}"}
 
     def places(self) -> dict[str, str]:
         assert hooks.files

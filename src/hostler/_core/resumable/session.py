@@ -17,7 +17,7 @@ from hostler._core.integrations import generators, training
 from hostler._core.integrations.digests import digest
 from hostler._core.integrations.loop import steps
 from hostler._core.integrations.loop import torch as watching
-from hostler._core.integrations.loop.reporting import rank_and_size, users_line
+from hostler._core.integrations.loop.reporting import users_line
 from hostler._core.resumable import boards, clocks, libraries, loops, output, places, rewriting
 from hostler._core.resumable.checkpoints import Save
 from hostler._core.resumable.loops import Loop
@@ -33,31 +33,16 @@ from hostler._core.resumable.verifying import Recorder, Verifier
 from hostler._core.worker import background
 
 _MOST_TRAININGS = 20
-_MOST_LOOKS = 5  # At the set-up, before a loop that turns out not to train.
+_MOST_LOOKS = 3  # At the set-up, before loops that turn out not to train. A new optimizer allows as many again.
 _LOOSE_STEPS = 20  # Outside any loop that can be saved. Fewer may be a trial of the batch size.
 _LONG_SECONDS = 1
 _PROBE_SECONDS = 3  # After the save at a stop, for the next loss to come.
 _SCALARS = (int, float, bool, str, type(None))
 
 
-def begin(script: str, is_helper: bool) -> None:
-    parts.users_modules = places.users_modules
-    if is_helper or "--multiprocessing-fork" in sys.argv:
-        when_imported("torch", _hook_other_process, __name__)
-    elif hooks.files:
+def begin(script: str) -> None:
+    if hooks.files:
         Session(Record(script)).begin()
-
-
-def _hook_other_process() -> None:
-    def on_step(*_: Any) -> None:
-        handle.remove()
-        if rank_and_size()[0] == 0:
-            output.say(
-                f"warning: this run cannot be resumed, since it trains in a process that it starts, in {users_line()}"
-            )
-
-    if module := sys.modules.get("torch.optim.optimizer"):
-        handle = module.register_optimizer_step_post_hook(on_step)
 
 
 class Session:
@@ -121,6 +106,7 @@ class Session:
         watching.around(torch.autograd, "backward", self._before_backward)
         loading = sys.modules["torch.utils.data.dataloader"]
         watching.around(loading._BaseDataLoaderIter, "__next__", lambda *_: self._observers or None, self._after_batch)
+        watching.around(torch.optim.Optimizer, "__init__", self._on_new_optimizer)
         watching.after_step.append(self._after_step)
         loaders.hook(loading)
 
@@ -131,6 +117,9 @@ class Session:
         return steps.count() if self._record.has_optimizer else self._backward_passes
 
     # PyTorch's hooks call these.
+
+    def _on_new_optimizer(self, *_: Any) -> None:
+        self._looks = 0
 
     def _before_backward(self, arguments: Any, keywords: Any) -> None:
         if (self._observers or self._probe) and self._is_own_thread():
@@ -175,6 +164,8 @@ class Session:
 
     def _begin_training(self) -> None:
         record, loop = self._record, loops.active[0]
+        if record.runtime.saved().latest():  # An earlier attempt has called `hostler.checkpoint`.
+            self._give_up(None)
         if self._is_left_alone() or not self._claim():
             return
         if len(record.trainings) == _MOST_TRAININGS:
@@ -191,8 +182,7 @@ class Session:
         self._training = Training(record, Ranks(len(record.trainings)), self._step())
 
     def _is_left_alone(self) -> bool:
-        runtime = self._record.runtime
-        if runtime.uses or training.is_active() or runtime.saved().latest():
+        if self._record.runtime.uses or training.is_active():
             self._give_up(None)
         return self._is_off
 
@@ -233,6 +223,7 @@ class Session:
         else:
             is_sure = (loop.frame.f_code.co_filename, loop.line) in rewriting.sure_loops
             is_due = is_sure and not record.trainings and self._looks < _MOST_LOOKS and "torch.optim" in sys.modules
+            is_due = is_due and not places.is_in_import(loop)
         if is_due:
             self._looks += 1
             found = {root: each for own in places.variables([loop]).values() for root, each in own.items()}

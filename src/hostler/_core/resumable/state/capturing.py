@@ -53,9 +53,8 @@ class Capture:
         known = {key: index for key, index in self.indices.items() if index not in by_value}
         for index in values.keys() - whole:
             values[index] = list(each.items() if isinstance(each := values[index], dict) else each)
-        flat = {
-            index: each for index, each in values.items() if index not in whole and set(map(type, each)) <= _NUMBERS
-        }
+        sequences = {index: each for index, each in values.items() if type(each) in (list, tuple)}
+        flat = {index: each for index, each in sequences.items() if set(map(type, each)) <= _NUMBERS}
         others = {index: each for index, each in values.items() if index not in flat}
         bounds = sorted((each.device, each.start, each.start + each.size) for each in self.blocks)
 

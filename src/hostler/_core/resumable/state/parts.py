@@ -15,6 +15,7 @@ import gc
 import io
 import marshal
 import re
+import struct
 import sys
 import types
 import warnings
@@ -61,6 +62,7 @@ _PROCESS_WIDE = (
     *("matplotlib.rcParams", "dataclasses.MISSING"),
 )
 _FUNCTIONS = ("numpy.ufunc", "functools._lru_cache_wrapper")
+_NATIVE_METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType)
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 users_modules: Callable[[], dict[str, Any]] = dict  # Their globals, by their names.
@@ -185,14 +187,14 @@ def _layout_of(kind: Any) -> tuple[Any, list[str]]:
             base = base or each
             labels += ["default_factory"] if each is collections.defaultdict else []
             continue
+        slots = [name for name, value in vars(each).items() if isinstance(value, types.MemberDescriptorType)]
         is_native = not each.__flags__ & _HEAP_TYPE or bool(each.__flags__ & _IMMUTABLE_TYPE)
-        is_native |= any(
-            getattr(value, "__objclass__", None) is each and isinstance(value, types.WrapperDescriptorType)
-            for value in vars(each).values()
-        )
+        is_native |= any(isinstance(own, _NATIVE_METHODS) and own.__objclass__ is each for own in vars(each).values())
+        # Besides its slots, a class that is written in Python adds at most a dictionary and a list of weak references.
+        is_native |= each.__basicsize__ > each.__base__.__basicsize__ + (len(slots) + 2) * struct.calcsize("P")
         if is_native and each.__module__ != "typing":
             return None, []
-        labels += [name for name, value in vars(each).items() if isinstance(value, types.MemberDescriptorType)]
+        labels += slots
     return base, labels
 
 
@@ -272,6 +274,7 @@ _BY_NAME: dict[str, Callable[[Any], Parts]] = {
         for view in ("keys", "values", "items")
     },
     "builtins.method_descriptor": lambda method: _call(getattr, method.__objclass__, method.__name__),
+    "hostler._core.resumable.output.Write": lambda write: _call(getattr, write.stream, "write"),
     "enum.Enum": lambda member: _call(type(member), member.value),
     "_csv.writer": _of_csv,
     "_csv.reader": _of_csv,

@@ -147,7 +147,8 @@ class Restoration:
             return self._contents.moved(reference)
         if (value := self._made.get(index := reference[0], _ABSENT)) is _ABSENT:
             try:
-                value = self._made[index] = self._make(index, self._nodes[index], self._live.get(index, _ABSENT))
+                made = self._make(index, self._nodes[index], self._live.get(index, _ABSENT))
+                value = self._made.setdefault(index, made)  # In a cycle, making its parts may have made it too.
             except MismatchError:
                 raise
             except Exception as error:
@@ -235,7 +236,7 @@ class Restoration:
             get = self._value if node.kind == "tuple" else self._filled
             items = [get(each) for each in node.children[len(node.labels) :]]
             self._unfilled[index] = None
-            return self._made[index] if index in self._made else base.__new__(kind, items)
+            return base.__new__(kind, items)
         value = base.__new__(kind)
         if node.kind == "deque":
             base.__init__(value, (), node.facts[1])
@@ -247,7 +248,9 @@ class Restoration:
 
     def _make_reduced(self, index: int, node: Parts) -> Any:
         function, state, items, pairs, *arguments = node.children
-        value = self._made[index] = self._value(function)(*(self._filled(each, 1) for each in arguments))
+        made = self._value(function)(*(self._filled(each, 1) for each in arguments))
+        if (value := self._made.setdefault(index, made)) is not made:
+            return value
         for item in self._filled(items, 0) or ():
             value.append(item)
         for key, item in self._filled(pairs, 0) or ():
