@@ -17,6 +17,7 @@ from docs.pages import PAGES, blocks, flags, passage, rows, spans, tables
 
 SWITCHES = """
     --strategy-scope --deterministic --memory-growth --allow-growth --legacy-keras --cold --watch --queue --install
+    --resumable
     --integrations --dry-run --detach --json --csv --verbose --build --push --spot --maximize --window --force-confirm
     --higher-is-better --background-saves --use-dummy-inputs --test-variables-changed --test-update-ops --follow -f
     --open --stacks --remove --self-test -m --help
