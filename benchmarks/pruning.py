@@ -1,6 +1,6 @@
 """The regret of `--pruner auto` at a budget of epochs, beside Optuna's own pruners, through the product's search code.
 
-    python benchmarks/pruning.py [--seeds 4] [--lcbench FOLDER] [tuning] [other] [digits] [slow]
+    python benchmarks/pruning.py [--seeds 4] [--lcbench FOLDER] [tuning] [other] [digits] [slow] [text]
 
 `tuning` and `other` are the two halves of LCBench. They need `onnxruntime`, and the folder `lcbench` of
 https://github.com/slds-lmu/yahpo_data. The exit status is 1 if a target is missed.
@@ -11,7 +11,7 @@ import math
 import statistics
 import sys
 
-from curves import EPOCHS, OTHER_TASKS, TUNING_TASKS, Digits, LCBench, SlowStarters
+from curves import EPOCHS, OTHER_TASKS, TUNING_TASKS, Digits, LCBench, SlowStarters, Text
 
 from hostler._core.sweep.spaces import spaces_from_python
 from hostler._core.sweep.study import Search
@@ -70,14 +70,15 @@ def main():
     parser.add_argument("--seeds", type=int, default=4, help="for each task of LCBench; the others get five times that")
     options = parser.parse_args()
     halves = {"tuning": TUNING_TASKS, "other": OTHER_TASKS}
+    others = {"digits": Digits, "slow": SlowStarters, "text": Text}
     is_met = True
-    for part in options.parts or [*(halves if options.lcbench else ()), "digits", "slow"]:
+    for part in options.parts or [*(halves if options.lcbench else ()), *others]:
         if part in halves and options.lcbench:
             means = compare(part, [LCBench(options.lcbench, code) for code in halves[part]], options.seeds)
             ours, unpruned = means[None, "auto"], means["tpe", "none"]
             is_met &= ours[0] <= MOST_REGRET_AT_520 and ours[1] <= unpruned[2]
-        elif part in ("digits", "slow"):
-            compare(part, [Digits() if part == "digits" else SlowStarters()], 5 * options.seeds)
+        elif part in others:
+            compare(part, [others[part]()], 5 * options.seeds)
         else:
             parser.error(f"{part} is no part, or needs --lcbench")
     sys.exit(0 if is_met else 1)

@@ -111,6 +111,7 @@ def test_a_runs_curve_grows_and_a_copy_of_its_followed_page_says_that_it_is_not_
     page.get_by_text("no longer updated").wait_for()
 
 
+@pytest.mark.parametrize("browser", ["chromium"], indirect=True)  # It takes a file's length before it opens it.
 def test_an_update_that_the_browser_reads_only_in_part_is_passed_over(project, report):
     project.write("s.py", "print('first')")
     project.hostler("run", "--name=a", "s.py")

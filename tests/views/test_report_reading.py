@@ -129,7 +129,7 @@ def test_a_pruned_sweeps_groups_metrics_and_headings(made, report):
     assert {value for trace in traces(page, "speed") for value in trace["y"]} == {*range(6), None}
 
 
-def test_each_task_has_its_panels_and_a_nan_is_shown(made, report):
+def test_each_task_has_its_panels_and_a_failed_seed_is_in_no_mean(made, report):
     page = report(made, "tasks")
     for task, size in (("small", 1), ("large", 1000)):
         shown(page, f"loss on {task}")
@@ -140,6 +140,15 @@ def test_each_task_has_its_panels_and_a_nan_is_shown(made, report):
     assert "It takes 8 points with a score, and there are 2" in card(page, "Importance on large").inner_text()
     page.get_by_label("Filter the trials").fill("status = failed")
     assert columns(page.locator("#trials"))["loss"] == ["nan"]
+
+
+def test_a_result_is_filtered_by_its_heading_and_a_nan_is_no_blank(project, report):
+    project.write("n.py", "def fit(x: int):\n    return float('nan') if x == 3 else x")
+    project.hostler("sweep", "--name=s", "n.py:fit", "x=1,2,3")
+    page = report(project, "s", viewport=SHORT_WINDOW)
+    assert columns(page.locator("#trials"))["value"] == ["1", "2", "nan"]
+    page.get_by_label("Filter the trials").fill("value > 1")
+    assert columns(page.locator("#trials"))["trial"] == ["0001"]
 
 
 def test_a_page_prints_whole(made, report):

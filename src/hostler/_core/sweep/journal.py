@@ -281,7 +281,7 @@ class SweepState:
 
     def points_in(self, task: Task) -> list[Result]:
         """Return the results of the points that have run on a task, the best there first."""
-        own = (result.in_task(task) for result in self.results())
+        own = (result.in_task(task) for result in group_trials(self.entries.values(), self.seeds, self.tasks))
         return sorted((each for each in own if each.entries), key=lambda result: result.rank(self.directions))
 
     def from_baseline(self, result: Result) -> Estimate | None:

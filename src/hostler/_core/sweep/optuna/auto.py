@@ -27,7 +27,7 @@ _FEWEST_TO_JUDGE, _MOST_TO_JUDGE = 3, 30  # Trials, by which a check is judged.
 _PATIENCE = 3  # A trial may take so many times as long again to reach the best.
 _ENDED = (TrialState.COMPLETE, TrialState.PRUNED)
 
-_RANDOM_TRIALS = 5
+_RANDOM_TRIALS = 8  # With five, a search that drew only bad ones could stay near the best of those.
 _LEADERS, _NEAR_LEADERS, _ANYWHERE = 3, 150, 50  # Candidates.
 _SPREADS = (0.2, 0.2, 0.05)  # Of the steps from a leader, on the unit scale.
 _OTHER_CHOICE = 0.25  # The chance that a candidate does not keep a leader's choice.

@@ -262,6 +262,8 @@ def _metrics(members: Sequence[Member], sources: Sequence[Source], request: Requ
         directions = {source.directions[source.objectives.index(name)] for source in own}
         if not own:
             directions = {"maximize"} if is_score(name) else {"minimize"} if is_cost(name) else set()
+        if name == "result":  # Each sweep's is its own objective, which may go the other way.
+            directions |= {source.directions[0] for source in sources if len(source.directions) == 1}
         direction = directions.pop() if len(directions) == 1 else None
         scores = {source.score if own or is_mean(source.score) else "last" for source in own or sources} or {"last"}
         if len(scores) > 1 and not request.score:

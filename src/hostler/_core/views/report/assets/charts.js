@@ -80,7 +80,9 @@ function draw(node) {
   const lines = [...notes, dropped > 0 && `The log scale leaves out ${plural(dropped, "value")} of 0 or less.`].filter(Boolean);
   const isFirst = !node.drawnWidth;
   Object.assign(node, { drawnWidth: width, along: own.xaxis?.name });
+  const section = node.closest("section"), end = section?.getBoundingClientRect().bottom;
   node.caption.replaceChildren(...(keys.length ? [legend(keys, (name) => pickOut(name, [node]), `legend ${node.key}`)] : []), ...lines.map((line) => el("p.note", {}, line)));
+  if (end < 0) scrollBy(0, section.getBoundingClientRect().bottom - end); // A caption above the window must not move what is in it.
   Plotly.react(node, traces, layout, { displayModeBar: false, showTips: false, doubleClick: false }).then(() => {
     if (isFirst && node.on) listen(node);
     if (!stale.has(node)) node.dataset.drawn = "yes";

@@ -42,7 +42,7 @@ function follow({ file, nonce }, written, status) {
   function onMissing() {
     if (history.state?.nonce === nonce) return showFrozen(status, "no longer updated");
     history.scrollRestoration = "manual";
-    history.replaceState({ view, place: readPlace(), nonce }, "");
+    history.replaceState({ view, place: readPlace(), nonce }, "", location.href.split("#")[0]); // A section's link would take the focus and the place.
     location.reload();
   }
 

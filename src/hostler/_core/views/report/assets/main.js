@@ -36,7 +36,8 @@ const { live, written, status, runs = [], sweeps = [] } = render(dataText, histo
 const isUnfinished = [{ status }, ...runs, ...sweeps].some((each) => ["running", "pending"].includes(each.status));
 if (history.state?.view) {
   history.replaceState({ nonce: history.state.nonce }, "");
-  history.scrollRestoration = "auto";
+  // Until the page has loaded, Chromium would go back to its offset in the page as it was.
+  addEventListener("load", () => setTimeout(() => (history.scrollRestoration = "auto")));
 }
 if (live) follow(live, written, Object.assign(liveStatus, { hidden: false }));
 else if (isUnfinished) showFrozen(liveStatus, `not updated since ${dated(written)}`);

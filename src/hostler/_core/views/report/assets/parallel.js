@@ -16,7 +16,7 @@ function parallelCard(axes, trials, filter) {
   const ranks = new Map(trials.map((trial, rank) => [trial, rank])), scoredCount = trials.filter((trial) => trial.values).length;
 
   function figure() {
-    const chosen = new Set(filter.rows), ramp = colour("ramp").split(" ");
+    const chosen = new Set(filter.rows.filter((trial) => ranks.has(trial))), ramp = colour("ramp").split(" ");
     const drawn = sample(trials.filter((trial) => chosen.has(trial)), MOST_PARALLEL_LINES), width = drawn.length > 300 ? 0.7 : 1.3;
     const shade = (trial) => (trial.values ? Math.floor(Math.sqrt(ranks.get(trial) / scoredCount) * ramp.length) : null);
     const unscored = [...grouped(drawn.filter((trial) => !trial.values), (trial) => trial.status)];
