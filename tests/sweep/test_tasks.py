@@ -60,6 +60,7 @@ def test_a_learning_sampler_runs_each_point_on_every_task_and_goes_by_its_rank(p
     assert [set(trial.params) for trial in sweep.study.trials] == [{"x"}] * 3
 
 
+@pytest.mark.slow
 def test_a_mean_score_has_the_values_of_every_attempt_once(project):
     code = """
         import hostler

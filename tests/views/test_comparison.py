@@ -72,6 +72,7 @@ def test_the_table_show_ls_and_the_report_agree(ablated):
     assert float(row["reward.large.difference.low"]) == shown["difference"]["low"]
 
 
+@pytest.mark.slow
 def test_options_choose_other_rows_columns_and_scores(ablated):
     options = ("--metric=reward,val_loss", "--group-by=env", "--across=lr", "--score=last", "--where=opt=adam")
     large, small = csv_rows(ablated, "s", *options)
@@ -123,6 +124,7 @@ def test_a_mean_ends_with_its_shortest_curve_and_a_nan_spoils_no_other_value():
     assert smoothed(np.array([1, np.nan, 3, 5]), "mean:2") == pytest.approx([1, np.nan, 2, 4], nan_ok=True)
 
 
+@pytest.mark.slow
 def test_trials_that_have_not_run_are_counted(project):
     project.write(
         "w.py",

@@ -21,7 +21,9 @@ from optuna.trial import FrozenTrial, TrialState
 
 from hostler._core.sweep.optuna.distributions import QUANTILES, Numeric, from_unit, to_unit
 
-_CHECKS = (0.1, 0.25, 0.5)  # As shares of a whole trial's values.
+# As shares of a whole trial's values. Pruning earlier or harder, once the first values were seen to keep the trials'
+# order, gained little, since complete trials take most of the time. It lost where the best settings start slowly.
+_CHECKS = (0.1, 0.25, 0.5)
 _EARLY_SHARE = 0.1  # So many of the trials pass the first check, even if they are behind the best.
 _FEWEST_TO_JUDGE, _MOST_TO_JUDGE = 3, 30  # Trials, by which a check is judged.
 _PATIENCE = 3  # A trial may take so many times as long again to reach the best.
