@@ -134,7 +134,7 @@ def _look(place: int, drawing: Drawing) -> dict[str, Any]:
 
 
 def _draw_panel(axes: Axes, panel: Panel, drawing: Drawing, has_y_label: bool, letters: int) -> None:
-    from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
+    from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
     for place, series in enumerate(panel.series):
         # Scores at the same place would hide each other.
@@ -152,6 +152,8 @@ def _draw_panel(axes: Axes, panel: Panel, drawing: Drawing, has_y_label: bool, l
         return
     if not drawing.has_curves and len(places) and 0 < 30 * places.min() <= places.max():
         axes.set_xscale("log")
+        if places.max() < 300 * places.min():  # It may hold only one power of ten.
+            axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
         axes.xaxis.set_minor_formatter(NullFormatter())
     else:
         axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10], integer=bool((places % 1 == 0).all())))

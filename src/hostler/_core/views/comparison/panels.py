@@ -212,4 +212,4 @@ def _scores(cells: Sequence[tuple[float, Cell]]) -> Series:
 
 def _score_notes(layout: Layout) -> list[str]:
     scores = "; ".join(metric.describe() for metric in layout.metrics)
-    return [f"Means, with 95% intervals, of {scores}.", *layout.notes]
+    return [f"A run's score is {scores}. Several seeds give a mean, with its 95% interval.", *layout.notes]
