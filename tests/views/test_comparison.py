@@ -159,6 +159,8 @@ def test_diff_judges_an_edit_beside_its_lines(project):
         project.write("t.py", code)
         project.hostler("sweep", f"--name={name}", "--seeds=3", "--metric=accuracy", "t.py")
     assert [project.json("diff", *pair)["verdict"] for pair in ("ab", "ba")] == ["better", "worse"]
+    assert "verdict: better. b is better than a" in project.hostler("diff", "a", "b").stdout
+    assert "They tie on every seed." in project.hostler("diff", "a", "a").stdout
     text = project.hostler("diff", "a", "c").stdout
     assert "+hostler.log(accuracy=10 * seed + ((2, -1, 1)[seed]))" in text
     assert "verdict: unclear" in text and "about 43 seeds would tell" in text

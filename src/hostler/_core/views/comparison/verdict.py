@@ -93,7 +93,7 @@ def verdict_text(found: Mapping[str, Any]) -> str:
     if found["verdict"] == "unclear" and "tasks" in about:
         claim = f"{b} is neither better than {a} on every task, nor worse on every task"
     lines = [f"verdict: {found['verdict']}. {claim}, by {what}."]
-    for task, own in about.get("tasks", {"": about}).items():
+    for task, own in about.get("tasks", {"": about | {"verdict": found["verdict"]}}).items():
         lines += [f"on {task}: {own['verdict']}"] if task else []
         lines += [f"  {line}" for line in _details(own, a, b)]
     return "\n".join(map(printable, lines))
