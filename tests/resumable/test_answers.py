@@ -63,6 +63,7 @@ def test_a_curve_has_each_step_once(project, name):
             "import zlib\nown = {'z': zlib.compressobj()}\nfor _ in range(12): train(); own['z'].compress(b'x')",
             "`own['z']`",
         ),
+        ("import sqlite3\nfor _ in range(12): train(); sqlite3.connect('a.db').close()", "the database a.db"),
         ("list(map(train, [None] * 30))", "the step in a.py:7, `optimizer.step()` is in no"),
     ],
 )

@@ -9,7 +9,7 @@ import pytest
 from support import Project
 
 HERE = Path(__file__).parent
-KILLS = "kill:5 drop:7 kill:10 kill:4 kill:8"
+KILLS = "kill:9 drop:7 kill:10 kill:4 kill:8"
 
 
 def prepare(project, program):

@@ -3,7 +3,10 @@
 import collections
 import dataclasses
 import enum
+import functools
 import random
+import threading
+import weakref
 
 import interruptions
 import numpy as np
@@ -20,6 +23,11 @@ class Phase(enum.Enum):
 @dataclasses.dataclass(frozen=True)
 class Key:
     cell: int
+
+
+@functools.lru_cache(maxsize=2)
+def bonus(cell, scale=1):
+    return random.random() * scale
 
 
 class World:
@@ -44,14 +52,18 @@ class Agent:
         self.memory, self.visits = collections.deque(maxlen=1500), collections.defaultdict(int)
         self.frames, self.random = np.zeros((40_000, 4), "float32"), random.Random(1)
         self.noise, self.phase = torch.Generator().manual_seed(2), Phase.EARLY
+        self.sums = {}
+        self.own, self.uses = threading.local(), weakref.WeakKeyDictionary({self.actor: 0})
 
     def learn(self):
+        self.own.lessons, self.uses[self.actor] = getattr(self.own, "lessons", 0) + 1, self.uses[self.actor] + 2
         batch = self.random.sample(self.memory, 8)
         states, rewards = torch.tensor(np.stack([each.state for each in batch])), [each.reward for each in batch]
         for net, optimizer in zip((self.actor, self.critic), self.optimizers, strict=True):
             optimizer.zero_grad()
             self.scaler.scale((net(states)[:, 0] - torch.tensor(rewards)).square().mean()).backward()
             self.scaler.step(optimizer)
+            self.sums[id(net)] = self.sums.get(id(net), 0) + bonus(0) + bonus(len(self.memory) // 900, scale=2)
         self.scaler.update()
 
     def run(self):
@@ -72,4 +84,14 @@ class Agent:
 
 agent = Agent()
 outcome = agent.run()
-interruptions.finish(agent.actor, agent.critic, outcome, World.made, dict(agent.visits), agent.frames.sum())
+interruptions.finish(
+    agent.actor,
+    agent.critic,
+    outcome,
+    World.made,
+    dict(agent.visits),
+    agent.frames.sum(),
+    list(agent.sums.values()),
+    agent.own.lessons,
+    agent.uses[agent.actor],
+)

@@ -1,8 +1,10 @@
 """Trainings in turn, with a file between them, and then folds that each make a model."""
 
 import json
+import logging
 import os
 import shutil
+import tempfile
 
 import interruptions
 import torch
@@ -15,7 +17,7 @@ while os.path.exists(f"exp{number}"):
     number += 1
 os.mkdir(f"exp{number}")
 os.system("rm -rf work && mkdir work")
-x = torch.randn(64, 4)
+x, scratch = torch.randn(64, 4), tempfile.TemporaryDirectory()
 
 
 def fit(model, steps, name):
@@ -31,6 +33,10 @@ def fit(model, steps, name):
         loss = (model(x[torch.randint(64, (8,))]) - 1).square().mean()
         loss.backward()
         optimizer.step()
+        os.environ["STEPS"] = os.environ.get("STEPS", "") + "."
+        with open(f"{scratch.name}/losses", "a") as file:
+            print(loss.item(), file=file)
+        logging.warning("%s %d", name, step)
         if step + 1 == steps:
             torch.save(model.state_dict(), f"work/{name}.pt")
             return loss.item()
@@ -45,8 +51,10 @@ scores["second"] = fit(second, 8, "second")
 for fold in range(3):
     os.mkdir(f"work/folds/{fold}")
     model = nn.Sequential(nn.Linear(4, 2 + fold), nn.Linear(2 + fold, 1))
+    logging.getLogger().addHandler(logging.FileHandler(f"work/folds/{fold}/log"))
     scores[fold] = fit(model, 7, f"folds/{fold}/model")
     with open("work/scores.tmp", "w") as file:
         json.dump(scores, file)
     os.replace("work/scores.tmp", "work/scores.json")
-interruptions.finish(second, model, scores)
+with open(f"{scratch.name}/losses") as file:
+    interruptions.finish(second, model, scores, os.environ["STEPS"], file.read())

@@ -308,7 +308,10 @@ def _open_descriptor(usual: Callable[..., int]) -> Callable[..., int]:
             actual = for_writing(
                 path, "replace" if flags & os.O_TRUNC else "append" if flags & os.O_APPEND else "update"
             )
-        return _call(usual, path, actual, flags, mode, dir_fd=dir_fd)
+        descriptor = _call(usual, path, actual, flags, mode, dir_fd=dir_fd)
+        if observer and flags & _WRITE_FLAGS and dir_fd is None and _is_the_codes(path):
+            observer.after_opening(descriptor, path, "ab" if flags & os.O_APPEND else "wb")
+        return descriptor
 
     return open
 

@@ -40,6 +40,11 @@ FUNCTIONS: dict[str, list[tuple[str, int, str, _Use]]] = {
         ("ParquetFile.__init__", 1, "source", "read"),
         ("read_table", 0, "source", "read"),
     ],
+    "pandas": [  # It opens these by a class of PyArrow's, which cannot be replaced.
+        ("DataFrame.to_parquet", 1, "path", "write"),
+        ("DataFrame.to_feather", 1, "path", "write"),
+        ("read_feather", 0, "path", "read"),
+    ],
     "pyarrow.csv": [("read_csv", 0, "input_file", "read")],
     "cv2": [("imread", 0, "filename", "read"), ("imwrite", 0, "filename", "write")],
     "xgboost": [("Booster.save_model", 1, "fname", "save"), ("Booster.load_model", 1, "fname", "read")],

@@ -12,7 +12,7 @@ import builtins
 import os
 import sys
 from importlib.machinery import SourceFileLoader
-from types import CodeType
+from types import CodeType, ModuleType
 
 from hostler._core.frameworks.import_hooks import when_imported
 from hostler._core.integrations.hooking import is_helper, is_launcher, say
@@ -23,13 +23,19 @@ from hostler._core.worker import loading
 def install() -> None:
     """Rewrite each module of the user's from now on. In a process that the training has started, loops only run."""
     vars(builtins).update({builtin: getattr(loops, name) for name, builtin in rewriting.HELPERS.items()})
-    usual = SourceFileLoader.get_code
+    usual, execute = SourceFileLoader.get_code, SourceFileLoader.exec_module
 
     def get_code(self: SourceFileLoader, fullname: str) -> CodeType | None:
         code = usual(self, fullname)
         return _rewritten(code, self.get_data(self.path)) if code and rewriting.is_users(self.path) else code
 
+    def exec_module(self: SourceFileLoader, module: ModuleType) -> None:
+        if rewriting.is_users(self.path):
+            rewriting.executed[self.path] = module
+        execute(self, module)
+
     SourceFileLoader.get_code = get_code  # type: ignore[method-assign, assignment]
+    SourceFileLoader.exec_module = exec_module  # type: ignore[method-assign, assignment]
     loading.rewritten = _rewritten
     if _is_started_by_the_code():
         when_imported("torch", _warn_at_first_step, __name__)

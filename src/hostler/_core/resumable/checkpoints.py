@@ -67,6 +67,7 @@ class Progress:
     places: dict[str, str]  # The project's folder, the run's and the working folder.
     python: tuple[int, int]
     has_optimizer: bool
+    curve_step: int  # That of the `loop/` metrics.
     originals: dict[str, str] = field(default_factory=dict)  # Their digests, with a variable's name for each.
 
 

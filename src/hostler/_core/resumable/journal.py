@@ -23,13 +23,15 @@ from typing import Any
 from hostler._core.files import hooks
 from hostler._core.files.fingerprints import Fingerprint, compare, fingerprint
 from hostler._core.files.paths import is_device, original_of
-from hostler._core.integrations.hooking import calling_frames
+from hostler._core.integrations.hooking import calling_frames, is_called_from
 from hostler._core.integrations.loop.reporting import users_line
 from hostler._core.job.target import is_users_code
 from hostler._core.project.paths import name_of, path_of, with_parents
 from hostler._core.resumable import boards
 from hostler._core.resumable.state import streams
+from hostler._core.resumable.state.nodes import UnsavableError
 from hostler._core.store.layout import LIBRARY_CHECKPOINTS
+from hostler._core.worker.control_file import identity_of
 
 Entry = list[Any]  # Its kind, a name as `name_of` gives it, and more values.
 
@@ -58,6 +60,9 @@ class Journal:
         self._touched: set[str] = set()  # Since the latest checkpoint.
         self._grown: set[str] = set()  # Since then too, without an entry.
         self._logs: set[str] = set()  # Those that it appends to, as others may.
+        self._binary_logs: set[str] = set()  # Those of them that it has begun, and writes as bytes.
+        self._descriptors: dict[int, tuple[str, object]] = {}  # From `os.open`, with each one's path and identity.
+        self._database = ""
         self._hidden: dict[str, int] = {}  # With the stage that made each.
         self._folders: set[str] = set()  # Those that an earlier attempt has made.
         self.outputs: dict[str, Fingerprint] = {}  # At the latest checkpoint, by name.
@@ -84,8 +89,14 @@ class Journal:
         if getattr(self._own, "is_working", False) or not (text := os.fsdecode(file)) or is_device(text):
             return None
         path = original_of(os.path.abspath(text))
-        is_live = hooks.unhooked(self._view.is_live if not self.stage else self._view.live.__contains__, path)
-        return None if (is_live and not self._view.live.is_given(path)) or _OF_TOOLS.fullmatch(path) else path
+        live = self._view.live
+        if (hooks.unhooked(live.__contains__, path) and not live.is_given(path)) or _OF_TOOLS.fullmatch(path):
+            return None
+        # A library goes on using the temporary files that it makes on the way back.
+        return None if self.is_returning and (self._is_temporary(path) or is_called_from("tempfile")) else path
+
+    def _is_temporary(self, path: str) -> bool:
+        return not self._view.record.temporary.isdisjoint(with_parents(path))
 
     def load(self) -> None:
         self._entries = read_entries(self._folder)
@@ -117,11 +128,11 @@ class Journal:
             still_open = {streams.outputs[each].path: streams.outputs[each].mode for each in streams.open_outputs()}
             for path in self._touched | self._grown | still_open.keys():
                 self.outputs.pop(self.name_of(path), None)
-                if os.path.isfile(path) and path not in self._logs:
+                if os.path.isfile(path) and path not in self._logs and not self._is_temporary(path):
                     self.outputs[self.name_of(path)] = fingerprint(path)
             self._touched, self._grown = set(), set(still_open)
             self._add("mark", "", label)
-            for path in filter(os.path.exists, event_files):
+            for path in filter(os.path.exists, [*event_files, *self._binary_logs]):
                 self._add("length", original_of(path), os.path.getsize(path))
             for path, mode in still_open.items():
                 if "+" in mode and "a" not in mode:
@@ -208,7 +219,21 @@ class Journal:
                 self._touch(path, is_unlinked=source is not None)
 
     def after_opening(self, opened: Any, file: Any, mode: str) -> None:
-        if (path := self._followed(file)) is None or not opened.seekable():
+        """`opened` is a file, or a descriptor."""
+        if (path := self._followed(file)) is None:
+            return
+        if (
+            "a" in mode
+            and "b" in mode
+            and path not in self._binary_logs
+            and ("log", self.name_of(path)) in self._made()
+        ):
+            self._binary_logs.add(path)  # Native code may write to it unseen, and it is hardly shared.
+            with self._working():
+                self._add("length", path, os.path.getsize(path))
+        if isinstance(opened, int) and "a" not in mode and is_users_code(_caller()):
+            self._descriptors[opened] = path, identity_of(opened)
+        if isinstance(opened, int) or not opened.seekable():
             return
         streams.outputs[opened] = streams.Output(path, users_line(), mode, getattr(opened, "encoding", None))
         if "a" in mode:  # Other runs may add to it too, so we must know which bytes are ours.
@@ -216,6 +241,21 @@ class Journal:
             getattr(buffer, "raw", buffer).write = functools.partial(
                 self._append, opened.fileno(), os.getpid(), weakref.ref(opened), path
             )
+
+    def _made(self) -> set[tuple[str, str]]:
+        return {(each[0], each[1]) for each in self._entries}
+
+    def note_database(self, path: Any = "", *_: Any, **__: Any) -> None:
+        if self.stage % 2 and is_users_code(_caller()) and path not in ("", ":memory:"):
+            self._database = os.fsdecode(path)
+
+    def check(self) -> None:
+        """Raise if the code writes in a way that cannot be taken back."""
+        if self._database:
+            raise UnsavableError(f"the loop opens the database {self._database}, which cannot be put back as it was")
+        for descriptor, (path, identity) in self._descriptors.items():
+            if identity_of(descriptor) == identity:
+                raise UnsavableError(f"{self.name_of(path)} has been opened by `os.open`, and cannot be saved")
 
     def hides(self, file: Any) -> bool:
         if not self._hidden or getattr(self._own, "is_working", False):
@@ -233,9 +273,8 @@ class Journal:
 
     def before_program(self) -> None:
         """A program that the set-up starts, such as `rm -r`, cannot be kept from the hidden files. So they go."""
-        caller = next(each for each in calling_frames() if not _is_plumbing(each.f_globals.get("__name__", "")))
         with self._working():
-            for path in sorted(self._hidden if is_users_code(caller.f_code.co_filename) else (), reverse=True):
+            for path in sorted(self._hidden if is_users_code(_caller()) else (), reverse=True):
                 if os.path.isfile(path):
                     self._touch(path, is_unlinked=True)
                     os.unlink(path)
@@ -336,8 +375,12 @@ class Journal:
             return gone, sorted(name for name in others if compare(self.path_of(name), saved[name]) != "same")
 
 
-def _is_plumbing(module: str) -> bool:
-    return module in ("os", "subprocess") or module.startswith("hostler.")
+def _caller() -> str:
+    """Return the file of the code that has called a function of `os` or `subprocess`."""
+    names = ((frame, str(frame.f_globals.get("__name__"))) for frame in calling_frames())
+    return next(
+        each for each, name in names if name.partition(".")[0] not in ("os", "subprocess", "hostler")
+    ).f_code.co_filename
 
 
 def _tree(top: str) -> list[str]:

@@ -1,19 +1,75 @@
-"""The state that libraries keep outside any variable: random generators, PyTorch's modes, and pyplot's figures."""
+"""The state that libraries keep outside any variable: random generators, settings, and pyplot's figures."""
 
 from __future__ import annotations
 
 import os
 import random
 import sys
+from collections.abc import Collection
+from contextlib import suppress
 from typing import Any
 
 from hostler._core.integrations import generators
 from hostler._core.resumable.state.nodes import Root, UnsavableError
 
-FIGURES: Root = ("", "pyplot's figures")
+SCOPE = ""  # Of its variables.
+_LOGGER = "the handlers of the logger "
 _SIMULATORS = ("pybullet", "isaacgym", "horovod.torch")
 
+# With the function that reads each. The one that sets it has its name after `set_`.
+_SETTINGS = {
+    "grad_enabled": "is_grad_enabled",
+    "default_dtype": "get_default_dtype",
+    "float32_matmul_precision": "get_float32_matmul_precision",
+}
+_CUDNN = ("enabled", "benchmark", "deterministic")
+
 _entropy = random.Random()
+_environment = dict(os.environ)
+
+
+def note_set_up() -> None:
+    """Only the variables that change from now on are saved, since others differ rightly in each attempt."""
+    _environment.clear()
+    _environment.update(os.environ)
+
+
+def _settings() -> dict[str, Any]:
+    torch, logging, found = sys.modules["torch"], sys.modules["logging"], {}
+    for name, read in _SETTINGS.items():
+        with suppress(RuntimeError):  # The precision cannot be read if the code has set it in the newer way.
+            found[name] = getattr(torch, read)()
+    loggers = {"": logging.root, **logging.root.manager.loggerDict}
+    names = {*_environment, *os.environ}
+    return {
+        "torch": found,
+        "cudnn": {name: getattr(torch.backends.cudnn, name) for name in _CUDNN},
+        "printing": dict(vars(torch._tensor_str.PRINT_OPTS)),
+        "numpy": numpy.get_printoptions() | {"formatter": None} if (numpy := sys.modules.get("numpy")) else None,
+        "plots": dict(dict.items(plots.rcParams), backend=None) if (plots := sys.modules.get("matplotlib")) else None,
+        "levels": {name: each.level for name, each in loggers.items() if isinstance(each, logging.Logger)},
+        "environment": {name: os.environ.get(name) for name in names if os.environ.get(name) != _environment.get(name)},
+    }
+
+
+def _restore_settings(saved: dict[str, Any]) -> None:
+    torch, now = sys.modules["torch"], _settings()
+    changed = {
+        kind: {n: v for n, v in own.items() if (now[kind] or {}).get(n) != v} for kind, own in saved.items() if own
+    }
+    for name, value in changed.get("torch", {}).items():
+        getattr(torch, f"set_{name}")(value)
+    for name, value in changed.get("cudnn", {}).items():
+        setattr(torch.backends.cudnn, name, value)
+    for name, level in changed.get("levels", {}).items():
+        sys.modules["logging"].getLogger(name).setLevel(level)
+    if changed.get("plots") and (plots := sys.modules.get("matplotlib")):
+        plots.rcParams.update({name: each for name, each in changed["plots"].items() if name != "backend"})
+    vars(torch._tensor_str.PRINT_OPTS).update(saved["printing"])
+    if options := changed.get("numpy"):
+        sys.modules["numpy"].set_printoptions(**options)
+    for name, value in saved["environment"].items():
+        os.environ.pop(name, None) if value is None else os.environ.update({name: value})
 
 
 def pin_entropy(seed: str) -> None:
@@ -30,8 +86,7 @@ def state() -> dict[str, Any]:
     torch, states = sys.modules["torch"], generators.all_states()
     for name, each in states.items():  # As lists, since pickling a tensor calls `torch.save`, which code may replace.
         states[name] = bytes(each.tolist()) if isinstance(each, torch.Tensor) else each
-    modes = torch.is_grad_enabled(), torch.get_default_dtype()
-    return {"generators": states, "entropy": _entropy.getstate(), "modes": modes}
+    return {"generators": states, "entropy": _entropy.getstate(), "settings": _settings()}
 
 
 def restore(saved: dict[str, Any]) -> None:
@@ -43,15 +98,23 @@ def restore(saved: dict[str, Any]) -> None:
         }
     )
     _entropy.setstate(saved["entropy"])
-    torch.set_grad_enabled(saved["modes"][0])
-    torch.set_default_dtype(saved["modes"][1])
+    _restore_settings(saved["settings"])
 
 
-def figures() -> dict[Root, Any]:
-    """Return pyplot's open figures as a variable, the current one last. Unpickling gives them back to pyplot."""
-    helpers = sys.modules.get("matplotlib._pylab_helpers")
-    found = [each.canvas.figure for each in helpers.Gcf.figs.values()] if helpers else []
-    return {FIGURES: found} if found else {}
+def variables(names: Collection[str] = ()) -> dict[Root, Any]:
+    """Return pyplot's open figures, and the handlers of each logger that writes a file or that is named.
+
+    Unpickling the figures gives them back to pyplot, and the lists of handlers are restored in place.
+    """
+    helpers, logging = sys.modules.get("matplotlib._pylab_helpers"), sys.modules["logging"]
+    figures = [each.canvas.figure for each in helpers.Gcf.figs.values()] if helpers else []
+    found: dict[Root, Any] = {(SCOPE, "pyplot's figures"): figures} if figures else {}
+    loggers = [logging.root, *logging.root.manager.loggerDict.values()]
+    loggers = [
+        each for each in loggers if any(isinstance(h, logging.FileHandler) for h in getattr(each, "handlers", ()))
+    ]
+    loggers += [logging.getLogger(name.removeprefix(_LOGGER)) for name in names if name.startswith(_LOGGER)]
+    return found | {(SCOPE, _LOGGER + each.name): each.handlers for each in loggers}
 
 
 def close_figures() -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import builtins
 import functools
 import hashlib
 import os
@@ -17,7 +18,7 @@ from hostler._core.resumable import rewriting
 from hostler._core.resumable.loops import NOTHING, Loop
 from hostler._core.resumable.state.capturing import Use
 from hostler._core.resumable.state.nodes import Root
-from hostler._core.resumable.state.variables import locals_of, set_locals
+from hostler._core.resumable.state.variables import is_special, locals_of, set_locals
 
 # These call the user's function once, and keep nothing that matters.
 _WRAPPERS = ("contextlib", "functools", "torch.utils._contextlib", "torch.amp.", "torch.nn.modules.module", "hostler.")
@@ -31,6 +32,7 @@ _FIRST_EVALUATED = {
     ast.List: "elts",
     ast.BoolOp: "values",
 }
+_BUILTINS = frozenset({*vars(builtins), "_"})
 _HEADERS = ("test", "iter", "items", "subject")
 
 
@@ -192,7 +194,14 @@ def _first_uses(loop: Any) -> dict[str, bool]:
 
 def users_modules() -> dict[str, Any]:
     spaces = {name: vars(each) for name, each in list(sys.modules.items()) if type(each) is type(sys)}
-    return {name: each for name, each in spaces.items() if each.get("__file__") in rewriting.sources}
+    found = {name: each for name, each in spaces.items() if each.get("__file__") in rewriting.sources}
+    listed = set(map(id, found.values()))
+    apart = {
+        path: vars(module)
+        for path, module in rewriting.executed.items()
+        if path in rewriting.sources and id(vars(module)) not in listed
+    }
+    return found | {f"{each['__name__']} in {os.path.basename(path)}": each for path, each in apart.items()}
 
 
 def _scopes(loop: Loop) -> dict[str | int, tuple[FrameType | None, dict[str, Any]]]:
@@ -202,7 +211,9 @@ def _scopes(loop: Loop) -> dict[str | int, tuple[FrameType | None, dict[str, Any
             scopes[number] = frame, locals_of(frame)
     for module, space in users_modules().items():
         if module != "__mp_main__":  # It is another name of `__main__`.
-            scopes[module] = None, {name: value for name, value in space.items() if not name.startswith("__")}
+            scopes[module] = None, {name: value for name, value in space.items() if not is_special(name)}
+    added = vars(builtins).items()
+    scopes["builtins"] = None, {name: each for name, each in added if name not in _BUILTINS and not is_special(name)}
     return scopes
 
 
@@ -237,11 +248,11 @@ def variables(loops: Sequence[Loop], has_ended: bool = False) -> dict[Use, dict[
 
 def assign(loop: Loop, values: dict[Root, Any]) -> None:
     """Set the variables of modules, and of the frames down to a loop's."""
-    frames = _users_frames(loop.frame)
+    frames, modules = _users_frames(loop.frame), users_modules() | {"builtins": vars(builtins)}
     for scope in dict.fromkeys(scope for scope, _ in values):
         own = {name: value for (each, name), value in values.items() if each == scope}
         if isinstance(scope, str):
-            vars(sys.modules[scope]).update(own)
+            modules[scope].update(own)
         elif scope >= 0:
             code = frames[scope].f_code
             names = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}

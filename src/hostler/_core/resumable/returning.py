@@ -14,6 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
+from hostler._core.integrations.loop import steps
 from hostler._core.job.text import some_of
 from hostler._core.resumable import clocks, libraries, loops, output, places
 from hostler._core.resumable.checkpoints import Progress, Save, not_original, python_version
@@ -165,6 +166,7 @@ class Return:
         assert self._ranks
         self._record.long_loops, self._record.saves = self._progress.long_loops, self._intact
         self._record.has_optimizer = self._progress.has_optimizer
+        steps.go_on_from(self._progress.curve_step)
         edited = "; the code has changed, and goes on from the saved variables" if self._is_edited else ""
         where = "after" if self._save["has_ended"] else "in"
         self._record.say(f"resumed at step {self._save['step']}, {where} the loop at {places.describe(loop)}{edited}")
@@ -192,9 +194,10 @@ class Return:
             count, is_whole = places.frame_count(active[-1]), is_last or save["has_ended"]
             roots = [root for root in objects.graph.roots if _is_present(root, count, len(active), is_whole)]
             libraries.close_figures()
+            live |= libraries.variables([name for scope, name in roots if scope == libraries.SCOPE])
             restoration = Restoration(objects.graph, contents, self._is_edited)
             values = restoration.restore({root: live[_key(root)] for root in roots if _key(root) in live}, roots)
-            values.pop(libraries.FIGURES, None)
+            values = {root: each for root, each in values.items() if root[0] != libraries.SCOPE}
             places.assign(active[-1], values)
             for (scope, name), value in values.items():
                 if isinstance(scope, int) and scope < 0 and not name.startswith("the cell"):
@@ -233,7 +236,7 @@ class Return:
 
 def _key(root: Root) -> Root:
     """A loop's hidden variables are named after its line, which an edit may move."""
-    return root[0], root[1].partition(" of ")[0]
+    return root if isinstance(root[0], str) else (root[0], root[1].partition(" of ")[0])
 
 
 def _is_present(root: Root, frames: int, depth: int, is_whole: bool) -> bool:

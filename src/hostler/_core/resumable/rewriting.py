@@ -31,6 +31,7 @@ _OURS = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 sources: dict[str, bytes] = {}  # Of the modules that have been loaded, by their paths.
+executed: dict[str, Any] = {}  # The latest module of each path. Code may leave one out of `sys.modules`.
 sure_loops: set[tuple[str, int]] = set()  # Those whose calls say that they train, by path and line.
 
 

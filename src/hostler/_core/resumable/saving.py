@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
+from hostler._core.integrations.loop import steps as curve
 from hostler._core.resumable import clocks, libraries, places, rewriting
 from hostler._core.resumable.checkpoints import Level, OutdatedError, Progress, Save, python_version
 from hostler._core.resumable.loops import Loop
@@ -29,7 +30,7 @@ _KEPT = 2  # The older one is for when the newer has not left a host that is los
 
 def capture_at(loops: Sequence[Loop], has_ended: bool, describer: Describer) -> Capture:
     variables = places.variables(loops, has_ended)
-    variables["read"] |= libraries.figures()
+    variables["unused"] |= libraries.variables()
     return Capture(describer).add(variables)
 
 
@@ -121,6 +122,7 @@ class Training:
             if frame:
                 raise UnsavableError(f"the function `{frame.f_code.co_name}` runs on a thread, which cannot be saved")
         libraries.state()
+        self._record.journal.check()
         (describer := Describer()).walked = self._walked
         capture = capture_at(loops, has_ended, describer)
         if loaders.receive_owed(capture):
@@ -152,7 +154,7 @@ class Training:
         open_files = [each._replace(path=record.journal.name_of(each.path)) for each in streams.flushed_outputs()]
         progress = Progress(
             *(levels, list(record.trainings), set(record.long_loops), clocks.readings(), open_files, {}),
-            *(record.code(), record.facts, record.places(), python_version(), record.has_optimizer),
+            *(record.code(), record.facts, record.places(), python_version(), record.has_optimizer, curve.count()),
         )
         in_background = may_go_on and record.store.has_room_to_copy(capture)
         try:

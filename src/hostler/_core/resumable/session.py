@@ -15,7 +15,7 @@ from hostler._core.files import hooks
 from hostler._core.frameworks.import_hooks import when_imported
 from hostler._core.integrations import generators, training
 from hostler._core.integrations.digests import digest
-from hostler._core.integrations.loop import steps
+from hostler._core.integrations.hooking import call_after
 from hostler._core.integrations.loop import torch as watching
 from hostler._core.integrations.loop.reporting import users_line
 from hostler._core.resumable import boards, clocks, libraries, loops, output, places, rewriting
@@ -53,7 +53,8 @@ class Session:
         self._training: Training | None = None
         self._ranks: Ranks | None = None
         self._observers: list[Recorder] = []
-        self._backward_passes = self._loose_steps = self._looks = 0
+        self._passes = 0  # Of loops, with a step in each. That is what the user would call a step.
+        self._counted = self._loose_steps = self._looks = 0
         self._is_off = self._is_stopped = self._is_claimed = False
         self._looked_at: Loop | None = None
         self._probe: threading.Timer | None = None
@@ -70,6 +71,7 @@ class Session:
             "torch": self._hook_torch,
             "torch._dynamo": loops.hide_from_compiler,
             "numpy.random": partial(libraries.pin_entropy, seed_text),
+            "sqlite3": lambda: call_after(sys.modules["sqlite3"], "connect", journal.note_database),
             "hydra.core.utils": clocks.hook_hydra,
             **{name: partial(boards.hook, name, journal.note_new) for name in boards.MODULES},
         }
@@ -113,9 +115,6 @@ class Session:
     def _is_own_thread(self) -> bool:
         return os.getpid() == self._pid and threading.current_thread() is threading.main_thread()
 
-    def _step(self) -> int:
-        return steps.count() if self._record.has_optimizer else self._backward_passes
-
     # PyTorch's hooks call these.
 
     def _on_new_optimizer(self, *_: Any) -> None:
@@ -127,7 +126,6 @@ class Session:
             if isinstance(loss, sys.modules["torch"].Tensor):
                 self._observe("loss", lambda: float(loss.detach().double().sum()), "cpu" if loss.is_cpu else "gpu")
             self._end_probe()
-        self._backward_passes += 1
         if not self._record.has_optimizer:  # The code may change its weights by hand.
             self._on_step()
 
@@ -179,7 +177,7 @@ class Session:
             memory.training_began = time.time() - 1
         record.trainings.append((places.chain_to(loop), record.visits[loop.site]))
         record.journal.stage = 2 * len(record.trainings) - 1
-        self._training = Training(record, Ranks(len(record.trainings)), self._step())
+        self._training = Training(record, Ranks(len(record.trainings)), self._passes)
 
     def _is_left_alone(self) -> bool:
         if self._record.runtime.uses or training.is_active():
@@ -212,6 +210,8 @@ class Session:
         if loop.depth == 0 and not self._is_off:
             self._record.visits[loop.site] += 1
             self._look_at_set_up(loop)
+            if not self._record.trainings:
+                libraries.note_set_up()
         if self._return:
             self._return.on_entry(loop)
 
@@ -227,7 +227,7 @@ class Session:
         if is_due:
             self._looks += 1
             found = {root: each for own in places.variables([loop]).values() for root, each in own.items()}
-            capture = Capture(parts.Describer()).add({"unused": found})
+            capture = Capture(parts.Describer(is_set_up=True)).add({"unused": found})
             self._looked_at, record.facts = loop, capture.facts()
             originals = record.store.note_originals(capture)
             if self._return:
@@ -244,6 +244,7 @@ class Session:
         if self._is_stopped and not self._probe:
             raise KeyboardInterrupt
         if has_stepped:
+            self._count()
             now = time.perf_counter()
             loop.last_pass, loop.time = (now - loop.time, steps_done) if loop.time > 1 else None, now
             if loop.depth:
@@ -259,11 +260,14 @@ class Session:
             loop.scalars = {name: each for name, each in locals_of(loop.frame).items() if type(each) in _SCALARS}
         return False
 
+    def _count(self) -> None:
+        self._passes, self._counted = self._passes + (self._counted != self.steps), self.steps
+
     def _at_head(self) -> None:
         own, record = self._training, self._record
         assert own
         try:
-            name = own.at_head(loops.active, self._step(), self.steps)
+            name = own.at_head(loops.active, self._passes, self.steps)
         except UnsavableError as error:
             return self._give_up(str(error))
         if name:
@@ -272,7 +276,7 @@ class Session:
         if own.is_stopping and (name or own.has_tried):
             self._is_stopped = True
             if record.saves and record.saves[-1]["name"] == name:
-                record.say(f"stopped at step {self._step()}, which is saved")
+                record.say(f"stopped at step {self._passes}, which is saved")
                 self._begin_probe()
             else:
                 raise KeyboardInterrupt
@@ -309,6 +313,7 @@ class Session:
                 record.long_loops.add(places.chain_to(loop))
             return None
         self._looked_at = None
+        self._count()
         self._end_probe(raises=False)
         if (
             self._training
@@ -318,7 +323,7 @@ class Session:
             and not self._is_left_alone()
         ):
             try:
-                self._training.at_end(loop, self._step())
+                self._training.at_end(loop, self._passes)
             except UnsavableError as problem:
                 self._give_up(str(problem))
         record.journal.stage += record.journal.stage % 2
@@ -330,8 +335,7 @@ class Session:
     def _on_arrival(self, loop: Loop, save: Save, ranks: Ranks) -> None:
         record, self._return = self._record, None
         memory.training_began = time.time() - 1
-        self._backward_passes = save["step"]
-        steps.go_on_from(save["step"])
+        self._passes, self._counted = save["step"], self.steps
         record.keep(ranks)
         record.runtime.mark_curves({"event": "restored", "file": f"{record.key}/{save['name']}", "step": None})
         for each in loops.active:

@@ -52,7 +52,8 @@ class Trainings:
         is_other = {id(each()) for each in self._weights}.isdisjoint(map(id, weights))
         is_new = has_replaced and is_other and bool(self._weights) and step >= self._first_step + _LEAST_STEPS
         birth = self._births.get(optimizer, _Birth("", "", step))
-        self._calls, self._weights, self._first_step = birth.calls, list(map(weakref.ref, weights)), step
+        self._first_step = step if self._weights else 0  # The first may have been resumed, late in its training.
+        self._calls, self._weights = birth.calls, list(map(weakref.ref, weights))
         follows_curve = self._logs_at_last > self._logs_at_first
         self.on_step()
         self._logs_at_first = self._logs_at_last

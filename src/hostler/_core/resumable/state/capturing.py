@@ -8,11 +8,12 @@ import functools
 from collections import deque
 from collections.abc import Iterable
 from types import CodeType, FunctionType, ModuleType
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from hostler._core.resumable.state import memory, pickled
 from hostler._core.resumable.state.nodes import Graph, Parts, Root, UnsavableError
-from hostler._core.resumable.state.parts import Describer, full_name, is_constant
+from hostler._core.resumable.state.parts import BASES, Describer, full_name, is_constant
+from hostler._core.resumable.state.variables import is_special
 
 # Whether the loop reads a variable, leaves it alone, or assigns it before it reads it. That decides what becomes of an
 # object that cannot be saved: an error, the new process's own object, or a stand-in that must not be used.
@@ -41,6 +42,7 @@ class Capture:
                 self._add_root(root, value)
             while self._waiting:
                 self._describe(self._waiting.popleft(), use)
+        self._replace_ids()
         self.blocks, self.views = memory.merged(self._spans)
         self.pickled = [index for index, node in enumerate(self.graph.nodes) if node.kind == "pickled"]
         return self
@@ -90,6 +92,16 @@ class Capture:
                         found[name + graph.step_to(index, position)] = repr(child)[:100]
         return found
 
+    def _replace_ids(self) -> None:
+        """Code may keep `id(weight)`, as a key. Such a number is saved as the call that gives it again."""
+        for index, node in enumerate(list(self.graph.nodes)):
+            for position, child in enumerate(node.children) if node.kind in BASES else ():
+                if type(child) is int and child >= pickled.LEAST_ID and child in self.indices:
+                    cast("list[Any]", node.children)[position] = (len(self.objects),)
+                    self.objects.append(child)
+                    self.graph.origins.append([index, position])
+                    self.graph.nodes.append(Parts("id", None, [(self.indices[child],)]))
+
     def _add_root(self, root: Root, value: Any) -> None:
         if root not in self.graph.roots:
             self.graph.roots[root] = self._reference(value, root)
@@ -122,7 +134,7 @@ class Capture:
         if type(value) is FunctionType and parts.kind == "function":
             self._add_globals(parts.facts[0], _globals_in(value.__code__))
         elif type(value) is ModuleType and value.__name__ != "__main__":
-            self._add_globals(value.__name__, [name for name in vars(value) if not name.startswith("__")])
+            self._add_globals(value.__name__, [name for name in vars(value) if not is_special(name)])
 
     def _add_globals(self, module: str, names: Iterable[str]) -> None:
         space = self.describer.modules.get(module, {})
@@ -138,4 +150,4 @@ class Capture:
 def _globals_in(code: CodeType) -> tuple[str, ...]:
     own = [each.argval for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL")]
     inner = [name for each in code.co_consts if isinstance(each, CodeType) for name in _globals_in(each)]
-    return tuple(name for name in dict.fromkeys(own + inner) if not name.startswith("__"))
+    return tuple(name for name in dict.fromkeys(own + inner) if not is_special(name))

@@ -13,6 +13,7 @@ import enum
 import functools
 import gc
 import io
+import itertools
 import marshal
 import re
 import struct
@@ -25,7 +26,7 @@ from contextlib import suppress
 from typing import Any, cast
 
 from hostler._core.frameworks.patches import torch as patches
-from hostler._core.resumable.state import generators, memory, pickled, streams
+from hostler._core.resumable.state import caches, generators, memory, pickled, streams
 from hostler._core.resumable.state.nodes import MAPPINGS, Parts, UnsavableError
 
 BASES: dict[str, Any] = {
@@ -44,28 +45,29 @@ _HANDLES = re.compile(
     r"(hostler|logging|loguru|structlog|absl|rich|colorama|typing|wandb|mlflow|neptune|comet_ml|clearml|aim|visdom"
     r"|tensorboardX?|torch\.utils\.tensorboard|tokenizers|sentencepiece|tiktoken|regex|re|pyarrow|lmdb|psutil|pygame"
     r"|numba|pynvml|torch\.(_dynamo|_inductor|_functorch|_ops|profiler|autograd\.profiler|cuda\.streams))\..*"
-    r"|_thread\.(lock|RLock)|threading\.(Condition|local)|_thread\._local|argparse\.(ArgumentParser|_\w+)"
-    r"|datasets\.(arrow_dataset\.Dataset|table\.\w+)|_?weakref(set)?\.(Weak\w+|finalize)|tempfile\.TemporaryDirectory"
+    r"|_thread\.(lock|RLock)|threading\.Condition|argparse\.(ArgumentParser|_\w+)"
+    r"|datasets\.table\.\w+|weakref\.finalize"
     r"|torch\.(distributed\.(distributed_c10d|device_mesh)|_C\._distributed_c10d)\.\w+|torch\.(memory_format|[fi]info)"
     r"|builtins\.(property|classmethod|staticmethod|traceback|frame|code|mappingproxy|\w+_descriptor)"
-    r"|functools\.(_lru_cache_wrapper|cached_property)|_abc\.\w+|numpy\.(ufunc|[fi]info)|random\.SystemRandom"
+    r"|functools\.cached_property|_abc\.\w+|numpy\.(ufunc|[fi]info)|random\.SystemRandom"
     r"|types\.(UnionType|GenericAlias)|dataclasses\.\w+|_contextvars\.\w+"
 )
 # Their state is in another thread or process, in native code or in a file.
 _UNSAVABLE = re.compile(
     r"threading\.(Thread|Timer)|subprocess\.Popen|socket\.socket|(multiprocessing|concurrent\.futures|ray|h5py)\..*"
 )
+_LOG_FILES = re.compile(r"logging\.(handlers\.)?(\w*FileHandler|StreamHandler|Formatter|\w+Style)")
 _PICKLED = re.compile(r"(pandas|PIL|matplotlib|scipy\.sparse)\..*")
 _PROCESS_WIDE = (
     *("sys.stdout", "sys.stderr", "sys.stdin", "sys.__stdout__", "sys.__stderr__", "sys.modules", "sys.path"),
     *("sys.argv", "os.environ", "random._inst", "numpy.random.mtrand._rand", "torch.default_generator"),
     *("matplotlib.rcParams", "dataclasses.MISSING"),
 )
-_FUNCTIONS = ("numpy.ufunc", "functools._lru_cache_wrapper")
 _NATIVE_METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType)
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 users_modules: Callable[[], dict[str, Any]] = dict  # Their globals, by their names.
+_data_of_set_up: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 describers: dict[str, Callable[[Any], Parts]] = {}  # For further classes, by their full names.
 
 
@@ -92,13 +94,16 @@ def look_up(module: str, name: str) -> Any:
 
 
 class Describer:
-    def __init__(self) -> None:
-        self.modules = users_modules()
+    def __init__(self, is_set_up: bool = False) -> None:
+        self.modules, self.is_set_up = users_modules(), is_set_up
         self.walked: set[int] = set()  # Long containers that have turned out not to pickle.
         self._named: dict[int, tuple[str, str]] = {}
         for module, _, name in (each.rpartition(".") for each in _PROCESS_WIDE):
             self._named.setdefault(id(look_up(module, name)), (module, name))
         self._named |= {id(space): (name, "__dict__") for name, space in self.modules.items()}
+
+    def globals_of(self, module: str) -> Any:
+        return self.modules.get(module) or getattr(sys.modules.get(module), "__dict__", None)
 
     def parts_of(self, value: Any) -> Parts:
         """Raise `UnsavableError` for an object that has state which cannot be read."""
@@ -143,19 +148,29 @@ class Describer:
         return Parts("class", name, [kind.__bases__, *own.values()], ["__bases__", *own])
 
     def of_function(self, function: Any) -> Parts:
-        module, code = function.__globals__.get("__name__", ""), function.__code__
+        space, code = function.__globals__, function.__code__
+        module = self._named[id(space)][0] if id(space) in self._named else space.get("__name__", "")
         name = (function.__module__, function.__qualname__)
         if module not in self.modules and name[0] not in self.modules and look_up(*name) is function:
             return Parts("named", name)
-        if (
-            _HANDLES.fullmatch(f"{module}.f")
-            or getattr(sys.modules.get(module), "__dict__", 0) is not function.__globals__
-        ):
+        if _HANDLES.fullmatch(f"{module}.f") or self.globals_of(module) is not space:
             return _handle("function", wrapped=getattr(function, "__wrapped__", None))
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         own = {label: getattr(function, label) or None for label in ("__defaults__", "__kwdefaults__", "__dict__")}
         facts = (module, function.__qualname__, code.co_freevars)
         return Parts("function", facts, [*own.values(), *cells.values()], [*own, *cells], marshal.dumps(code))
+
+    def of_cache(self, cached: Any) -> Parts:
+        function = getattr(cached, "__wrapped__", None)
+        if type(function) is not types.FunctionType or id(function.__globals__) not in self._named:
+            return _named_or_handle(cached, getattr(cached, "__qualname__", ""))
+        return _handle("lru_cache", wrapped=function, entries=caches.entries_of(cached))
+
+    def of_data_set(self, data: Any) -> Parts:
+        """Hugging Face's cannot change. The set-up makes its own again, and one that the loop has made is pickled."""
+        if self.is_set_up:
+            _data_of_set_up[id(data)] = data
+        return Parts("handle" if id(data) in _data_of_set_up else "pickled", "Dataset")
 
     def of_builtin(self, function: Any) -> Parts:
         owner = getattr(function, "__self__", None)
@@ -275,6 +290,11 @@ _BY_NAME: dict[str, Callable[[Any], Parts]] = {
     },
     "builtins.method_descriptor": lambda method: _call(getattr, method.__objclass__, method.__name__),
     "hostler._core.resumable.output.Write": lambda write: _call(getattr, write.stream, "write"),
+    "_thread._local": lambda own: _call(thread_local, type(own), *itertools.chain(*vars(own).items())),
+    "weakref.WeakKeyDictionary": lambda own: _call(weak_mapping, type(own), *itertools.chain(*own.items())),
+    "weakref.WeakValueDictionary": lambda own: _call(weak_mapping, type(own), *itertools.chain(*own.items())),
+    "_weakrefset.WeakSet": lambda own: _call(weak_set, *own),
+    "weakref.WeakSet": lambda own: _call(weak_set, *own),
     "enum.Enum": lambda member: _call(type(member), member.value),
     "_csv.writer": _of_csv,
     "_csv.reader": _of_csv,
@@ -304,13 +324,17 @@ def _describer_of(kind: Any) -> Callable[[Describer, Any], Parts]:
         return Describer.of_class
     if kind is types.FunctionType:
         return Describer.of_function
+    if names[0] == "functools._lru_cache_wrapper":
+        return Describer.of_cache
+    if "datasets.arrow_dataset.Dataset" in names:
+        return Describer.of_data_set
     if issubclass(kind, types.BuiltinFunctionType | types.MethodWrapperType):
         return Describer.of_builtin
     own = next(filter(None, (describers.get(name) or _BY_NAME.get(name) for name in names)), None)
     if own is None and kind in (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO):
         own = streams.parts_of
-    elif own is None and _HANDLES.fullmatch(names[0]):
-        return lambda _, value: _named_or_handle(value, value.__name__ if names[0] in _FUNCTIONS else "")
+    elif own is None and _HANDLES.fullmatch(names[0]) and not _LOG_FILES.fullmatch(names[0]):
+        return lambda _, value: _named_or_handle(value, value.__name__ if names[0] == "numpy.ufunc" else "")
     elif own is None and any(map(_UNSAVABLE.fullmatch, names)):
         own = _unsavable
     elif own is None and _PICKLED.fullmatch(names[0]):
@@ -329,6 +353,19 @@ def bound(function: Any, owner: Any) -> Any:
 
 def weak(value: Any) -> Any:
     return weakref.ref(set() if value is None else value)  # A reference to a new set is dead at once.
+
+
+def weak_mapping(kind: Any, *items: Any) -> Any:
+    return kind(zip(items[::2], items[1::2], strict=True))
+
+
+def weak_set(*items: Any) -> Any:
+    return weakref.WeakSet(items)
+
+
+def thread_local(kind: Any, *items: Any) -> Any:
+    vars(value := kind.__new__(kind)).update(zip(items[::2], items[1::2], strict=True))
+    return value
 
 
 def torch_generator(device: Any, state: bytes) -> Any:

@@ -19,6 +19,7 @@ from hostler._core.resumable.rewriting import is_users
 from hostler._core.resumable.state.memory import LARGE_BYTES
 
 LONG = 1000  # Items of a container.
+LEAST_ID = 2**40  # A smaller number that equals an object's address does so by chance.
 _SAMPLES = 8
 _MOST_SECONDS = 60  # Items that share their parts may take for ever to pickle without a memo.
 
@@ -99,7 +100,10 @@ def is_plain(container: Any) -> bool:
         _Pickler(_Checksum()).dump(_samples(container))
     except Exception:
         return False
-    return True
+    first = next(iter(container))
+    return not (
+        isinstance(container, dict | set) and type(first) is int and LEAST_ID <= first < 2**48 and not first % 16
+    )
 
 
 def signature(value: Any) -> str | None:
@@ -107,7 +111,7 @@ def signature(value: Any) -> str | None:
     try:
         if type(value).__module__ in ("builtins", "collections"):
             return f"{type(value).__name__}-{len(value)}-{_summed(_samples(value)).value:08x}"
-        return f"{type(value).__name__}-{value.shape}"
+        return f"{type(value).__name__}-{value.shape}-{getattr(value, '_fingerprint', '')}"
     except Exception:
         return None
 

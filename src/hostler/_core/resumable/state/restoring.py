@@ -19,7 +19,7 @@ from typing import Any
 
 from hostler._core.frameworks.patches import torch as patches
 from hostler._core.integrations.hooking import calling_frames
-from hostler._core.resumable.state import generators, memory, pickled, streams
+from hostler._core.resumable.state import caches, generators, memory, pickled, streams
 from hostler._core.resumable.state.nodes import MAPPINGS, Graph, MismatchError, Parts, Root, UnsavableError
 from hostler._core.resumable.state.parts import BASES, Describer, full_name, is_constant, look_up
 
@@ -180,17 +180,19 @@ class Restoration:
                     with suppress(ImportError):
                         importlib.import_module(node.facts[0])
                 if node.facts[1] == "__dict__":
-                    return vars(sys.modules[node.facts[0]])
+                    return self._describer.globals_of(node.facts[0])
                 return self._lost(index) if (found := look_up(*node.facts)) is None else found
             case "handle" if node.facts.__class__ is str and node.facts.startswith(("_thread.", "threading.")):
                 kind = node.facts.rpartition(".")[2].strip("_")
                 return getattr(sys.modules["threading"], "Lock" if kind == "lock" else kind)()
             case "handle" | "lost":
                 return self._lost(index)
+            case "id":
+                return id(self._value(node.children[0]))
             case "cell":
                 return CellType()
             case "function":
-                space = vars(importlib.import_module(node.facts[0]))
+                space = self._describer.globals_of(node.facts[0]) or vars(importlib.import_module(node.facts[0]))
                 cells = tuple(map(self._value, node.children[3:]))
                 function = FunctionType(marshal.loads(node.data), space, closure=cells)
                 function.__qualname__ = node.facts[1]
@@ -336,6 +338,8 @@ class Restoration:
             for label, each in (node.data or {}).items():
                 if label != "order":
                     setattr(value, label, each)
+            if node.facts == "lru_cache":
+                caches.refill(value, self._filled(node.children[1], 6))
         elif node.kind in BASES:
             self._fill_object(node, value, attributes)
 
@@ -389,7 +393,7 @@ class Restoration:
                 raise MismatchError(f"`{self._graph.name_of(index)}` is not as it was saved")
 
     def _is(self, reference: Any, value: Any) -> bool:
-        return value is (expected := self._value(reference)) or (type(reference) is not tuple and value == expected)
+        return value is (expected := self._value(reference)) or (is_constant(value) and value == expected)
 
 
 def _paired(node: Parts, parts: Parts) -> Iterator[tuple[Any, Any]]:

@@ -9,11 +9,15 @@ from types import FrameType
 from typing import Any
 
 
+def is_special(name: str) -> bool:
+    return name.startswith("__") and name.endswith("__")
+
+
 def locals_of(frame: FrameType) -> dict[str, Any]:
     found = dict(space := frame.f_locals)
     if space is not frame.f_globals and sys.version_info < (3, 13) and frame.f_trace is None:
         space.clear()  # It is a copy that the frame keeps, and would keep alive what the code deletes.
-    return {name: value for name, value in found.items() if not name.startswith("__")}
+    return {name: value for name, value in found.items() if not is_special(name)}
 
 
 def set_locals(frame: FrameType, values: Mapping[str, Any]) -> None:
