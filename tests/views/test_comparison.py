@@ -72,6 +72,11 @@ def test_the_table_show_ls_and_the_report_agree(ablated):
     assert float(row["reward.large.difference.low"]) == shown["difference"]["low"]
 
 
+def test_ls_says_when_it_averages_tasks(ablated):
+    assert "add env to --group-by" in ablated.hostler("ls", "s", "--group-by=lr").stderr
+    assert "tasks" not in ablated.hostler("ls", "s", "--group-by=lr,env").stderr
+
+
 @pytest.mark.slow
 def test_options_choose_other_rows_columns_and_scores(ablated):
     options = ("--metric=reward,val_loss", "--group-by=env", "--across=lr", "--score=last", "--where=opt=adam")
@@ -109,6 +114,11 @@ def test_a_figure_has_a_panel_for_each_task_and_its_labels_stay_text(ablated):
     assert "on large: 1 failed" in " ".join(texts)
 
 
+def test_along_a_parameter_the_legend_counts_the_runs_of_one_mean(ablated):
+    ablated.hostler("plot", "s", "--x=lr", "-o", "lr.svg")
+    assert "opt=adam (n=3)" in (ablated / "lr.svg").read_text()
+
+
 def test_curves_with_other_steps_are_averaged_and_a_parameter_can_be_the_axis(ablated):
     band = drawing(ablated, "s", smoothing=0).panels[0][0].series[0].band
     assert (band.mean, band.high - band.mean) == (pytest.approx(np.arange(1, 14)), pytest.approx([2.4841] * 13, 1e-4))
@@ -144,6 +154,7 @@ def test_trials_that_have_not_run_are_counted(project):
         (("table", "s", "--metric=rewrad"), "did you mean reward?"),
         (("table", "s", "--where=lr>9"), "matches --where"),
         (("table", "s", "--group-by=env", "--across=env"), "keep one"),
+        (("plot", "s", "--metric=reward,seconds", "-o", "f.png"), "no curve of seconds"),
         (("plot", "s"), "-o figure.pdf"),
         (("plot", "s", "-o", "a.py"), ".pdf, .svg or .png"),
         (("plot", "s", "-o", "f.png", "--smooth=1.5"), "such as 0.9"),
@@ -167,3 +178,40 @@ def test_diff_judges_an_edit_beside_its_lines(project):
     assert "d has 1 failed" in project.hostler("diff", "a", "d").stdout
     assert "verdict" not in project.json("diff", "a/0000", "b/0000")
     assert [row["sweep"] for row in csv_rows(project, "a", "b")] == ["a", "b"]
+
+
+def test_a_narrow_interval_far_from_zero_keeps_its_width_and_a_returned_value_its_cell(project):
+    code = """
+        import hostler
+
+        def fit(gain: float, fails: int):
+            seed = hostler.context().seed
+            assert not (fails and seed)
+            hostler.log(reward=seed + gain * (85 + seed / 1000))
+            return {"test": 7.0}
+        """
+    project.write("t.py", code)
+    options = ("--sampler=ablation", "--seeds=3", "--metric=reward", "--score=mean:2")
+    project.hostler("sweep", "--name=s", *options, "t.py:fit", "gain=0,1", "fails=0,1")
+    text = project.hostler("show", "s").stdout
+    assert "+85.001 (+84.9985 to +85.0035)" in text and "between 84.9985 and 85.0035" in text
+    assert "Δ is the difference of the means" in project.hostler("table", "s").stdout
+    assert [row["test.mean"] for row in csv_rows(project, "s", "--metric=test")] == ["7.0"] * 3
+
+
+def test_notes_name_averaged_runs_with_other_code_or_the_same_seed(project):
+    for name, seed, gain in (("a", 0, 0), ("b", 1, 0), ("c", 1, 10)):
+        project.write("t.py", f"import hostler\nhostler.log(reward=hostler.context().seed + {gain})\n")
+        project.hostler("run", f"--name={name}", f"--seed={seed}", "t.py")
+    assert " and b " not in project.hostler("table", "a", "b").stdout
+    text = project.hostler("table", "a", "b", "c").stdout
+    assert "a and c are averaged, but differ in t.py." in text and "b and c have the same seed" in text
+
+
+@pytest.mark.slow
+def test_a_note_names_a_trial_that_its_time_limit_cut_short(project):
+    project.write("t.py", "import hostler, time\nhostler.log(loss=1)\ntime.sleep(60)\n")
+    project.hostler("sweep", "--name=s", "--seeds=1", "--metric=loss", "--trial-time-limit=3s", "t.py")
+    assert (
+        "Stopped early, and counted with what had been logged by then: s/0000." in project.hostler("table", "s").stdout
+    )

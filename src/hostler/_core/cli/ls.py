@@ -13,7 +13,7 @@ from hostler._core.errors import UsageError, naming
 from hostler._core.job.text import printable, strict_json
 from hostler._core.options.fields import names, option, switch
 from hostler._core.views.table import printing
-from hostler._core.views.table.groups import COUNT, Group, counts_in_means, grouped, kept_apart
+from hostler._core.views.table.groups import COUNT, Group, averaged_tasks, counts_in_means, grouped, kept_apart
 from hostler._core.views.table.query import Table, ordered, sort_keys
 from hostler._core.views.table.rows import Row
 
@@ -73,6 +73,8 @@ def _print_groups(given: dict[str, Any], table: Table, columns: list[str]) -> No
                 why += ", or having chosen a finalist"
             say(f"note: {left_out:,} left out, {why}; --where 'status = *' counts all")
     groups = grouped(rows, by)
+    for name in averaged_tasks(groups):
+        say(printable(f"note: scores of different tasks are averaged; add {name} to --group-by to keep them apart"))
     groups = ordered(groups, [(key, False) for key in by], Group.value, None)
     groups = ordered(groups, order or [(by[0], False)], Group.value, given.get("limit"))
     result = ["result"] if any(group.spread("result") for group in groups) else []

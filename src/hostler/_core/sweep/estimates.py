@@ -85,6 +85,14 @@ def paired(ours: Scores, theirs: Scores) -> list[tuple[float, float]]:
     return pairs if len(pairs) > 1 else []
 
 
+def significant_digits(low: float, high: float, least: int = 3) -> int:
+    """Return how many digits the ends of an interval need, so that rounding does not make it look narrower."""
+    size, width = max(abs(low), abs(high)), high - low
+    if not 1e-9 * size < width < math.inf:  # Less than that is an error of rounding.
+        return least
+    return max(least, math.floor(math.log10(size)) - math.floor(math.log10(width)) + 2)
+
+
 def is_ahead(ours: Scores, theirs: Scores, direction: str) -> bool:
     """Tell whether our scores are better than theirs by more than seeds can explain."""
     found = difference(ours, theirs)

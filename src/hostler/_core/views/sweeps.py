@@ -12,7 +12,7 @@ from hostler._core.options.durations import format_duration
 from hostler._core.store.files import shown_path
 from hostler._core.store.folder import Folder, read_tags
 from hostler._core.store.initial import has_checkpoint
-from hostler._core.sweep.estimates import difference, is_ahead
+from hostler._core.sweep.estimates import difference, is_ahead, significant_digits
 from hostler._core.sweep.journal import SweepState, Trial, params_of
 from hostler._core.sweep.points import Result, Standing
 from hostler._core.views.runs import background_text, failure_text, findings_text, whereabouts
@@ -228,7 +228,10 @@ def from_baseline_text(state: SweepState, result: Result) -> str:
         return "baseline"
     if (found := state.from_baseline(result)) is None:
         return ""
-    return f"{found.mean:+.3g}" + (" ({:+.3g} to {:+.3g})".format(*found.interval) if found.interval else "")
+    if found.interval is None:
+        return f"{found.mean:+.3g}"
+    (low, high), digits = found.interval, significant_digits(*found.interval)
+    return f"{found.mean:+.{digits}g} ({low:+.{digits}g} to {high:+.{digits}g})"
 
 
 def interval_text(result: Result) -> str:
@@ -269,7 +272,7 @@ def _comparison(state: SweepState, scored: Sequence[Result]) -> str:
         return f"{why}, the best cannot be told from the runner-up ({runner_up})."
     if lead == (0, 0):
         return f"The best cannot be told from the runner-up ({runner_up}): they tie on every seed."
-    low, high = (f"{end:.3g}" for end in lead)
+    low, high = (f"{end:.{significant_digits(*lead)}g}" for end in lead)
     amount = f"it is better by {low} on every seed" if low == high else f"its lead is between {low} and {high}, at 95%"
     if lead[0] > 0:
         text = f"The best is ahead of the runner-up ({runner_up}): {amount}."

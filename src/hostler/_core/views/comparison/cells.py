@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from hostler._core.store.metric_log import MetricLog, as_number
 from hostler._core.sweep.estimates import Estimate, Scores, difference, estimate, is_ahead, mean_ranks
@@ -77,12 +78,18 @@ def scores_of(member: Member, metrics: Sequence[Metric]) -> list[float | None]:
         if name in member.objectives and (is_as_swept or is_own):
             found.append(member.objectives[name])
         elif metric.score == "last" or is_own:
-            value = row.metrics.get(name, row.value(name) if is_own else None)
-            found.append(value if isinstance(value, float) else as_number(value) if is_number(value) else None)
+            found.append(_number(row.metrics.get(name, row.value(name) if is_own else None)))
         else:
             log = log or member.read_log()
-            found.append(score_of(log.values(name), metric.score, metric.direction))
+            score = score_of(log.values(name), metric.score, metric.direction)
+            # What a run has only returned has one value, which is its best and its mean too.
+            is_returned = score is None and row.created and name not in member.objectives
+            found.append(_number(row.metrics.get(name)) if is_returned else score)
     return found
+
+
+def _number(value: Any) -> float | None:
+    return value if isinstance(value, float) else as_number(value) if is_number(value) else None
 
 
 def lacking_among(members: Sequence[Member], counted: Sequence[Member], layout: Layout) -> Counter[str]:

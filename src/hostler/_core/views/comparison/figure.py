@@ -110,7 +110,8 @@ def _wrapped(text: str, letters: int) -> str:
 
 
 def _with_count(drawing: Drawing, place: int) -> str:
-    counts = sorted({panel.series[place].runs for row in drawing.panels for panel in row})
+    own = (panel.series[place] for row in drawing.panels for panel in row)
+    counts = sorted({size for series in own for size in series.sizes or [series.runs]})
     return f"{drawing.labels[place]} (n={counts[0]}{f' to {counts[-1]}' if counts[1:] else ''})"
 
 

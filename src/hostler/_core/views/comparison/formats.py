@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hostler._core.job.text import csv_text, pairs, printable, table
-from hostler._core.sweep.estimates import Estimate
+from hostler._core.sweep.estimates import Estimate, paired
 from hostler._core.views.comparison.cells import Block, Cell, lacking_text
 from hostler._core.views.comparison.layout import Layout, value_texts
 from hostler._core.views.table.rows import OUTDATED
@@ -173,7 +173,21 @@ def _notes(layout: Layout, blocks: Sequence[Block], style: _Style) -> list[str]:
     if layout.baseline:
         values = {layout.keys.short(key): value for key, value in layout.baseline.values.items() if value is not None}
         notes.append(f"Δ is the difference from the baseline, seed by seed. The baseline has {pairs(values)}.")
+        if _has_unpaired_difference(layout, blocks):
+            notes.append("Where a row shares fewer than two seeds with the baseline, Δ is the difference of the means.")
     return [*notes, *layout.notes]
+
+
+def _has_unpaired_difference(layout: Layout, blocks: Sequence[Block]) -> bool:
+    base = next(place for place, setting in enumerate(layout.settings) if setting is layout.baseline)
+    sides = (
+        (cell.scores, column[base].scores)
+        for block in blocks
+        for column in block.columns
+        for cell in column
+        if cell.from_baseline
+    )
+    return any(len(ours) + len(theirs) > 2 and not paired(ours, theirs) for ours, theirs in sides)
 
 
 def _as_csv(layout: Layout, blocks: Sequence[Block]) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -124,7 +124,38 @@ def lay_out(members: Sequence[Member], request: Request, apart_from: str | None 
         notes.append(
             f"Runs that differ in {some_of(mixed)} are averaged, so the intervals are not those of seeds alone."
         )
+    notes += _cautions(layout, apart_from, is_mixed=bool(mixed))
     return layout
+
+
+def _cautions(layout: Layout, apart_from: str | None, is_mixed: bool) -> list[str]:
+    """Return a note for each reason why the runs of a mean are not just so many seeds of one program."""
+    counted = [[each for each in own if layout.counts(each)] for setting in layout.settings for own in setting.by_task]
+    cells = []
+    for own in counted:
+        member_of = {id(member.row): member for member in own}
+        groups = grouped([member.row for member in own], [apart_from] if apart_from else [])
+        cells += [[member_of[id(row)] for row in group.rows] for group in groups]
+    notes = []
+    if cut := [each.row.name for own in cells for each in own if each.row.status == "stopped"]:
+        notes.append(f"Stopped early, and counted with what had been logged by then: {some_of(cut)}.")
+    plain = ([each for each in own if each.row.kind != "trial"] for own in cells)
+    for first, other in ((own[0], each) for own in plain for each in own[1:]):
+        if files := first.code_changes(other):
+            notes.append(f"{first.row.name} and {other.row.name} are averaged, but differ in {some_of(files)}.")
+            break
+    seeded = ([each for each in own if each.seed is not None] for own in cells)
+    twins = (pair for own in seeded for pair in _with_same_seed(own))
+    if not is_mixed and (names := next(twins, None)):
+        notes.append(f"{' and '.join(names)} have the same seed and both count, so the interval may be too narrow.")
+    return notes
+
+
+def _with_same_seed(members: Sequence[Member]) -> Iterator[tuple[str, str]]:
+    first: dict[Any, Member] = {}
+    for member in members:
+        if (other := first.setdefault(member.seed, member)) is not member:
+            yield other.row.name, member.row.name
 
 
 def _mark_origins(members: Sequence[Member]) -> None:
@@ -280,7 +311,7 @@ def _metric_name(given: str, members: Sequence[Member], objectives: Sequence[str
     if name not in known and not any(name in member.row.metrics for member in members):
         for member in members:
             member.add_returned_values()
-    known += list(dict.fromkeys(each for member in members for each in member.row.metrics))
+    known = list(dict.fromkeys([*known, *(each for member in members for each in member.row.metrics)]))
     if name not in known:
         raise UsageError(
             f'no run here has "{brief(name)}"{did_you_mean(name, known) or f"; they have {some_of(known)}"}'

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -12,6 +13,8 @@ from typing import Any
 from hostler._core.errors import UsageError
 from hostler._core.job.values import flatten, to_json
 from hostler._core.options.fields import pick
+from hostler._core.project.paths import is_same
+from hostler._core.project.snapshot import files_of
 from hostler._core.store.folder import Folder
 from hostler._core.store.metric_log import MetricLog, read_metric_log
 from hostler._core.sweep.directions import name_in_pattern
@@ -25,7 +28,7 @@ from hostler._core.sweep.spec import SweepSpec
 from hostler._core.views.names import find_named
 from hostler._core.views.table.groups import identity
 from hostler._core.views.table.query import is_glob, matching, opened
-from hostler._core.views.table.rows import OUTDATED, Row, read_row
+from hostler._core.views.table.rows import DAMAGE, OUTDATED, Row, read_row
 
 MISSING = "missing"  # The status of a trial that has not started.
 
@@ -118,6 +121,21 @@ class Member:
         return identity(
             next((params[name] for name in ("hostler.seed", "seed", "random_seed") if name in params), None)
         )
+
+    @cached_property
+    def _code(self) -> dict[str, Path]:
+        """The copies of its Python files and shell scripts, by their paths in the project."""
+        try:
+            top = Path(self.row.folder.record()["top"])
+            files = files_of(self.row.folder.snapshots()[-1], top)
+        except DAMAGE:
+            return {}
+        return {os.path.relpath(path, top): copy for path, copy in files.items() if path.suffix in (".py", ".sh")}
+
+    def code_changes(self, other: Member) -> list[str]:
+        """Return the files of code that both runs have, and that were edited between them."""
+        ours, theirs = self._code, other._code
+        return sorted(name for name in ours.keys() & theirs.keys() if not is_same(ours[name], theirs[name]))
 
     def read_log(self) -> MetricLog:
         """Return its curves. It has none if it has not started, or was an earlier sweep's and has been deleted."""

@@ -35,6 +35,7 @@ class Series:
     runs: int
     lacking: Counter[str]
     tails: list[Line] = field(default_factory=list)  # Single runs, beyond the end of the band.
+    sizes: list[int] = field(default_factory=list)  # How many runs each mean has, if they are scores.
 
 
 @dataclass
@@ -114,6 +115,9 @@ def _curves(layout: Layout, along: str, smoothing: str | float | None, is_named:
                 axes.add((series := log.last_series(metric.name)) and series.axis)
     if all(len(x) < 2 for x, _ in lines.values()):
         return None
+    drawn = {index for _, index in lines}
+    if is_named and (bare := [metric.name for index, metric in enumerate(metrics) if index not in drawn]):
+        raise UsageError(f"--metric: these runs have no curve of {some_of(bare)}; draw that in a figure of its own")
     panels = [
         [
             Panel(name, metric.title, [_series(each.by_task[task], index, lines, layout) for each in layout.settings])
@@ -207,7 +211,8 @@ def _scores(cells: Sequence[tuple[float, Cell]]) -> Series:
     found: list[tuple[float, Estimate]] = [(x, each) for x, cell in cells if (each := cell.estimate)]
     lacking = sum((cell.lacking for _, cell in cells), Counter[str]())
     columns = np.array([(x, each.mean, *(each.interval or (math.nan, math.nan))) for x, each in found], float).T
-    return Series(Band(*columns) if found else None, sum(each.n for _, each in found), lacking)
+    sizes = [each.n for _, each in found]
+    return Series(Band(*columns) if found else None, sum(sizes), lacking, sizes=sizes)
 
 
 def _score_notes(layout: Layout) -> list[str]:

@@ -10,7 +10,7 @@ from hostler._core.errors import UsageError
 from hostler._core.job.text import printable
 from hostler._core.job.values import to_json
 from hostler._core.store.folder import Folder
-from hostler._core.sweep.estimates import MOST_SEEDS, Estimate, difference, paired, seeds_to_tell
+from hostler._core.sweep.estimates import MOST_SEEDS, Estimate, difference, paired, seeds_to_tell, significant_digits
 from hostler._core.views.comparison.cells import Cell, blocks_of, lacking_text
 from hostler._core.views.comparison.layout import Metric, Request, lay_out
 from hostler._core.views.comparison.members import members_of
@@ -103,10 +103,10 @@ def _details(own: Mapping[str, Any], a: str, b: str) -> list[str]:
     sides, gap = ((a, own["a"]), (b, own["b"])), own["difference"]
     lines = ["; ".join(f"{name}: {_mean_text(side)}" for name, side in sides)]
     if gap["low"] is not None:
-        how = f"seed by seed, over {gap['n']} seeds" if own["paired"] else "since they share no seeds, of the means"
-        lines.append(
-            f"difference, {how}: {gap['mean']:+.3g}, with a 95% interval of {gap['low']:+.3g} to {gap['high']:+.3g}"
-        )
+        how = f"seed by seed, over {gap['n']} seeds" if own["paired"] else "of the means, for lack of shared seeds"
+        digits = significant_digits(gap["low"], gap["high"])
+        mean, low, high = (f"{gap[name]:+.{digits}g}" for name in ("mean", "low", "high"))
+        lines.append(f"difference, {how}: {mean}, with a 95% interval of {low} to {high}")
     if lacking := [f"{name} has {lacking_text(Counter(side['lacking']))}" for name, side in sides if side["lacking"]]:
         lines.append(
             f"{' and '.join(lacking)}, which could change the answer; `hostler resume --retry-failed` runs them"

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from hostler._core.job.values import as_text, to_json
 from hostler._core.sweep.estimates import Estimate, estimate
 from hostler._core.views.table.expressions import is_number
-from hostler._core.views.table.rows import OUTDATED, Row
+from hostler._core.views.table.rows import DAMAGE, OUTDATED, Row
 
 COUNT = "n"  # The key of a group's size.
 FIGURES = ("mean", "std", "n")  # Those of an `Estimate` that `ls` prints.
@@ -61,6 +63,17 @@ def counts_in_means(row: Row) -> bool:
 def kept_apart(rows: Sequence[Row]) -> list[str]:
     """Return the key that every grouping of these rows needs, so that no mean has outdated trials and others."""
     return [f"params.{OUTDATED}"] if any(OUTDATED in row.params for row in rows) else []
+
+
+def averaged_tasks(groups: Sequence[Group]) -> list[str]:
+    """Return the parameters that name a sweep's tasks, and that differ within a group."""
+    trials = {os.path.dirname(row.path): row for group in groups for row in group.rows if row.kind == "trial"}
+    names = set()
+    for row in trials.values():
+        with suppress(*DAMAGE):
+            if across := row.folder.outermost.record()["search"]["method"].get("across"):
+                names.add(across.replace("-", "_").lstrip("+"))
+    return sorted(name for name in names if any(grouped(group.rows, [f"params.{name}"])[1:] for group in groups))
 
 
 def grouped(rows: Sequence[Row], keys: Sequence[str]) -> list[Group]:
