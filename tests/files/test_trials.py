@@ -268,13 +268,15 @@ def test_libraries_that_save_in_native_code_are_redirected(project):
         "t.py",
         START
         + """
-    import h5py, safetensors.torch, torch
+    import h5py, pandas, safetensors.torch, torch
+    pandas.DataFrame({"x": [x]}).to_parquet("model.parquet")
     torch.save(torch.tensor(x), "model.pt")
     safetensors.torch.save_file({"x": torch.tensor([x])}, "model.safetensors")
     with h5py.File("model.h5", "w") as file:
         file["x"] = x
     with h5py.File("model.h5") as file:
         values = [torch.load("model.pt"), safetensors.torch.load_file("model.safetensors")["x"], file["x"][()]]
+    assert pandas.read_parquet("model.parquet").x[0] == x
     hostler.log(value=sum(map(int, values)))
     """,
     )
@@ -282,7 +284,7 @@ def test_libraries_that_save_in_native_code_are_redirected(project):
     before = {path: path.read_bytes() for path in project.path.glob("model.*")}
     sweep(project, "-j2", "t.py")
     assert sorted(trial["value"] for trial in project.json("show", "s")["trials"]) == [3, 6, 9]
-    assert len(project.json("show", "s/best")["outputs"]) == 3
+    assert len(project.json("show", "s/best")["outputs"]) == 4
     assert project.json("rerun", "s/best", "--x=5")["metrics"] == {"value": 15}
     assert {path: path.read_bytes() for path in project.path.glob("model.*")} == before
 

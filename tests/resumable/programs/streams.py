@@ -42,13 +42,24 @@ def numbers():
                     yield float(line)
 
 
+def shards():
+    for name in itertools.cycle("abc"):
+        mapped = np.memmap(name, mode="r")
+        for index in range(5):
+            yield torch.full([4], mapped[index] / 100)
+
+
+for letter in "abc":
+    np.full(5, ord(letter), "uint8").tofile(letter)
 with open("numbers.txt", "w") as written:
     written.writelines(f"{number / 7:<900}\n" for number in range(25))
 sources = [
     endless(DataLoader(Noisy(), 4, shuffle=True, num_workers=2)),
     (batch * 2 for _ in itertools.count() for batch in persistent),  # noqa: F821
     endless(DataLoader(Counting(), 4, num_workers=2)),
+    shards(),
 ]
+next(sources[-1])
 persistent = DataLoader(Noisy(), 4, shuffle=True, num_workers=1, persistent_workers=True)
 model = nn.Linear(4, 1)
 optimizer = torch.optim.SGD(model.parameters(), 0.001, momentum=0.9)

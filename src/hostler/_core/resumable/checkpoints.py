@@ -3,6 +3,8 @@
 A checkpoint is a folder with a pickle, and a file for each large block of memory, which is named by its digest. A block
 that the checkpoint before has too is a hard link. What the set-up has made and the training has never changed, such as
 a data set or frozen weights, is *original*: it is not written at all, since the set-up makes it again.
+
+The pickle names classes of this folder, and has the kinds of `state/parts.py`. A change to either needs a migration.
 """
 
 from __future__ import annotations

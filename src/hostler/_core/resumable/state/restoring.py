@@ -138,7 +138,7 @@ class Restoration:
             cells = [(own[0], cell) for own, cell in zip(node.children[3:], parts.children[3:], strict=True)]
             is_same = self._is_edited or marshal.loads(node.data) == marshal.loads(parts.data)
             return is_same and all(self._live.get(index, cell) is cell for index, cell in cells)
-        if node.kind == "pickled" and node.facts == "deque":
+        if node.kind == "mapped" or (node.kind, node.facts) == ("pickled", "deque"):
             return bool(node.data == parts.data)
         return node.kind != "tensor" or node.data.shape == parts.data.shape
 
