@@ -343,7 +343,7 @@ def judge(script: Script, options: argparse.Namespace) -> tuple[str, str]:
             return "WRONG", f"attempt {number} did not end in {ATTEMPT_SECONDS} s"
         if last.status and not last.interruption:
             return "WRONG", f"attempt {number} failed with {last.failure()}"
-        if had_checkpoint and not last.lines("^hostler: resumed at step"):
+        if had_checkpoint and not last.lines("hostler: resumed at step"):
             problems.append(f"attempt {number} did not go on from the checkpoint")
         if last.status == 0:
             break
@@ -351,7 +351,7 @@ def judge(script: Script, options: argparse.Namespace) -> tuple[str, str]:
     def lines(pattern: str) -> list[str]:
         return [line for attempt in attempts for line in attempt.lines(pattern)]
 
-    resumes = len(lines("^hostler: resumed at step"))
+    resumes = len(lines("hostler: resumed at step"))
     if not resumes and not options.start_over:
         problems.append("no attempt went on from a checkpoint")
     differences = compare(project, attempts, reference)
@@ -359,7 +359,7 @@ def judge(script: Script, options: argparse.Namespace) -> tuple[str, str]:
         f"{each.steps[0]}-{each.steps[-1]} {each.interruption or 'end'}" if each.steps else "no step"
         for each in attempts
     )
-    verified, unverified = len(lines("^hostler: .*(?<!not )verified")), len(lines("^hostler: .*not verified"))
+    verified, unverified = len(lines("hostler: verified")), len(lines("hostler: not verified"))
     summary = f"steps {course}; {resumes} resumed, {verified} verified, {unverified} not verified"
     if reasons := lines("cannot be resumed"):
         return "cannot", "; ".join([reasons[0], *differences[:3], summary])

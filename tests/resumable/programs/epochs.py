@@ -58,6 +58,9 @@ def main():
         table.writerow(["epoch", "batch", "loss"])
         for epoch in range(args.epochs):
             logging.info("epoch %d", epoch)
+            if epoch in (1, 3):
+                model[0].bias.register_hook(lambda gradient: gradient * 0.5)
+                model[3].register_forward_hook(lambda module, given, result: result * 0.9)
             history.append(train(model, average, loader, optimizer, schedule, table, epoch))
             with open("history.txt", "a") as lines:
                 print(epoch, history[-1], file=lines)

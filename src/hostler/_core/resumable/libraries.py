@@ -47,6 +47,7 @@ def _settings() -> dict[str, Any]:
         "printing": dict(vars(torch._tensor_str.PRINT_OPTS)),
         "numpy": numpy.get_printoptions() | {"formatter": None} if (numpy := sys.modules.get("numpy")) else None,
         "plots": dict(dict.items(plots.rcParams), backend=None) if (plots := sys.modules.get("matplotlib")) else None,
+        "hooks": {"next_id": torch.utils.hooks.RemovableHandle.next_id},
         "levels": {name: each.level for name, each in loggers.items() if isinstance(each, logging.Logger)},
         "environment": {name: os.environ.get(name) for name in names if os.environ.get(name) != _environment.get(name)},
     }
@@ -65,6 +66,8 @@ def _restore_settings(saved: dict[str, Any]) -> None:
         sys.modules["logging"].getLogger(name).setLevel(level)
     if changed.get("plots") and (plots := sys.modules.get("matplotlib")):
         plots.rcParams.update({name: each for name, each in changed["plots"].items() if name != "backend"})
+    handle = torch.utils.hooks.RemovableHandle  # A new hook must not get the key of one that has been restored.
+    handle.next_id = max(handle.next_id, saved["hooks"]["next_id"])
     vars(torch._tensor_str.PRINT_OPTS).update(saved["printing"])
     if options := changed.get("numpy"):
         sys.modules["numpy"].set_printoptions(**options)
@@ -102,9 +105,9 @@ def restore(saved: dict[str, Any]) -> None:
 
 
 def variables(names: Collection[str] = ()) -> dict[Root, Any]:
-    """Return pyplot's open figures, and the handlers of each logger that writes a file or that is named.
+    """Return pyplot's figures, the hooks of all modules, and the handlers of loggers that write a file or are named.
 
-    Unpickling the figures gives them back to pyplot, and the lists of handlers are restored in place.
+    Unpickling the figures gives them back to pyplot, and the others are restored in place.
     """
     helpers, logging = sys.modules.get("matplotlib._pylab_helpers"), sys.modules["logging"]
     figures = [each.canvas.figure for each in helpers.Gcf.figs.values()] if helpers else []
@@ -114,6 +117,9 @@ def variables(names: Collection[str] = ()) -> dict[Root, Any]:
         each for each in loggers if any(isinstance(h, logging.FileHandler) for h in getattr(each, "handlers", ()))
     ]
     loggers += [logging.getLogger(name.removeprefix(_LOGGER)) for name in names if name.startswith(_LOGGER)]
+    for name, hooks in vars(sys.modules["torch.nn.modules.module"]).items():
+        if name.startswith("_global_") and isinstance(hooks, dict) and (hooks or name in names):
+            found[SCOPE, name] = hooks
     return found | {(SCOPE, _LOGGER + each.name): each.handlers for each in loggers}
 
 

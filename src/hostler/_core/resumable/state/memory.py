@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 from hostler._core.resumable.state.nodes import Parts, UnsavableError
 
 LARGE_BYTES = 256 * 1024  # What is smaller is written at every save.
+# Where a tensor keeps its hooks, and the method that adds one.
+HOOKS = {"_backward_hooks": "register_hook", "_post_accumulate_grad_hooks": "register_post_accumulate_grad_hook"}
 _SAMPLES = 4096
 _PIECE = 64 * 1024 * 1024  # Of a GPU's memory, on the host at a time.
 
@@ -143,7 +145,6 @@ class TensorLayout(NamedTuple):
     offset: int  # In its storage.
     requires_grad: bool
     is_shared: bool
-    hooks: int
 
 
 def tensor_parts(tensor: Any) -> Parts:
@@ -158,15 +159,15 @@ def tensor_parts(tensor: Any) -> Parts:
         return Parts("pickled", kind.__name__)
     if tensor.numel() and not tensor.untyped_storage().nbytes():
         raise UnsavableError("a sharded tensor")
-    hooks = len(tensor._backward_hooks or ()) + len(getattr(tensor, "_post_accumulate_grad_hooks", None) or ())
     is_shared = tensor.device.type == "cpu" and tensor.is_shared()
     layout = TensorLayout(
-        tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), tensor.requires_grad, is_shared, hooks
+        tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), tensor.requires_grad, is_shared
     )
     facts = (kind.__name__, tensor.dtype, str(tensor.device))
     if tensor.is_leaf:
-        labels = ("__class__", "__dict__", "grad")
-        return Parts("tensor", facts, (kind, vars(tensor) or None, tensor.grad), labels, layout)
+        labels = ("__class__", "__dict__", "grad", *HOOKS)
+        hooks = [list(own.values()) if (own := getattr(tensor, name, None)) else None for name in HOOKS]
+        return Parts("tensor", facts, (kind, vars(tensor) or None, tensor.grad, *hooks), labels, layout)
     if (base := tensor._base) is not None and base.is_leaf:
         return Parts("view", facts, (base,), ("__base",), layout._replace(offset=layout.offset - base.storage_offset()))
     return Parts("result", facts, data=layout)

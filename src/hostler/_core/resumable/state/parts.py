@@ -295,6 +295,7 @@ _BY_NAME: dict[str, Callable[[Any], Parts]] = {
     "weakref.WeakValueDictionary": lambda own: _call(weak_mapping, type(own), *itertools.chain(*own.items())),
     "_weakrefset.WeakSet": lambda own: _call(weak_set, *own),
     "weakref.WeakSet": lambda own: _call(weak_set, *own),
+    "tokenizers.Tokenizer": lambda each: Parts("handle", f"a tokenizer of {each.get_vocab_size()} tokens"),
     "enum.Enum": lambda member: _call(type(member), member.value),
     "_csv.writer": _of_csv,
     "_csv.reader": _of_csv,

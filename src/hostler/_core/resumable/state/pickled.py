@@ -44,7 +44,12 @@ class _Pickler(Pickler):
         nn, kind = self._torch.nn, cast("Any", type(value))
         if isinstance(value, nn.Parameter | nn.Module | self._torch.optim.Optimizer) or _has_own_way(kind):
             raise NotPlainError
-        if self._is_in_graph and kind in self._views and self._is_in_graph(value):
+        if (
+            self._is_in_graph
+            and kind in self._views
+            and getattr(value, "layout", self._torch.strided) == self._torch.strided
+            and self._is_in_graph(value)
+        ):
             raise NotPlainError
         if kind is self._torch.Tensor and value.requires_grad:
             if value.is_leaf:

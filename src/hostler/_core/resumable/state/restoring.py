@@ -375,8 +375,12 @@ class Restoration:
             with sys.modules["torch"].inference_mode(tensor.is_inference()):
                 tensor.data = self._tensor(index)
         tensor.requires_grad_(node.data.requires_grad)
-        if memory.tensor_parts(tensor).data.hooks < node.data.hooks:
-            raise MismatchError(f"`{self._graph.name_of(index)}` had a hook that was added during the training")
+        for (name, method), saved in zip(memory.HOOKS.items(), node.children[3:], strict=True):
+            hooks = self._filled(saved, 0) or []
+            if own := getattr(tensor, name, None):
+                own.clear()
+            for hook in hooks:
+                getattr(tensor, method)(hook)
         if node.children[1] is not None:
             tensor.__dict__ = self._value(node.children[1])
         tensor.grad = self._filled(node.children[2])
