@@ -52,6 +52,8 @@ def differences(was, now, place=""):
         ]
     if isinstance(was, list) and isinstance(now, list) and len(was) == len(now):
         return [each for index, item in enumerate(was) for each in differences(item, now[index], f"{place}[{index}]")]
+    if was is None and place.endswith(".time"):  # A curve of the report had its times only if they told more.
+        return []
     if isinstance(was, str) and isinstance(now, str) and " " in was:
         is_same = figures(was) <= figures(now) and bool(now)
     else:
@@ -70,9 +72,11 @@ def check_opens(project, record):
         else:
             if command.startswith("report"):
                 del was["written"]
+                was.pop("importances", None)  # They are computed differently now.
+                now |= now.get("parts", [{}])[0]  # A sweep without tasks has one part.
                 for subject in (was, *was.get("runs", ())):
                     subject.pop("repeat", None)
-            assert differences(was, now) == [], command
+            assert not (found := differences(was, now)), "\n".join([command, *found])
 
 
 def history(project, name, metric):

@@ -174,7 +174,7 @@ def test_a_sweep_from_python_opens(project):
     assert [status for _, status in listed(project, "python-sweep")] == ["succeeded", "succeeded", "stopped"]
     assert project.hostler("logs", "python-sweep/0001").stdout == "trying 3 after None\n"
     drawn = report(project, "python-sweep")
-    assert ([trial["values"] for trial in drawn["trials"]], drawn["leaders"]) == ([[81], [37], None], [1])
+    assert ([trial["values"] for trial in drawn["trials"]], drawn["parts"][0]["leaders"]) == ([[81], [37], None], [1])
 
 
 @needs_python_3_11
@@ -191,7 +191,7 @@ def test_a_sweep_from_python_resumes_with_its_space_function_and_its_sampler(pro
     ]
     assert "trying 6 after a save\n" in project.hostler("logs", "python-sweep/0002").stdout
     drawn = report(project, "python-sweep")
-    assert (drawn["status"], drawn["leaders"]) == ("succeeded", [3])
+    assert (drawn["status"], drawn["parts"][0]["leaders"]) == ("succeeded", [3])
 
 
 def stand_in_for_slurm(project, state):

@@ -7,6 +7,7 @@ import datetime
 import logging
 import os
 import random
+from multiprocessing import Pool
 
 import interruptions
 import numpy as np
@@ -22,6 +23,7 @@ seen = 0
 
 def train(model, average, loader, optimizer, schedule, table, epoch):
     global seen
+    assert Pool  # It is a method of an object that belongs to the process.
     model.train()
     total = 0.0
     for number, (x, y) in enumerate(tqdm(loader)):

@@ -50,7 +50,7 @@ _HANDLES = re.compile(
     r"|torch\.(distributed\.(distributed_c10d|device_mesh)|_C\._distributed_c10d)\.\w+|torch\.(memory_format|[fi]info)"
     r"|builtins\.(property|classmethod|staticmethod|traceback|frame|code|mappingproxy|\w+_descriptor)"
     r"|functools\.cached_property|_abc\.\w+|numpy\.(ufunc|[fi]info)|random\.SystemRandom"
-    r"|types\.(UnionType|GenericAlias)|dataclasses\.\w+|_contextvars\.\w+"
+    r"|types\.(UnionType|GenericAlias)|dataclasses\.\w+|_contextvars\.\w+|multiprocessing\.context\.\w*Context"
 )
 # Their state is in another thread or process, in native code or in a file.
 _UNSAVABLE = re.compile(
