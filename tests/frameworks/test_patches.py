@@ -61,6 +61,8 @@ WITHOUT_TARGETS = """
         lightning.number_logs_as_elsewhere("lightning.pytorch")
         assert not lightning.add_events("lightning.pytorch", None)
         assert not transformers.LOOP.applies() and not keras.EPOCH_ITERATOR.applies()
+        torch.LOADER_WORKERS.applies()
+        torch.RANKS_OF_A_LOOP.applies()
         with torch.skipping_loading(1):
             pass
         transformers.add_default_callback(None, None)

@@ -109,10 +109,10 @@ def test_edits_other_ranks_and_changed_files_get_an_answer(project):
 
 @pytest.mark.slow
 def test_code_that_saves_by_itself_is_left_alone(project):
-    code = "for step in range(hostler.restore() or 0, 12):\n    train(); print(step); hostler.checkpoint(step + 1)"
-    killed(project, code)
+    code = "for _ in range(2): train()\nfor step in range(hostler.restore() or 0, 8):\n"
+    killed(project, code + "    train(); print(step, file=open('log', 'a')); hostler.checkpoint(step + 1)")
     done = project.hostler("resume", "a")
-    assert done.stdout.split() == ["7", "8", "9", "10", "11"]
+    assert (project / "log").read_text().split() == list("01234567")
     assert "resumed at" not in done.stderr
 
 

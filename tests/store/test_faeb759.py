@@ -45,6 +45,8 @@ def figures(text):
 
 def differences(was, now, place=""):
     """Return where today's output lacks or contradicts the earlier one. It may have more keys."""
+    if re.search(r"\.curves\[.*\.time$", place):  # The report now has these for every curve, and leaves out pauses.
+        return [] if len(now) == len(was or now) else [f"{place} has another length"]
     if isinstance(was, dict) and isinstance(now, dict):
         missing = [f"{place}.{key} is gone" for key in was.keys() - now.keys()]
         return missing + [
@@ -52,8 +54,6 @@ def differences(was, now, place=""):
         ]
     if isinstance(was, list) and isinstance(now, list) and len(was) == len(now):
         return [each for index, item in enumerate(was) for each in differences(item, now[index], f"{place}[{index}]")]
-    if was is None and place.endswith(".time"):  # A curve of the report had its times only if they told more.
-        return []
     if isinstance(was, str) and isinstance(now, str) and " " in was:
         is_same = figures(was) <= figures(now) and bool(now)
     else:

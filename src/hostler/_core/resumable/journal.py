@@ -105,6 +105,7 @@ class Journal:
         """Write the entries to the disk from now on."""
         with self._working():
             self._folder.mkdir(parents=True, exist_ok=True)
+            self._folder.chmod(0o700)  # The program's variables may hold secrets.
             (draft := self._folder / f"{_NAME}.new").write_text("".join(f"{json.dumps(e)}\n" for e in self._entries))
             draft.replace(self._folder / _NAME)
             if self._descriptor is not None:

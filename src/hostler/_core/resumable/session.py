@@ -149,7 +149,9 @@ class Session:
             return
         if not (loops.active and self._is_own_thread()):
             self._loose_steps += 1
-            if training.is_active() or (self._loose_steps == _LOOSE_STEPS and not self._record.trainings):
+            if training.is_active() or (self._record.saves and self._record.runtime.uses):
+                self._give_up(None)
+            elif self._loose_steps == _LOOSE_STEPS and not self._record.trainings:
                 where = "is in no `for` or `while` of the user's code that the main thread runs"
                 where = where if os.getpid() == self._pid else "is in a process that the script starts"
                 self._give_up(f"the step in {users_line()} {where}")
@@ -188,12 +190,16 @@ class Session:
         """Save no more. Without a reason, the code or its library looks after itself."""
         record, self._is_off = self._record, True
         if os.getpid() != self._pid:
-            return output.say(f"warning: this run cannot be resumed, since {why}")
+            return output.say(f"warning: this run cannot be resumed, since {why}") if why else None
         if self._return:
             self._return.refuse_other_way()
-        if why and not training.is_active() and not (record.trainings == [] and record.runtime.uses):
+        if why and (record.trainings or not record.runtime.uses):
             then = f"from a later step than {record.saves[-1]['step']}" if record.saves else "and would start over"
             record.say(f"warning: this run cannot be resumed{' ' if record.saves else ', '}{then}, since {why}")
+        if record.saves and not why:  # Going back would undo what the code saves from now on.
+            background.finish()
+            record.saves = []
+            record.keep(Ranks(0))
         if not record.saves:
             record.journal.discard()
         if own := self._training:
