@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import re
 import sys
 from collections.abc import Mapping
 from types import FrameType
@@ -10,7 +11,8 @@ from typing import Any
 
 
 def is_special(name: str) -> bool:
-    return name.startswith("__") and name.endswith("__")
+    """Tell whether a name is Python's own, or one that Dynamo has put among the globals, which end in a number."""
+    return name.startswith("__") and not re.fullmatch(r"__(?!import_)[A-Za-z]+(_[A-Za-z]+)*", name)
 
 
 def locals_of(frame: FrameType) -> dict[str, Any]:
