@@ -283,3 +283,20 @@ def test_a_file_beyond_the_limits_fails_the_run_only_if_it_has_changed(project):
     out, err = started.communicate(timeout=60)
     assert (started.returncode, out) == (2, "read\n")
     assert "z22/20099.txt has changed" in err.splitlines()[-1]
+
+
+def test_an_edit_during_another_runs_shell_job_is_not_that_jobs_output(project):
+    project.write("p/.gitignore", "local_settings.py\n")
+    project.write("p/local_settings.py", "N = 1")
+    project.write("p/t.py", "import local_settings; print(local_settings.N)")
+    here = {"cwd": project / "p"}
+    subprocess.run(["git", "init", "-q"], check=True, **here)
+    waiting = f"echo waits; until [ -e {project / 'go.lock'} ]; do sleep 0.01; done"
+    first = project.start("run", "--name=a", "sh", "-c", waiting, **here)
+    assert first.stdout.readline() == "waits\n"
+    project.hostler("run", "--name=b", "--detach", "--after=a", "t.py", **here)
+    project.write("p/local_settings.py", "N = 5")
+    (project / "go.lock").touch()
+    project.hostler("wait", "b", **here)
+    assert project.hostler("logs", "b", **here).stdout == "1\n"
+    first.communicate(timeout=60)

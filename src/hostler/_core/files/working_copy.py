@@ -39,6 +39,7 @@ _STATE, _PROGRAMS, _DRAFT = ".state.json", ".programs", ".draft-"
 _MOST_CHECKED_BYTES = 64 * 1024
 _LARGE_FOLDER = 1000  # Files below it. Such a folder is linked whole.
 _MOST_BESIDE = 300  # Links in each folder above the project.
+_EDITED_BY_HAND = (".py", ".sh", ".yaml", ".yml", ".toml", ".cfg", ".ini")
 _SMALL_BYTES, _MOST_OUTPUT_BYTES = 1024 * 1024, 2 * 1024**3
 _BESIDE = re.compile(r"(?<![\w/.])(?:\.\./)+\w[\w.-]*")
 _APPENDING = re.compile(r"""(?:>>|tee\s+(?:-a|--append))\s*["']?([^\s"';|&)]+)""")
@@ -289,6 +290,9 @@ class WorkingCopy:
     def _needs_a_copy(self, path: str, size: int) -> bool:
         """Tell whether a link would let a program of a trial or a rerun overwrite what is not its own."""
         view = self._view
+        # Through a link, the user's edit would pass for this run's write, which other runs do not freeze.
+        if path.endswith(_EDITED_BY_HAND) and size <= _SMALL_BYTES and not view.record.has_written(path):
+            return True
         if not isinstance(view, IsolatedView) or view.is_mine(path) or view.record.own_copy_of(path):
             return False
         if size <= _SMALL_BYTES:
