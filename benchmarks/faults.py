@@ -140,8 +140,13 @@ def cut(cluster, _shared):
 def useful_share(_repeats):
     _, unbroken = train(with_hostler, 0, has_faults=False)
     wasted, launchers = {}, (with_hostler, with_resumable, with_torchrun)
+
+    def in_its_turn(commands_for):
+        time.sleep(20 * launchers.index(commands_for))  # Else all would import PyTorch at once after each fault.
+        return train(commands_for, STEP_SECONDS, has_faults=True)
+
     with ThreadPoolExecutor() as pool:
-        ends = list(pool.map(lambda commands_for: train(commands_for, STEP_SECONDS, has_faults=True), launchers))
+        ends = list(pool.map(in_its_turn, launchers))
     for commands_for, (seconds, weights) in zip(launchers, ends, strict=True):
         ending = "the unbroken weights" if weights == unbroken else "other weights" if weights else "no result"
         print(f"{commands_for.__name__}: {ending} after {seconds:.0f} s", flush=True)
