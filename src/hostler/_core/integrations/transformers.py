@@ -50,7 +50,13 @@ _NO_PARAMETERS = re.compile(
 )
 
 
+def _on_numbered_cpu(storage: Any, location: str) -> Any:
+    """With several ranks on CPUs, older Trainers load the optimizer onto `cpu:0`, which PyTorch does not know."""
+    return storage if location.startswith("cpu:") else None
+
+
 def hook(module: ModuleType) -> None:
+    sys.modules["torch"].serialization.register_package(97, lambda _: None, _on_numbered_cpu)
     patches.add_default_callback(module, HostlerMetricsCallback)
     original = module.Trainer.train
 
