@@ -11,9 +11,12 @@ import os
 import sys
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hostler._core.frameworks.import_hooks import when_imported
+
+if TYPE_CHECKING:
+    from hostler._core.worker.managed import ManagedRuntime
 
 States = dict[str, Any]
 
@@ -32,6 +35,12 @@ def draw_seed(earlier_states: Mapping[str, Any], process: str) -> int:
 def drawn_seed() -> tuple[str, int] | None:
     """Return the key under which to keep this process's seed, and the seed."""
     return _drawn
+
+
+def keep_seed(runtime: ManagedRuntime) -> None:
+    """Have later attempts draw this process's seed again."""
+    if _drawn and runtime.earlier_state(_drawn[0]) is None:
+        runtime.keep_state(*_drawn)
 
 
 def seed_subprocess() -> None:

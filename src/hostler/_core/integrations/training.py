@@ -411,8 +411,7 @@ class Training:
             origin = named and save_places.full_path(named)
             start = {"named": origin, "first_epoch": plan.first_epoch}
             runtime.keep_state(_FACTS + self._key, {"place": place, "facts": facts, **start})
-        if (seed := generators.drawn_seed()) and runtime.earlier_state(seed[0]) is None:
-            runtime.keep_state(*seed)
+        generators.keep_seed(runtime)
         return self._load(checkpoint) if checkpoint else named
 
     def _load(self, checkpoint: LibraryCheckpoint) -> str:

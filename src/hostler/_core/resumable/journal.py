@@ -209,10 +209,10 @@ class Journal:
                         self._touch(each, how == "remove" or os.path.islink(each))
             elif source is not None and os.path.isdir(source) and not os.path.islink(source):
                 for each in _tree(top := os.fsdecode(source).rstrip("/")):
-                    is_folder = os.path.isdir(each) and not os.path.islink(each)
-                    self._add("folder", path + each[len(top) :], self.stage) if is_folder else self._touch(
-                        path + each[len(top) :]
-                    )
+                    if os.path.isdir(each) and not os.path.islink(each):
+                        self._add("folder", path + each[len(top) :], self.stage)
+                    else:
+                        self._touch(path + each[len(top) :])
             elif was_hidden and os.path.isfile(path):  # The code is to find no file there.
                 self._touch(path, is_unlinked=True)
                 os.unlink(path)

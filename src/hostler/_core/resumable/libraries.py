@@ -83,9 +83,13 @@ def pin_entropy(seed: str) -> None:
         vars(module)["randbits"] = lambda bits: _entropy.getrandbits(bits) if os.getpid() == pid else usual(bits)
 
 
-def state() -> dict[str, Any]:
+def check() -> None:
+    """Raise if a library has state that cannot be read."""
     if used := [name for name in _SIMULATORS if name in sys.modules]:
         raise UnsavableError(f"{used[0]} keeps its state in native code")
+
+
+def state() -> dict[str, Any]:
     torch, states = sys.modules["torch"], generators.all_states()
     for name, each in states.items():  # As lists, since pickling a tensor calls `torch.save`, which code may replace.
         states[name] = bytes(each.tolist()) if isinstance(each, torch.Tensor) else each

@@ -12,7 +12,6 @@ from typing import Any, NoReturn
 
 from hostler._core.files import hooks
 from hostler._core.files.paths import original_of
-from hostler._core.integrations import generators
 from hostler._core.integrations.hooking import runtime_spec
 from hostler._core.resumable import output, places
 from hostler._core.resumable.checkpoints import Save, Store
@@ -78,10 +77,6 @@ class Record:
         if ranks.rank == 0:
             key = self.key if ranks.size == self.size else f"{self.key}-{self.rank}"
             self.runtime.keep_state(key, {"saves": self.saves, "ranks": self.size})
-
-    def keep_seed(self) -> None:
-        if (seed := generators.drawn_seed()) and self.runtime.earlier_state(seed[0]) is None:
-            self.runtime.keep_state(*seed)
 
     def say(self, text: str) -> None:
         if self.rank == 0:

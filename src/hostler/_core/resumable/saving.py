@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
+from hostler._core.integrations import generators
 from hostler._core.integrations.loop import steps as curve
 from hostler._core.resumable import clocks, libraries, places, rewriting
 from hostler._core.resumable.checkpoints import Level, OutdatedError, Progress, Save, python_version
@@ -121,7 +122,7 @@ class Training:
                 frame = frame.f_back
             if frame:
                 raise UnsavableError(f"the function `{frame.f_code.co_name}` runs on a thread, which cannot be saved")
-        libraries.state()
+        libraries.check()
         self._record.journal.check()
         (describer := Describer()).walked = self._walked
         capture = capture_at(loops, has_ended, describer)
@@ -179,7 +180,7 @@ class Training:
                 return None
             write, progress, in_background = prepared
             if not record.saves:
-                record.keep_seed()
+                generators.keep_seed(runtime)
             record.journal.mark(name)
             progress.outputs = dict(record.journal.outputs)
             self._ranks.meet("marked")  # No rank writes to a file before all have marked their journals.
