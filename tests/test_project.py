@@ -6,7 +6,7 @@ import pytest
 from hostler._core.invocation.options import every_option
 from support import REPOSITORY
 
-PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").rglob("*.md"))]
 
 
 def test_the_docs_name_every_option():
@@ -18,7 +18,7 @@ def test_the_docs_name_every_option():
 def test_links_between_pages_lead_somewhere(page):
     links = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []
-    assert page.name == "README.md" or f"docs/{page.name}" in PAGES[0].read_text()
+    assert page.name == "README.md" or str(page.relative_to(REPOSITORY)) in PAGES[0].read_text()
 
 
 @pytest.mark.slow

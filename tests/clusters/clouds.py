@@ -103,7 +103,7 @@ class KubernetesCluster(Cloud):
         self.play("clusters.kubelet")
         self.kubectl("create", "namespace", "lab")
         role = (
-            (REPOSITORY / "docs/kubernetes.md")
+            (REPOSITORY / "docs/reference/kubernetes.md")
             .read_text()
             .partition("```yaml\napiVersion: rbac")[2]
             .partition("```")[0]

@@ -70,7 +70,7 @@ def test_the_readme(project, offline):
 
 
 def test_the_tutorial(project, offline):
-    assert follow(project, "docs/tutorial.md") == ["slow", "search", "first"]
+    assert follow(project, "docs/guides/tutorial.md") == ["slow", "search", "first"]
     assert project.json("show", "fast")["result"] < project.json("show", "slow")["result"]
     assert [event["status"] for event in project.events("long", "ended")] == ["stopped", "succeeded"]
     assert "pruned" in {trial["status"] for trial in project.json("show", "search")["trials"]}
@@ -96,7 +96,7 @@ def test_the_shared_box(project, driver):
         del project.env["CUDA_VISIBLE_DEVICES"]
         with receiving_on(box, "h1") as (port, messages):
             url = f"json://127.0.0.1:{port}"
-            opened = follow(project, "docs/shared-box.md", lambda line: re.sub(r"ntfy://\S+", url, line))
+            opened = follow(project, "docs/guides/shared-box.md", lambda line: re.sub(r"ntfy://\S+", url, line))
             assert wait_for(lambda: [each["title"] for each in messages()][1:]) == ["longer succeeded"]
     project.prefix = []
     assert opened == ["rates"]
@@ -107,7 +107,7 @@ def test_the_shared_box(project, driver):
 
 
 def test_the_week(project, offline):
-    assert follow(project, "docs/week.md") == ["reports"]
+    assert follow(project, "docs/guides/week.md") == ["reports"]
     baseline, thursday, again = (project.json("show", name)["metrics"] for name in ("baseline", "thursday", "again"))
     assert baseline == again != thursday
     assert [
@@ -117,7 +117,7 @@ def test_the_week(project, offline):
 
 
 def test_the_paper_and_all_that_it_prints(project, offline):
-    assert follow(project, "docs/paper.md") == ["ablation"]
+    assert follow(project, "docs/guides/paper.md") == ["ablation"]
     table, verdict = blocks(PAGES["paper.md"], "text")[:2]
     assert project.hostler("table", "ablation").stdout == table
     assert project.hostler("diff", "before", "after").stdout.endswith(verdict)

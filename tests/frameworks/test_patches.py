@@ -165,5 +165,5 @@ def test_the_listing_compares_the_installed_version_with_the_tested(monkeypatch,
 
 
 def test_the_docs_list_every_patch():
-    page = (REPOSITORY / "docs/strategies.md").read_text()
+    page = (REPOSITORY / "docs/reference/strategies.md").read_text()
     assert [patch.name for patch in patches.all_patches() if f"`{patch.name}`" not in page] == []

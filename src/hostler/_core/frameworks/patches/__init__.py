@@ -5,7 +5,7 @@ engines call those functions in a worker. A framework is imported only inside th
 the patches without loading one.
 
 To add a patch: declare it, start its function with `if not PATCH.applies(): return`, and add it to the table in
-docs/strategies.md. `tested` names only versions that the tests have run on.
+docs/reference/strategies.md. `tested` names only versions that the tests have run on.
 """
 
 from __future__ import annotations
