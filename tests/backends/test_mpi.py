@@ -32,6 +32,25 @@ def test_without_hosts_it_uses_those_that_mpirun_knows(project, on):
     ]
 
 
+def test_only_mpirun_has_a_temporary_folder_of_its_own(project, on):
+    on("mpi")
+    project.write(
+        "train.py",
+        """
+        import os, psutil
+
+        def fit():
+            (mpirun,) = [each for each in psutil.Process().parents() if each.name() == "mpirun"]
+            return [mpirun.environ()["TMPDIR"], os.environ["TMPDIR"]]
+        """,
+    )
+    (usual := project / "tmp").mkdir()
+    of_mpirun, of_worker = project.json("run", "--on=mpi", "train.py:fit", env={"TMPDIR": str(usual)})["result"]
+    assert of_mpirun.startswith(f"{usual}/mpirun-")
+    assert of_worker == str(usual)
+    assert list(usual.glob("*mpi*")) == []
+
+
 def test_under_a_users_own_mpirun_the_ranks_are_its_own(project, on):
     on("mpi")
     project.write("train.py", ALL_REDUCE)

@@ -1,4 +1,4 @@
-"""A back end from another package, found through the entry point. The package is the example in docs/reference/hosts.md."""
+"""A back end from another package, found through the entry point: the example in docs/reference/hosts.md."""
 
 import json
 import re

@@ -9,8 +9,9 @@ from functools import cached_property
 from hostler._core.backends.base import Backend
 from hostler._core.backends.mpi import MpiOptions
 from hostler._core.backends.mpi.hydra import RELAY_LOADER, HydraStreams, is_hydra
+from hostler._core.backends.mpi.open_mpi import OpenMpiStreams
 from hostler._core.backends.programs import output_of
-from hostler._core.backends.transport import ProcessStreams, RemoteChannel, python_command
+from hostler._core.backends.transport import LOADER, RemoteChannel, python_command
 from hostler._core.errors import UsageError
 from hostler._core.job.hosts import Host, parse_hosts, share_out
 from hostler._core.job.variables import forwarded_variables
@@ -30,7 +31,7 @@ class Mpi(Backend):
         return share_out([Host("localhost")], self.request.slots)
 
     def describe(self) -> dict[str, list[str]]:
-        return {host.name: self._command(host) for host in self.expected_hosts()}
+        return {host.name: [*self._mpirun(host), *self._program()] for host in self.expected_hosts()}
 
     def acquire(self) -> list[Host]:
         if self.options.hosts:
@@ -46,17 +47,19 @@ class Mpi(Backend):
 
     def start_agent(self, host: Host, variables: Mapping[str, str]) -> RemoteChannel:
         given = {**forwarded_variables(os.environ), **variables}
-        streams = HydraStreams if self._is_hydra else ProcessStreams
-        return RemoteChannel(streams(self._command(host)), given, _OF_THE_AGENT)
+        mpirun, program = self._mpirun(host), self._program()
+        streams = HydraStreams([*mpirun, *program]) if self._is_hydra else OpenMpiStreams(mpirun, program)
+        return RemoteChannel(streams, given, _OF_THE_AGENT)
 
     @cached_property
     def _is_hydra(self) -> bool:
         return is_hydra()
 
-    def _command(self, host: Host) -> list[str]:
+    def _mpirun(self, host: Host) -> list[str]:
         name = f"{host.user}@{host.name}" if host.user else host.name
         flags = ["-n", "1", "--host", name, "--bind-to", "none", "--wdir", "/"]
-        if self._is_hydra:
-            # Hydra would else copy all of this machine's variables to the host, with its secrets and its GPUs' numbers.
-            return ["mpirun", "-genvnone", *flags, *python_command(self.options.python, RELAY_LOADER)]
-        return ["mpirun", *flags, *python_command(self.options.python)]
+        # Hydra would else copy all of this machine's variables to the host, with its secrets and its GPUs' numbers.
+        return ["mpirun", "-genvnone", *flags] if self._is_hydra else ["mpirun", *flags]
+
+    def _program(self) -> list[str]:
+        return python_command(self.options.python, RELAY_LOADER if self._is_hydra else LOADER)
