@@ -9,7 +9,8 @@ import pytest
 from support import Project
 
 HERE = Path(__file__).parent
-KILLS = "kill:9 drop:7 kill:10 kill:4 kill:8"
+# The shortest program has 32 steps, and the last kill must come even if no attempt has lost a step.
+KILLS = "kill:9 drop:7 kill:8 kill:4 kill:6"
 
 
 def prepare(project, program):
@@ -58,6 +59,7 @@ def test_it_ends_as_an_unbroken_run(project, unbroken, before, program):
     said = project.hostler(*options, *before, program, env={"INTERRUPT": kills}).stderr
     assert len(project.events("a", "attempt")) == len(kills.split()) + 1, said
     assert said.count("hostler: resumed at step") == len(kills.split()), said
+    assert int(re.findall(r"resumed at step (\d+)", said)[0]) < int(kills.split()[0].partition(":")[2]), said
     assert "hostler: verified" in said
     assert "relative difference" not in said
     assert outputs(project) == outputs(unbroken)

@@ -55,7 +55,7 @@ class Session:
         self._observers: list[Recorder] = []
         self._passes = 0  # Of loops, with a step in each. That is what the user would call a step.
         self._counted = self._loose_steps = self._looks = 0
-        self._is_off = self._is_stopped = self._is_claimed = False
+        self._is_off = self._is_stopped = self._is_claimed = self._has_made_optimizer = False
         self._looked_at: Loop | None = None
         self._probe: threading.Timer | None = None
         self._outer_sites: set[Any] = set()  # Those of loops that have had a training loop in them.
@@ -118,7 +118,7 @@ class Session:
     # PyTorch's hooks call these.
 
     def _on_new_optimizer(self, *_: Any) -> None:
-        self._looks = 0
+        self._looks, self._has_made_optimizer = 0, True
 
     def _before_backward(self, arguments: Any, keywords: Any) -> None:
         if (self._observers or self._probe) and self._is_own_thread():
@@ -267,7 +267,9 @@ class Session:
         return False
 
     def _count(self) -> None:
-        self._passes, self._counted = self._passes + (self._counted != self.steps), self.steps
+        is_accumulating = self._has_made_optimizer and not self._record.has_optimizer  # For the optimizer's first step.
+        self._passes += self._counted != self.steps and not is_accumulating
+        self._counted = self.steps
 
     def _at_head(self) -> None:
         own, record = self._training, self._record
