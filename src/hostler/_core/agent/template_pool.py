@@ -9,7 +9,7 @@ import socket
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hostler._core import boot
 from hostler._core.agent.worker_handle import WorkerHandle
@@ -17,9 +17,11 @@ from hostler._core.job.variables import are_for_libraries
 from hostler._core.machine import processes
 from hostler._core.machine.loop import CHUNK, Connection, Loop
 from hostler._core.protocol import messages
-from hostler._core.protocol.specs import TemplateSpec
 from hostler._core.warm.packages import is_import
 from hostler._core.worker.control_file import write_payload
+
+if TYPE_CHECKING:
+    from hostler._core.protocol.specs import TemplateSpec
 
 # A template's process id, the agent's end of its socket, and the pipe that has its output.
 TemplateProcess = tuple[int, socket.socket, int]

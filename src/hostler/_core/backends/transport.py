@@ -35,9 +35,9 @@ _SOURCE = Path(bootstrap.__file__).read_bytes()
 def loader_of(source: bytes) -> str:
     """Return code for `python -c` that reads this source from its input, and runs it.
 
-    It has no character that any shell takes amiss within single quotes.
+    It has no character that any shell takes amiss within single quotes. A buffer of one byte reads nothing ahead.
     """
-    return f"import io,sys;r=io.FileIO(0,closefd=False);exec(bytes(r.read(1)[0] for _ in range({len(source)})))"
+    return f"import io,sys;exec(io.BufferedReader(io.FileIO(0,closefd=False),1).read({len(source)}))"
 
 
 LOADER = loader_of(_SOURCE)

@@ -19,11 +19,10 @@ from hostler._core.files.claims import EVERY_TRIAL, SOME_TRIAL
 from hostler._core.files.fingerprints import QUICK_BYTES, Fingerprint, FolderPrint, compare, fingerprint, split_by_time
 from hostler._core.files.frozen import is_unseen_output
 from hostler._core.files.isolated import IsolatedView, TrialView, view_of
-from hostler._core.files.outputs import programs_files
 from hostler._core.files.paths import working_copy_path
 from hostler._core.files.record import FileRecord
 from hostler._core.files.view import View, VoidAttempt, copy_entry
-from hostler._core.project.paths import is_private_name, is_within, name_of, path_of, with_parents
+from hostler._core.project.paths import is_private_name, is_within, name_of, path_of, paths_named_by, with_parents
 from hostler._core.store.layout import OWN_OUTPUTS
 
 if TYPE_CHECKING:
@@ -139,6 +138,8 @@ def discard_outputs(spec: FilesSpec, is_second_time: bool) -> None:
 
 
 def empty_run_folder(run_dir: str, record: FileRecord) -> None:
+    from hostler._core.files.outputs import programs_files
+
     own = (f"{run_dir}/{name}" for name in programs_files(Path(run_dir)))
     for path in [*record.own_copies.values(), *own]:
         with suppress(OSError):
@@ -149,8 +150,6 @@ def empty_run_folder(run_dir: str, record: FileRecord) -> None:
 
 def _unseen_outputs(view: View, arguments: Sequence[str]) -> list[str]:
     """Return the files that native code or another program seems to have written, in the folders that the run knows."""
-    from hostler._core.project.selection import paths_named_by
-
     record, spec = view.record, view.spec
     since = spec["began"] - _CLOCK_LAG
     named = {*record.named, *map(os.path.realpath, paths_named_by(arguments, spec["cwd"]))}

@@ -12,7 +12,14 @@ from hostler._core.files.record import RootWrites
 from hostler._core.job.job import Job
 from hostler._core.job.target import Target, is_users_code
 from hostler._core.project import selection, snapshot
-from hostler._core.project.paths import files_below, is_private_name, is_within, name_of, shell_script_in
+from hostler._core.project.paths import (
+    files_below,
+    is_private_name,
+    is_within,
+    name_of,
+    paths_named_by,
+    shell_script_in,
+)
 from hostler._core.project.selection import MOST_TRACKED_BYTES, MOST_UNTRACKED_BYTES, Selection
 from hostler._core.project.snapshot import FileStore, Manifest
 from hostler._core.project.sources import Sources, editable_folders
@@ -41,7 +48,7 @@ def take_snapshot(
     program = job.target.location if job.target.kind in ("file", "notebook") or "/" in job.target.location else ""
     named = [
         path
-        for path in dict.fromkeys(selection.paths_named_by([job.args, job.params, *values], cwd))
+        for path in dict.fromkeys(paths_named_by([job.args, job.params, *values], cwd))
         if not (is_within(cwd, path) or is_within(top, path)) and not path.startswith(("/dev/", "/proc/", "/sys/"))
     ]
     for path in job.settings.include:
@@ -83,11 +90,7 @@ def _named_by_scripts(paths: Sequence[str], cwd: str) -> list[str]:
     found = list(paths)
     for path in found:
         if len(found) < _MOST_NAMED and (text := shell_script_in(path)):
-            words = [
-                each
-                for folder in (cwd, os.path.dirname(path))
-                for each in selection.paths_named_by(text.split(), folder)
-            ]
+            words = [each for folder in (cwd, os.path.dirname(path)) for each in paths_named_by(text.split(), folder)]
             found += [
                 each for each in dict.fromkeys(map(_real_folder, words)) if each not in found and os.path.isfile(each)
             ]

@@ -6,11 +6,11 @@ import os
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from hostler._core.files.fingerprints import compare
 from hostler._core.files.record import FileRecord
 from hostler._core.project.paths import is_within, name_in_copy, with_parents
-from hostler._core.store.folder import Folder
 from hostler._core.store.layout import (
     FETCHED_CHECKPOINT,
     FILE_RECORDS,
@@ -20,6 +20,9 @@ from hostler._core.store.layout import (
     OWN_OUTPUTS,
 )
 from hostler._core.sync.trees import list_entries
+
+if TYPE_CHECKING:
+    from hostler._core.store.folder import Folder
 
 _MOST_LISTED = 200  # Files of one folder. One with more is listed itself.
 _NO_OUTPUTS = ("library-checkpoints", "args.json", "config.yaml")

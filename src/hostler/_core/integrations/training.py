@@ -27,7 +27,7 @@ from hostler._core.integrations.digests import digest
 from hostler._core.integrations.hooking import guarded, is_called_from, say
 from hostler._core.integrations.identity import ORIGIN, Facts
 from hostler._core.integrations.pickling import Pickler
-from hostler._core.protocol.events import INITIAL_STATE_KEY
+from hostler._core.protocol.messages import INITIAL_STATE_KEY
 from hostler._core.store.checkpoints import sync_shared
 from hostler._core.store.folder import Folder
 from hostler._core.store.initial import LibraryCheckpoint, read_library_checkpoint

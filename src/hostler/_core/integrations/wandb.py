@@ -19,7 +19,8 @@ from hostler._core.integrations.hooking import call_after, guarded, hooked_runti
 from hostler._core.integrations.identity import numbers_in
 from hostler._core.integrations.stages import next_key
 from hostler._core.job.values import as_number, flatten
-from hostler._core.protocol.events import WANDB_KEY_PREFIX, MetricsDetails
+from hostler._core.protocol.events import MetricsDetails
+from hostler._core.protocol.messages import WANDB_KEY_PREFIX
 
 if TYPE_CHECKING:
     from hostler._core.worker.managed import ManagedRuntime

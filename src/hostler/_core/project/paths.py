@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import re
 import stat
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from hostler._core.store.layout import OUTSIDE_CODE
 
@@ -112,3 +113,14 @@ def files_below(path: str) -> Iterator[str]:
                 yield entry.path
             elif entry.name != "__pycache__":
                 yield from files_below(entry.path)
+
+
+def paths_named_by(values: Iterable[Any], cwd: str) -> Iterator[str]:
+    """Yield the existing paths that arguments and parameters name, also within a list or a shell's command."""
+    for value in values:
+        if isinstance(value, dict | list | tuple):
+            yield from paths_named_by(value.values() if isinstance(value, dict) else value, cwd)
+        elif isinstance(value, str | os.PathLike) and len(text := os.fspath(value)) < 4096 and "\0" not in text:
+            for word in dict.fromkeys([text, text.partition("=")[2], *re.split(r"[\s=,:;'\"\[\]<>|&@]+", text)]):
+                if word and os.path.exists(path := os.path.join(cwd, os.path.expanduser(word))):
+                    yield os.path.abspath(path)

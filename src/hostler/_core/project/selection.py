@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import itertools
 import os
-import re
 import stat
 import subprocess
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -209,17 +208,6 @@ def repository_of(folder: str) -> str | None:
             return None if top != folder and _ignored_by_git(top, [folder]) else top
         top = os.path.dirname(top)
     return None
-
-
-def paths_named_by(values: Iterable[Any], cwd: str) -> Iterator[str]:
-    """Yield the existing paths that arguments and parameters name, also within a list or a shell's command."""
-    for value in values:
-        if isinstance(value, dict | list | tuple):
-            yield from paths_named_by(value.values() if isinstance(value, dict) else value, cwd)
-        elif isinstance(value, str | os.PathLike) and len(text := os.fspath(value)) < 4096 and "\0" not in text:
-            for word in dict.fromkeys([text, text.partition("=")[2], *re.split(r"[\s=,:;'\"\[\]<>|&@]+", text)]):
-                if word and os.path.exists(path := os.path.join(cwd, os.path.expanduser(word))):
-                    yield os.path.abspath(path)
 
 
 def _git(top: str, *arguments: str, paths: Collection[str] = ()) -> list[str] | None:

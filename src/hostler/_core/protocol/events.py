@@ -14,11 +14,6 @@ EndStatus = Literal["succeeded", "stopped", "pruned", "failed"]
 # `lost` is never written: it is a run without an `ended` event whose launcher is gone.
 Status = Literal["pending", "running", "lost", EndStatus]
 
-# The key of the `integration` event which says that the checkpoint of `--init-from` has been read, and by what.
-INITIAL_STATE_KEY = "init-from"
-# Those with this prefix are about W&B's runs, and not about anything to resume a training from.
-WANDB_KEY_PREFIX = "wandb-"
-
 
 class _ErrorCause(TypedDict):
     rank: int | None  # None if no single rank is at fault.

@@ -546,6 +546,12 @@ class TargetCalled(WorkerRequest[None]):
     defaults: dict[str, Any]
 
 
+# The key of the `integration` event which says that the checkpoint of `--init-from` has been read, and by what.
+INITIAL_STATE_KEY = "init-from"
+# Those with this prefix are about W&B's runs, and not about anything to resume a training from.
+WANDB_KEY_PREFIX = "wandb-"
+
+
 class KeepIntegrationState(WorkerRequest[None]):
     key: str
     state: Any

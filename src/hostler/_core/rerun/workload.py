@@ -15,8 +15,16 @@ from hostler._core.files.attempts import as_expected
 from hostler._core.files.record import FileRecord, RootWrites
 from hostler._core.job.job import Job
 from hostler._core.project import snapshot
-from hostler._core.project.paths import files_below, is_private_name, is_within, name_of, path_of, with_parents
-from hostler._core.project.selection import MOST_UNTRACKED_BYTES, paths_named_by
+from hostler._core.project.paths import (
+    files_below,
+    is_private_name,
+    is_within,
+    name_of,
+    path_of,
+    paths_named_by,
+    with_parents,
+)
+from hostler._core.project.selection import MOST_UNTRACKED_BYTES
 from hostler._core.project.snapshot import Manifest
 from hostler._core.project.sources import editable_folders
 from hostler._core.rerun.original_run import OriginalRun

@@ -12,7 +12,8 @@ from typing import Any
 from hostler._core.job.job import Job
 from hostler._core.job.values import to_json
 from hostler._core.protocol.endings import error_line
-from hostler._core.protocol.events import WANDB_KEY_PREFIX, ErrorRecord, Event, PlannedWorker, Status
+from hostler._core.protocol.events import ErrorRecord, Event, PlannedWorker, Status
+from hostler._core.protocol.messages import WANDB_KEY_PREFIX
 from hostler._core.store.events import last_event, moved_events, read_events, unpack_metrics
 from hostler._core.store.files import replace_file, size_of
 from hostler._core.store.folder import Folder

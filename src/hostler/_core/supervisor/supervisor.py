@@ -21,8 +21,9 @@ from hostler._core.job.text import some_of
 from hostler._core.options.durations import format_duration
 from hostler._core.protocol import messages
 from hostler._core.protocol.endings import Stop, error_line
-from hostler._core.protocol.events import INITIAL_STATE_KEY, AttemptEvent, Event, FindingEvent, LoopEvent, PlannedWorker
+from hostler._core.protocol.events import AttemptEvent, Event, FindingEvent, LoopEvent, PlannedWorker
 from hostler._core.protocol.findings import Finding, finding_line
+from hostler._core.protocol.messages import INITIAL_STATE_KEY
 from hostler._core.store.events import unpack_metrics
 from hostler._core.store.files import shown_path
 from hostler._core.store.folder import Folder

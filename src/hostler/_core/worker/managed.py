@@ -14,14 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from hostler._core.files.installing import note_training
 from hostler._core.job.values import scores_in, to_json
 from hostler._core.protocol import messages
-from hostler._core.protocol.events import (
-    INITIAL_STATE_KEY,
-    WANDB_KEY_PREFIX,
-    MetricsDetails,
-    RestoredEvent,
-    SavedEvent,
-    StageEvent,
-)
+from hostler._core.protocol.messages import INITIAL_STATE_KEY, WANDB_KEY_PREFIX
 from hostler._core.store.checkpoints import Checkpoint, Checkpoints, Kind, serial_of
 from hostler._core.store.renaming import pinned, wait_for_folder
 from hostler._core.sync.remote_files import RemoteCheckpoints, RemoteFiles
@@ -31,6 +24,7 @@ from hostler._core.worker.control_file import ControlFile
 from hostler._core.worker.runtime import RankInfo
 
 if TYPE_CHECKING:
+    from hostler._core.protocol.events import MetricsDetails, RestoredEvent, SavedEvent, StageEvent
     from hostler._core.protocol.specs import RuntimeSpec
 
 WORKER_VARIABLE = "HOSTLER_WORKER"

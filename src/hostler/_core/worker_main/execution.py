@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 from hostler._core.errors import UsageError
 from hostler._core.frameworks import adapters
 from hostler._core.frameworks.adapters import Setup
-from hostler._core.job.arguments import seed_among
 from hostler._core.job.job import ActionRequest, Job
 from hostler._core.job.values import flatten
 from hostler._core.worker.runtime import Runtime
@@ -82,6 +81,7 @@ def bind(
     spellings: Mapping[str, str],
     seed: int | None,
 ) -> Arguments:
+    from hostler._core.job.arguments import seed_among
     from hostler._core.worker.arguments import bind_arguments
     from hostler._core.worker.parameters import read_signature
 

@@ -16,8 +16,7 @@ from hostler._core.job.secrets import is_secret_parameter
 from hostler._core.job.text import some_of
 from hostler._core.options.defaults import DEFAULTS_FILES
 from hostler._core.options.fields import as_flag
-from hostler._core.project.paths import is_same
-from hostler._core.project.selection import paths_named_by
+from hostler._core.project.paths import is_same, paths_named_by
 from hostler._core.project.snapshot import files_of
 from hostler._core.store.files import shown_path
 from hostler._core.store.state import read_state
