@@ -4,6 +4,8 @@ import os
 
 import pytest
 
+from hostler._core.files.fingerprints import compare, fingerprint
+
 SUM = """
     import glob, hostler, os, sys
     hostler.log(total=sum(sum(open(name, "rb").read()) for name in sorted(glob.glob("data/*"))))
@@ -109,3 +111,21 @@ def test_outputs_are_listed_until_another_run_replaces_them(project):
     first = project.json("show", "a")
     assert (first["outputs"], first["replaced_outputs"]) == (own, [model])
     assert "replaced" in project.hostler("show", "a").stdout
+
+
+@pytest.mark.parametrize(
+    ("before", "added", "change"),
+    [
+        (b"5", b"83", "changed"),
+        (b"a,1\nb,2", b".5\n", "changed"),
+        (b"a,1\nb,2", b"\r\nc,3", "appended"),
+        (b"a,1\n", b"b,2\n", "appended"),
+        (b"", b"5", "appended"),
+        (b"\x02\0\0\x0012", b"34", "appended"),
+    ],
+)
+def test_a_last_number_that_has_grown_is_a_change(tmp_path, before, added, change):
+    (path := tmp_path / "data").write_bytes(before)
+    earlier = fingerprint(str(path))
+    path.write_bytes(before + added)
+    assert compare(str(path), earlier) == change

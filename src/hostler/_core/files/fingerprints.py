@@ -12,6 +12,7 @@ QUICK_BYTES = 256 * 1024  # What a worker reads of a file, at most.
 FIRST_FILES, FILES_OF_A_FOLDER, MOST_FILES = 500, 4, 2000
 
 _SAMPLES = 64
+_TEXT_BYTES = 256  # With no control character among so many, a file counts as text.
 _MOST_COUNTED = 200_000
 
 Change = Literal["same", "appended", "changed"]
@@ -46,9 +47,20 @@ def compare(path: str, earlier: Fingerprint) -> Change:
             return "changed"
         if _digest(path, earlier.size, is_whole=earlier.digest.startswith("all:")) != earlier.digest:
             return "changed"
+        if status.st_size == earlier.size:
+            return "same"
+        return "changed" if _splits_a_number(path, earlier.size) else "appended"
     except OSError:
         return "changed"
-    return "same" if status.st_size == earlier.size else "appended"
+
+
+def _splits_a_number(path: str, offset: int) -> bool:
+    """Tell whether a number in a text goes on past an offset. If `5` has become `58`, a value has changed."""
+    with open(path, "rb") as file:
+        file.seek(start := max(offset - _TEXT_BYTES, 0))
+        around = file.read(offset - start + 1)
+    is_text = all(byte >= 32 or byte in b"\t\r\n" for byte in around)
+    return offset > 0 and is_text and around[-2:].strip(b".").isdigit()
 
 
 def split_by_time(folder: str, time: int) -> tuple[int, list[str]]:
