@@ -60,3 +60,8 @@ def test_so_it_is_with_keras(project, backend):
     project.write("t.py", code)
     summary = project.json("sweep", "t.py:fit", "x=1,nan", env={"KERAS_BACKEND": backend})
     assert [trial["status"] for trial in summary["trials"]] == ["succeeded", "failed"]
+
+
+def test_a_run_that_goes_on_for_long_with_such_weights_has_failed(project):
+    project.write("t.py", LOOP + "    train(math.nan, 400)\n")
+    assert "NaN or infinite" in project.json("run", "t.py", status=1)["error"]["message"]

@@ -262,6 +262,7 @@ def _report_last_training(rank: int) -> None:
 def report(problem: str | None, rank: int, is_hopeless: bool = False) -> None:
     global _last_report
     if _last_report != (state := (os.getpid(), problem)) or is_hopeless:
-        _last_report = state
+        if not is_hopeless:  # That report only stops a trial. A run is judged by the one at its end.
+            _last_report = state
         with guarded(_DOING):
             send(messages.WeightsChecked(problem=problem, is_hopeless=is_hopeless, own_rank=rank))
