@@ -16,8 +16,12 @@ def test_the_docs_name_every_option():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_between_pages_lead_somewhere(page):
-    links = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+            assert anchor in {re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings}, (name, anchor)
     assert page.name == "README.md" or str(page.relative_to(REPOSITORY)) in PAGES[0].read_text()
 
 

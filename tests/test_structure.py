@@ -28,7 +28,8 @@ def test_no_modules_import_each_other_in_a_circle():
 
 
 def test_the_map_names_every_folder_and_only_files_that_exist():
-    named = set(re.findall(r"`([\w/]+(?:\.py|/))`", (REPOSITORY / "docs/contributing/architecture.md").read_text()))
+    text = "".join((REPOSITORY / f"docs/contributing/{name}.md").read_text() for name in ("architecture", "extending"))
+    named = set(re.findall(r"`([\w/]+(?:\.py|/))`", text))
     folders = {f"{path.parent.name}/" for path in CORE.glob("*/__init__.py")}
     assert folders - {name.partition("/")[0] + "/" for name in named} == set()
     paths = [name for name in named if "/" in name.rstrip("/") and "NAME" not in name]

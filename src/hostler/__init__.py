@@ -1,4 +1,4 @@
-"""Write a training function once and run it anywhere, with TensorFlow, Keras, PyTorch or JAX."""
+"""Run, resume, sweep and queue the training code that you have, on the machines that you have."""
 
 __version__ = "0.1.0"
 

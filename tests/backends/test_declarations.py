@@ -6,8 +6,8 @@ import re
 
 import pytest
 
-from docs.pages import rows, spans
 from hostler._core.backends.registry import BUILT_IN
+from hostler._core.frameworks import patches
 from hostler._core.invocation.jobs import settings_of
 from hostler._core.job.job import Job
 from hostler._core.job.strategies import STRATEGIES
@@ -124,13 +124,13 @@ def test_declarations_are_light_and_workers_do_without(project, code, unwanted):
     assert [name for name in modules if re.search(unwanted, name)] == []
 
 
-def test_doctor_lists_the_documented_patches_and_whether_each_was_tested_on_the_installed_version(project):
+def test_doctor_lists_the_patches_and_whether_each_was_tested_on_the_installed_version(project):
     for package, version in (("torch", "2.13.0+cu999"), ("jax", "99.0")):
         metadata = f"Metadata-Version: 2.1\nName: {package}\nVersion: {version}\n"
         project.write(f"packages/{package}-{version}.dist-info/METADATA", metadata)
     findings = project.json("doctor", env={"PYTHONPATH": str(project / "packages")})
     listed = {row["name"].removeprefix("patch "): row for row in findings if row["name"].startswith("patch ")}
-    assert listed.keys() == {name for row in rows("strategies.md", "patch") for name in spans(row[0])}
+    assert listed.keys() == {patch.name for patch in patches.all_patches()}
     tested, untested = listed["torch-init-process-group"], listed["jax-initialize"]
     assert (tested["found"], untested["found"]) == (True, False)
     assert tested["detail"].endswith("; applies to the installed 2.13.0+cu999")

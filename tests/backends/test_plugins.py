@@ -1,4 +1,4 @@
-"""A back end from another package, found through the entry point: the example in docs/reference/hosts.md."""
+"""A back end from another package with an entry point: the example in docs/contributing/extending.md."""
 
 import json
 import re
@@ -26,7 +26,7 @@ def install(project, name, target):
 @pytest.fixture
 def base(project):
     """Installs the package, and gives the niceness that a worker has without it."""
-    page = (REPOSITORY / "docs/reference/hosts.md").read_text()
+    page = (REPOSITORY / "docs/contributing/extending.md").read_text()
     for code, name in re.findall(r"```python\n(# (hostler_nice/\S+)\n.*?)```", page, re.S):
         project.write(f"site/{name}", code)
     install(project, "nice", re.search(r'^nice = "(.+)"$', page, re.M)[1])

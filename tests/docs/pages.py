@@ -4,13 +4,12 @@ import re
 
 from support import REPOSITORY
 
-_FOR_CONTRIBUTORS = ("architecture.md", "benchmarks.md")
 _BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.M | re.S)
 
 PAGES = {
     path.name: path.read_text()
     for path in [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").rglob("*.md"))]
-    if path.name not in _FOR_CONTRIBUTORS
+    if path.parent.name != "contributing"
 }
 
 

@@ -64,7 +64,7 @@ def test_the_readme(project, offline):
     shutil.copytree(REPOSITORY / "examples", project / "examples")
     project.write("torchrun_script.py", TORCHRUN_SCRIPT)
     project.env["OMP_NUM_THREADS"] = "1"  # Beside other tests, threads that wait for each other are far slower.
-    assert follow(project, "README.md") == ["rates"]
+    assert follow(project, "README.md") == ["tune"]
     assert [event["status"] for event in project.events("bert", "ended")] == ["stopped", "succeeded"]
     assert {run["status"] for run in project.json("ls")} == {"succeeded"}
 

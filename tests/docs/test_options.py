@@ -116,6 +116,7 @@ def command_lines():
     found = []
     for page, text in PAGES.items():
         lines = "\n".join(blocks(text, "sh")).replace("\\\n", "").replace("$seed", "1").splitlines()
+        lines += re.findall(r"^\$ (.*)", "\n".join(blocks(text, "console")), re.M)
         lines += [span for span in spans(text) if not re.search(r"[\[|]|\.\.\.| SHELL$|--on nice", span)]
         for part in (part for line in lines for part in re.split(" && | > ", line)):
             if match := re.match(r"\s*(?:mpirun -n \d+ )?hostler (.*)", part):

@@ -7,7 +7,8 @@ import re
 import pytest
 
 import hostler
-from docs.pages import PAGES, passage, rows, spans, tables
+from docs import write_api
+from docs.pages import PAGES, rows, spans, tables
 
 # A file, a key of `ls`, placeholders in commands, and a group of entry points.
 NOT_PYTHON = r"hostler\.(toml|seed|outdated|backends)|\{hostler\.\w+"
@@ -15,6 +16,27 @@ NAMES = sorted(
     {name for text in PAGES.values() for name in re.findall(r"\bhostler(?:\.\w+)+", re.sub(NOT_PYTHON, "", text))}
 )
 FRAMEWORKS = ("hostler.torch", "hostler.jax", "hostler.keras", "hostler.tpu")
+# The API's page follows the code, so what programs may count on is listed here.
+IN_A_WORKER = (
+    "hostler.context()",
+    "hostler.log(metrics=None, /, *, step=None, **more)",
+    "hostler.checkpoint(state, step=None, *, background=False, best=False)",
+    "hostler.restore()",
+    "hostler.checkpoint_folder(step=None)",
+    "hostler.should_stop()",
+)
+OPENING = (
+    "hostler.Run(name_or_path, root=None)",
+    "hostler.Sweep(name_or_path, root=None)",
+    "hostler.list_runs(*names, where=None, sort=None, root=None)",
+)
+ATTRIBUTES = {
+    "context": "rank local_rank world_size restarts role device is_chief seed strategy run_dir latest_checkpoint",
+    "run": "name status path params metrics result results restarts config findings outputs error tags history "
+    "wait stop",
+    "sweep": "name path status trials best pareto points study table tags wait stop",
+    "sweep.best": "label status params value metrics seed",
+}
 
 
 def missing(project, names):
@@ -55,11 +77,13 @@ def test_the_names_exist(project):
 @pytest.mark.slow
 def test_the_frameworks_names_and_methods_exist(project):
     names = [name for name in NAMES if name.startswith(FRAMEWORKS)]
-    names += [f"hostler.tpu.{name}" for row in rows("tpu.md", "name", "does") for name in first_names(row[0])]
     heading, *methods = tables(PAGES["experiments.md"])[0]
     for column, base in enumerate(heading[1:], 1):
         cells = " ".join(row[column] for row in methods)
         names += [f"{base.strip('`')}.{method}" for method in re.findall(r"`(\w+)\(", cells)]
+    names += [
+        f"hostler.tpu.{name}" for name in ("TPUClusterResolver", "patch_tensorflow", "patch_tensorflow_interactive")
+    ]
     optional = [name for row in rows("experiments.md", "method") for name in first_names(row[0])]
     optional.remove("collate")  # The bases have none of their own. The tests of the loaders override it.
     names += [f"hostler.{framework}.Experiment.{name}" for framework in ("torch", "jax") for name in optional]
@@ -68,18 +92,9 @@ def test_the_frameworks_names_and_methods_exist(project):
 
 
 def test_the_calls_take_their_parameters_and_the_objects_have_their_attributes(project):
-    in_a_worker = [call for row in rows("python.md", "call") for call in calls_of(spans(row[0])[0])]
-    signatures = [span for row in rows("finding.md", "call") for span in spans(row[0])]
-    opening = [call for each in signatures if each.startswith("hostler.") for call in calls_of(each)]
-    of_sweep, of_trial = passage("sweeps.md", "A `Sweep` has", ", and a point").split("A `Trial` has")
-    attributes = {
-        "context": [name for row in rows("python.md", "a `Context` has") for name in first_names(row[0])],
-        "run": [name for row in rows("python.md", "a `Run` has") for name in first_names(row[0])],
-        "sweep": [*first_names(of_sweep), "wait", "stop"],
-        "sweep.best": first_names(of_trial),
-    }
-    for owner, name in (re.match(r"(\w+)\.(\w+)", each).groups() for each in signatures):
-        attributes.get(owner, []).append(name)
+    in_a_worker = [call for each in IN_A_WORKER for call in calls_of(each)]
+    opening = [call for each in OPENING for call in calls_of(each)]
+    attributes = {owner: names.split() for owner, names in ATTRIBUTES.items()}
     program = f"""
         import json
 
@@ -106,3 +121,7 @@ def test_the_calls_take_their_parameters_and_the_objects_have_their_attributes(p
 def test_the_errors_have_their_bases():
     assert issubclass(hostler.UnavailableError, hostler.UsageError)
     assert issubclass(hostler.UsageError, ValueError)
+
+
+def test_the_apis_page_follows_the_docstrings():
+    assert PAGES["api.md"] == write_api.page(), "run tests/docs/write_api.py"

@@ -162,8 +162,3 @@ def test_the_listing_compares_the_installed_version_with_the_tested(monkeypatch,
     _, is_ok, detail = next(row for row in patches.doctor_rows() if row[0] == "patch torch-store-on-loopback")
     assert is_ok == ok
     assert "every interface" in detail and "tested on torch 2.13.0" in detail and state in detail
-
-
-def test_the_docs_list_every_patch():
-    page = (REPOSITORY / "docs/reference/strategies.md").read_text()
-    assert [patch.name for patch in patches.all_patches() if f"`{patch.name}`" not in page] == []
