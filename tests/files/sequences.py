@@ -208,9 +208,9 @@ class Sequence:
         options += {"queue": ["--queue"], "restart": ["--restarts=1", "--env=CRASH=1"]}.get(way, [])
         self.close_gate()
         if way == "after":
-            self.hostler(
-                "run", "--detach", f"--name=before-{name}", "sh", "-c", f"until [ -e {self.gate} ]; do sleep 0.01; done"
-            )
+            # If the command named the gate, that would count as its output, which a rerun does not see.
+            waiting = ["sh", "-c", 'until [ -e "$GATE" ]; do sleep 0.01; done']
+            self.hostler("run", "--detach", f"--name=before-{name}", f"--env=GATE={self.gate}", *waiting)
             options.append(f"--after=before-{name}")
         copy, before = self.take_copy(remote), outputs_in(self.project)
         self.hostler("run", f"--name={name}", *options, self.target, f"--x={x}", "--data=data")
