@@ -605,6 +605,10 @@ class WriteFile(FileRequest[None]):
     offset: int
 
 
+class AppendToFile(FileRequest[None]):
+    """More of a file within a checkpoint's draft, whose size is not known yet."""
+
+
 class CommitCheckpoint(FileRequest[None]):
     checkpoint_kind: Kind
     step: int | None
@@ -725,7 +729,7 @@ LauncherToAgent = (
     | ReadWork
     | HostRequest
 )
-RunFolderRequest = ListCheckpoints | FindDamage | ListFiles | ReadFile | WriteFile | CommitCheckpoint
+RunFolderRequest = ListCheckpoints | FindDamage | ListFiles | ReadFile | WriteFile | AppendToFile | CommitCheckpoint
 WorkerToLauncher = (
     StartMode
     | Joining

@@ -160,6 +160,17 @@ class Checkpoints:
             raise
 
     @contextmanager
+    def writing_state(
+        self, step: int | None, *, is_best: bool = False, keep: int = 0, spare: Collection[Path] = ()
+    ) -> Iterator[integrity.ChecksummedFile]:
+        """Like `writing`, but give the file of a state."""
+        with (
+            self.writing("state", step, is_best=is_best, keep=keep, spare=spare) as draft,
+            integrity.writing_state(draft) as file,
+        ):
+            yield file
+
+    @contextmanager
     def filling(self, draft: Path) -> Iterator[Path]:
         """Let one of several writers add its part to a draft."""
         yield draft

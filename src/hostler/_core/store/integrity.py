@@ -13,8 +13,8 @@ from __future__ import annotations
 import json
 import os
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -48,10 +48,13 @@ class ChecksummedFile:
 
 
 @contextmanager
-def writing_state(draft: Path) -> Iterator[ChecksummedFile]:
-    with (draft / STATE_FILE).open("wb") as file:
+def writing_state(
+    draft: Path, create: Callable[[Path], AbstractContextManager[BinaryIO]] = lambda path: path.open("wb")
+) -> Iterator[ChecksummedFile]:
+    with create(draft / STATE_FILE) as file:
         yield (summed := ChecksummedFile(file))
-    (draft / _CHECKSUM_FILE).write_text(f"{summed.checksum:08x}\n")
+    with create(draft / _CHECKSUM_FILE) as file:
+        file.write(b"%08x\n" % summed.checksum)
 
 
 def record_checksums(draft: Path) -> None:

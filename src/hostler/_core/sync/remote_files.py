@@ -6,17 +6,19 @@ The worker asks through its connection, and the launcher does the work on the re
 from __future__ import annotations
 
 import fcntl
+import io
 import os
 import shutil
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, BinaryIO, Protocol, TypeVar
 
 from hostler._core.protocol import messages
 from hostler._core.store.checkpoints import Checkpoint, Checkpoints, Kind
+from hostler._core.store.integrity import ChecksummedFile, writing_state
 from hostler._core.sync import trees
 from hostler._core.sync.trees import read_piece, within
 
@@ -28,14 +30,34 @@ _COPIES_KEPT = 2
 class Connection(Protocol):
     def ask(self, request: messages.WorkerRequest[R]) -> R: ...
 
-    def ask_each(self, requests: Iterable[messages.WorkerRequest[R]]) -> Iterator[R]: ...
+    def asking(
+        self, on_value: Callable[[R], object]
+    ) -> AbstractContextManager[Callable[[messages.WorkerRequest[R]], None]]: ...
+
+
+def _ignore(_: None) -> None:
+    """A write has no value. One that fails raises."""
+
+
+class _Upload(io.RawIOBase):
+    """A stream that passes on what is written to it, in pieces."""
+
+    def __init__(self, send: Callable[[bytes], None]) -> None:
+        self._send = send
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        self._send(piece := bytes(data[: trees.PIECE]))
+        return len(piece)
 
 
 class RemoteFiles:
     """The client, in a worker. Paths are given as this host has them, within its copy `top` of the run folder."""
 
     def __init__(self, connection: Connection, top: Path) -> None:
-        self._ask, self._ask_each, self._top = connection.ask, connection.ask_each, top
+        self._ask, self._asking, self._top = connection.ask, connection.asking, top
 
     def fetch(self, path: Path) -> None:
         """Download a file or a folder, completely or not at all, unless it is here already."""
@@ -60,13 +82,22 @@ class RemoteFiles:
 
     def upload(self, source: Path, destination: Path) -> None:
         top = self._name(destination)
-        writes = (
-            messages.WriteFile(path=top, name=name, entry=entry, offset=offset, data=data)
-            for name, entry in trees.list_entries(source).items()
-            for offset, data in trees.pieces_of(entry, partial(read_piece, source / name))
-        )
-        for _ in self._ask_each(writes):
-            pass
+        with self._asking(_ignore) as send:
+            for name, entry in trees.list_entries(source).items():
+                for offset, data in trees.pieces_of(entry, partial(read_piece, source / name)):
+                    send(messages.WriteFile(path=top, name=name, entry=entry, offset=offset, data=data))
+
+    @contextmanager
+    def creating(self, path: Path) -> Iterator[BinaryIO]:
+        """Give a new file in a checkpoint's draft. What is written goes straight to the launcher."""
+        with self._asking(_ignore) as send:
+            upload = _Upload(lambda data: send(messages.AppendToFile(path=self._name(path), data=data)))
+            file = io.BufferedWriter(upload, trees.PIECE)
+            try:
+                yield file
+                file.flush()
+            finally:
+                upload.close()  # After an error, the rest of the buffer is not sent.
 
     def checkpoint_names(self, folder: Path) -> list[str]:
         return self._ask(messages.ListCheckpoints(path=self._name(folder)))
@@ -116,6 +147,20 @@ class RemoteCheckpoints(Checkpoints):
         draft = self.draft_path(os.urandom(6).hex())
         with self.filling(draft) as own:
             yield own
+        self._commit(draft, kind, step, is_best, keep, spare)
+
+    @contextmanager
+    def writing_state(
+        self, step: int | None, *, is_best: bool = False, keep: int = 0, spare: Collection[Path] = ()
+    ) -> Iterator[ChecksummedFile]:
+        draft = self.draft_path(os.urandom(6).hex())
+        with writing_state(draft, self.files.creating) as file:
+            yield file
+        self._commit(draft, "state", step, is_best, keep, spare)
+
+    def _commit(
+        self, draft: Path, kind: Kind, step: int | None, is_best: bool, keep: int, spare: Collection[Path]
+    ) -> None:
         self.files.commit(draft, kind, step, is_best, keep, [path.name for path in spare])
         Checkpoints(self.path).rotate(kind, _COPIES_KEPT, spare)
 
@@ -146,6 +191,8 @@ def serve(top: Path, request: messages.RunFolderRequest) -> messages.Reply:
             return request.reply(read_piece(path, request.offset))
         case messages.WriteFile():
             trees.put(path, request.name, trees.Entry(*request.entry), request.offset, request.data)
+        case messages.AppendToFile():
+            trees.append(path, request.data)
         case messages.CommitCheckpoint():
             path.mkdir(parents=True, exist_ok=True)
             spare = [path.with_name(name) for name in request.spare]

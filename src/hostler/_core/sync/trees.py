@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import shutil
 import stat
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -148,6 +149,15 @@ def put(top: Path, name: str, entry: Entry, offset: int, data: bytes, *, syncs: 
             os.fsync(file.fileno())
     _finish(draft, path, entry)
     draft.replace(path)
+
+
+def append(path: Path, data: bytes) -> None:
+    """Add a piece to a file that is about to be synced. The disk begins on it at once, so that the sync is short."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("ab") as file:
+        file.write(data)
+        if sys.platform == "linux":
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def set_mode_and_time(path: Path, entry: Entry) -> None:

@@ -7,8 +7,8 @@ import signal
 import socket
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import TypeVar, cast
 
@@ -23,7 +23,7 @@ STOP_SIGNAL = signal.SIGVTALRM
 
 _SURELY_ATOMIC = 4096
 _READ_BYTES = 64 * 1024
-_MOST_UNANSWERED = 4  # Requests of `ask_each`.
+_MOST_UNANSWERED = 4  # Requests of `asking`.
 
 
 class _Socket:
@@ -101,26 +101,34 @@ class WorkerConnection:
 
     def ask(self, request: WorkerRequest[R]) -> R:
         """Send a request, and wait for the launcher's reply."""
-        [value] = self.ask_each([request])
-        return value
+        values: list[R] = []
+        with self.asking(values.append) as send:
+            send(request)
+        return values[0]
 
-    def ask_each(self, requests: Iterable[WorkerRequest[R]]) -> Iterator[R]:
-        """Yield the replies to requests that the launcher answers in order. It sends a few ahead, so neither waits."""
-        sockets, chosen = self._sockets(), None
+    @contextmanager
+    def asking(self, on_value: Callable[[R], object]) -> Iterator[Callable[[WorkerRequest[R]], None]]:
+        """Give a function that sends requests a few ahead of their replies. The block's end waits for the last."""
+        sockets = self._sockets()
+        chosen: _Socket | None = None
         unanswered: deque[WorkerRequest[R]] = deque()
+
+        def send(request: WorkerRequest[R]) -> None:
+            nonlocal chosen
+            request.id = os.urandom(8).hex()
+            data = encode(cast("WorkerToAgent", request))
+            with sockets.lock:
+                chosen = chosen or self._choose(sockets, lambda each: not each.is_awaited)
+                chosen.is_awaited = True
+                chosen.write(data)
+            unanswered.append(request)
+            if len(unanswered) == _MOST_UNANSWERED:
+                on_value(chosen.value_for(unanswered.popleft()))
+
         try:
-            for request in requests:
-                request.id = os.urandom(8).hex()
-                data = encode(cast("WorkerToAgent", request))
-                with sockets.lock:
-                    chosen = chosen or self._choose(sockets, lambda each: not each.is_awaited)
-                    chosen.is_awaited = True
-                    chosen.write(data)
-                unanswered.append(request)
-                if len(unanswered) == _MOST_UNANSWERED:
-                    yield chosen.value_for(unanswered.popleft())
+            yield send
             while chosen and unanswered:
-                yield chosen.value_for(unanswered.popleft())
+                on_value(chosen.value_for(unanswered.popleft()))
         finally:
             if chosen:
                 chosen.is_awaited = False

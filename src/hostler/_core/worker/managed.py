@@ -16,6 +16,7 @@ from hostler._core.job.values import scores_in, to_json
 from hostler._core.protocol import messages
 from hostler._core.protocol.messages import INITIAL_STATE_KEY, WANDB_KEY_PREFIX
 from hostler._core.store.checkpoints import Checkpoint, Checkpoints, Kind, serial_of
+from hostler._core.store.integrity import ChecksummedFile
 from hostler._core.store.renaming import pinned, wait_for_folder
 from hostler._core.sync.remote_files import RemoteCheckpoints, RemoteFiles
 from hostler._core.worker import sigterm
@@ -156,14 +157,14 @@ class ManagedRuntime:
             self._connection.ask(messages.BeginShardedSave(is_chief=own.is_chief, ranks=own.world_size, digest=digest))
 
     @contextmanager
-    def save_state(self, step: int | None, is_best: bool) -> Iterator[Path]:
+    def save_state(self, step: int | None, is_best: bool) -> Iterator[ChecksummedFile]:
         # A slow rank may not have restored the starting state yet.
         spare = [self._starting_state] if self._starting_state and self.rank_info.world_size > 1 else []
         with nullcontext(self.run_dir()) if self._spec["scratch_folder"] else pinned(self.run_dir()) as run_dir:
             store = dataclasses.replace(self._checkpoints, path=run_dir / "checkpoints")
             spare = [store.path / each.name for each in spare]
-            with store.writing("state", step, is_best=is_best, keep=self.keep_checkpoints, spare=spare) as draft:
-                yield draft
+            with store.writing_state(step, is_best=is_best, keep=self.keep_checkpoints, spare=spare) as file:
+                yield file
         self.report_checkpoint(step)
 
     @contextmanager

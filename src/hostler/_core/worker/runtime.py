@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from hostler._core.store.checkpoints import Checkpoint, Checkpoints, Kind
+from hostler._core.store.integrity import ChecksummedFile
 from hostler._core.sync.remote_files import RemoteFiles
 from hostler._core.worker import background
 
@@ -54,8 +55,8 @@ class Runtime(Protocol):
     def wait_for_all_ranks(self, digest: str) -> None:
         """Return when all ranks are about to save the sharded tensors that this describes, or raise `UsageError`."""
 
-    def save_state(self, step: int | None, is_best: bool) -> AbstractContextManager[Path]:
-        """Give a folder to write a state in."""
+    def save_state(self, step: int | None, is_best: bool) -> AbstractContextManager[ChecksummedFile]:
+        """Give a file to write a state in."""
 
     def save_folder(self, step: int | None) -> AbstractContextManager[Path]: ...
 

@@ -13,7 +13,6 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
-from hostler._core.store.integrity import writing_state
 from hostler._core.worker import background
 from hostler._core.worker.runtime import Runtime
 from hostler._core.worker.state import pickling
@@ -45,14 +44,14 @@ def save_state(runtime: Runtime, state: Any, step: int | None, in_background: bo
             pickling.dump(state, io.BytesIO())
         return
     if not in_background:
-        with runtime.save_state(step, is_best) as draft, writing_state(draft) as file:
+        with runtime.save_state(step, is_best) as file:
             pickling.dump(state, file)
         return
     memory = _take_memory()
     pickling.dump(state, memory)
 
     def write() -> None:
-        with runtime.save_state(step, is_best) as draft, writing_state(draft) as file, memory.getbuffer() as view:
+        with runtime.save_state(step, is_best) as file, memory.getbuffer() as view:
             file.write(view[: memory.tell()])
         _spare_memory[:] = [memory]
 

@@ -9,7 +9,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from hostler._core.store.checkpoints import Checkpoints, Kind
 from hostler._core.store.events import append_event, ended_event, pack_metrics
 from hostler._core.store.files import make_root
 from hostler._core.store.folder import Folder, create_folder
+from hostler._core.store.integrity import ChecksummedFile
 from hostler._core.sync.remote_files import RemoteFiles
 from hostler._core.worker.runtime import RankInfo
 
@@ -72,11 +73,17 @@ class StandaloneRuntime:
     def wait_for_all_ranks(self, digest: str) -> None:
         """Do nothing, since only a launcher can check the other ranks."""
 
-    def save_state(self, step: int | None, is_best: bool) -> AbstractContextManager[Path]:
-        return self._save("state", step, is_best)
+    @contextmanager
+    def save_state(self, step: int | None, is_best: bool) -> Iterator[ChecksummedFile]:
+        with self._open().checkpoints.writing_state(step, is_best=is_best, keep=self.keep_checkpoints) as file:
+            yield file
+        self.report_checkpoint(step)
 
-    def save_folder(self, step: int | None) -> AbstractContextManager[Path]:
-        return self._save("folder", step)
+    @contextmanager
+    def save_folder(self, step: int | None) -> Iterator[Path]:
+        with self._open().checkpoints.writing("folder", step, keep=self.keep_checkpoints) as draft:
+            yield draft
+        self.report_checkpoint(step)
 
     def report_checkpoint(self, step: int | None) -> None:
         self._record({"event": "checkpoint", "step": step})
@@ -110,12 +117,6 @@ class StandaloneRuntime:
             signal.signal(number, _DEFAULT_HANDLERS[signal.Signals(number)])
             signal.raise_signal(number)
         self._asked_to_stop = True
-
-    @contextmanager
-    def _save(self, kind: Kind, step: int | None, is_best: bool = False) -> Iterator[Path]:
-        with self._open().checkpoints.writing(kind, step, is_best=is_best, keep=self.keep_checkpoints) as draft:
-            yield draft
-        self.report_checkpoint(step)
 
     def _record(self, event: Event) -> None:
         # The file is opened each time, since the code may close descriptors that it does not know.
