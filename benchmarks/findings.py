@@ -32,7 +32,7 @@ from findings_programs.cases import CASES, Case
 from measuring import HOSTLER, machine
 
 sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
-from support import build_driver
+from support import build_driver, torch_built_for
 
 PROGRAMS = Path(__file__).resolve().parent / "findings_programs"
 LONGEST_SECONDS = 900
@@ -115,6 +115,7 @@ def with_hostler(cases, project):
         del environment["CUDA_VISIBLE_DEVICES"]
         busy = "0" if first.launcher == "gpu" else "90"
         environment |= {"LD_LIBRARY_PATH": str(project.parent), "STAND_IN_GPUS": "1", "STAND_IN_BUSY": busy}
+        environment |= torch_built_for("12.6")
     command[1:1] = [f"--name={first.name}", f"--root={root}", f"--time-limit={LONGEST_SECONDS}"]
     with open(project.parent / f"{first.name}.txt", "w") as output:
         launcher = subprocess.Popen([HOSTLER, *command], cwd=project, env=environment, stdout=output, **QUIET)

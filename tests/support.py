@@ -42,9 +42,15 @@ def require(*programs, root=False):
 
 def build_driver(folder):
     require("gcc")
-    source = REPOSITORY / "tests/agent/nvml.c"
-    subprocess.run(["gcc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True)
+    for library, source in {"libnvidia-ml.so.1": "nvml.c", "libcuda.so.1": "cuda.c"}.items():
+        flags = "-shared", "-fPIC", f"-Wl,-soname,{library}"
+        subprocess.run(["gcc", *flags, "-o", folder / library, REPOSITORY / "tests/agent" / source], check=True)
     return folder
+
+
+def torch_built_for(cuda):
+    """Return the variables under which PyTorch says that it is built for this version of CUDA."""
+    return {"PYTHONPATH": str(REPOSITORY / "tests/agent/cuda_build"), "STAND_IN_TORCH_CUDA": cuda}
 
 
 class Project:

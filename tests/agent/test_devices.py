@@ -128,9 +128,74 @@ def test_missing_gpus_are_refused_with_the_drivers_reason(host):
     assert "of GPU 1: GPU is lost" in host.refuses("run", "--num-gpus=3", "look.py", env={"STAND_IN_LOST": "1"})
 
 
-def test_a_framework_that_is_built_for_cpus_is_warned_of(host):
-    host.write("a.py", "import jax")
-    assert "this jax is built for CPUs only" in host.hostler("run", "a.py").stderr
+def test_the_gpu_that_is_used_is_the_one_that_nvml_has_by_that_number(host):
+    host.write("a.py", "from hostler._core.frameworks.self_test.on_cuda import numbering")
+    mixed_cards = {"CUDA_VISIBLE_DEVICES": "0", "STAND_IN_LAST_IS_FASTEST": "1"}
+    [by_nvml], [by_cuda] = host.json("run", "a.py:numbering", env=mixed_cards)["result"]
+    assert by_cuda.startswith(by_nvml)
+
+
+def test_whole_gpus_are_kept_apart_from_mig_instances_which_collectives_cannot_use(host):
+    reports = workers(host, "-n", "auto", STAND_IN_MIG="0")
+    assert places(reports)[2:] == [("cuda:0", "1,2"), ("cuda:1", "1,2")]
+    assert [each["LOCAL_RANK"] for each in reports] == ["0", "0", "0", "1"]
+    host.env["STAND_IN_MIG"] = "0"
+    assert "MIG" not in host.hostler("run", "--dry-run", "-s", "ddp", "look.py:report").stdout
+    assert "cannot join MIG" in host.refuses("run", "-s", "ddp", "look.py:report", env={"STAND_IN_GPUS": "1"})
+
+
+def test_gpus_per_node_counts_on_a_back_end_that_cannot_ask_for_any(host):
+    assert "no GPU is visible" in host.refuses("run", "--gpus-per-node=2", "look.py", env={"STAND_IN_GPUS": "-1"})
+    assert places(workers(host, "--gpus-per-node=2", "--queue")) == [("cuda:0", "0,1")]
+
+
+def test_a_gpu_without_a_figure_for_its_memory_still_has_its_utilization(host):
+    code = "from hostler._core.machine.usage import gpu_percents; print(gpu_percents(['0']))"
+    assert host.python("-c", code, env={"STAND_IN_UNIFIED": "1", "STAND_IN_BUSY": "70"}).stdout == "{'0': 70}\n"
+
+
+def test_amds_graphics_turn_warm_starts_off_only_where_they_are_the_gpus(host):
+    host.write("root/dev/kfd", "")
+    host.write("root/dev/dri/renderD128", "")
+    host.write("root/sys/class/kfd/kfd/topology/nodes/1/properties", "simd_count 4\ndrm_render_minor 128")
+    code = (
+        "import pathlib; from hostler._core.machine.devices import *;"
+        "print(host_cold_reason(find_hardware({}, pathlib.Path('root'))))"
+    )
+    assert host.python("-c", code).stdout == "None\n"
+    assert "ROCm" in host.python("-c", code, env={"STAND_IN_GPUS": "-1"}).stdout
+
+
+STARTS_CUDA = "import ctypes\nstatus = ctypes.CDLL('libcuda.so.1').cuInit(0)\n"
+
+
+def test_a_preloaded_module_that_starts_cuda_leads_to_a_cold_start(host):
+    host.write("kernels.py", STARTS_CUDA)
+    host.write("a.py", f"{STARTS_CUDA}def fit():\n    return status")
+    assert host.json("run", "--name=a", "--preload=kernels", "a.py:fit", env={"PYTHONPATH": "."})["result"] == 0
+    assert "started CUDA" in host.events("a", "worker-mode")[0]["reason"]
+
+
+@pytest.mark.slow
+def test_a_sweep_stays_warm_without_a_late_import_that_starts_cuda(host):
+    host.write("site-packages/bitsandbytes.py", STARTS_CUDA)
+    host.write("site-packages/peft/__init__.py", "def load():\n    from peft import first, quantized, last")
+    for name, text in {"first": "", "quantized": "import bitsandbytes", "last": ""}.items():
+        host.write(f"site-packages/peft/{name}.py", text)
+    host.write(
+        "a.py",
+        """
+        import sys, peft
+        def fit(x):
+            preloaded = [name for name in ("first", "quantized", "last") if f"peft.{name}" in sys.modules]
+            peft.load()
+            return [preloaded, sys.modules["bitsandbytes"].status]
+        """,
+    )
+    env = {"PYTHONPATH": str(host / "site-packages")}
+    host.hostler("sweep", "--name=s", "-j1", "--no-integrations", "a.py:fit", "x=1,2,3", env=env)
+    assert host.json("show", "s/0002")["result"] == [["first", "last"], 0]
+    assert host.events("s/0002", "worker-mode")[0]["warm"]
 
 
 def test_nccl_is_set_up_as_torchrun_and_its_own_files_have_it(host):

@@ -1,3 +1,4 @@
+import json
 import os
 import sys
 
@@ -39,3 +40,14 @@ def test_bad_options_are_refused(project):
     assert "add --self-test" in project.refuses("doctor", "--on=slurm")
     assert "no GPU is visible" in project.refuses("doctor", "--self-test", "--num-gpus=1")
     assert [path.name for path in project.path.glob("runs/*")] in ([], [".gitignore"])
+
+
+@pytest.mark.slow
+def test_the_checks_of_the_driver_pass_on_its_stand_in(project, driver):
+    env = without(project, "torch", "tensorflow", "jax") | {"LD_LIBRARY_PATH": str(driver), "STAND_IN_GPUS": "2"}
+    env |= {"CUDA_VISIBLE_DEVICES": None, "STAND_IN_LAST_IS_FASTEST": "1"}
+    ended = project.hostler("-m", "hostler", "doctor", "--self-test", "--json", program=sys.executable, env=env)
+    rows = {row["name"]: row["detail"] for row in json.loads(ended.stdout) if row["outcome"] == "ok"}
+    assert rows["CUDA and NVML number the GPUs alike"] == "2 GPUs"
+    assert rows["code that asks for GPU 0 keeps to its own"] == "2 trials on 2 GPUs"
+    assert {"a start of CUDA is seen before a fork", "the queue sees who is on each GPU"} <= rows.keys()

@@ -1,6 +1,7 @@
 """`--queue` on one machine, with the real pynvml over a stand-in driver library."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -246,11 +247,75 @@ def test_processes_that_multiprocessing_spawns_get_the_frozen_code(box):
 
 
 @slow
-def test_a_job_within_a_job_uses_its_devices_and_one_that_picks_its_own_is_warned(box):
+def test_a_job_within_a_job_uses_its_devices(box):
     box.hostler("run", "--queue", "sh", "-c", "hostler run --queue --name=inner jobs.py:hold --seconds=0")
     assert started(box) == {"inner": "0"}
-    box.write("picks.py", "import os; os.environ['CUDA_VISIBLE_DEVICES'] = '1'")
-    assert "the code sets CUDA_VISIBLE_DEVICES" in box.hostler("run", "--queue", "picks.py").stderr
+
+
+SHOW = "import os; print(os.environ['CUDA_VISIBLE_DEVICES'])"
+
+
+@slow
+def test_code_that_chooses_gpus_counts_within_those_that_it_was_given(box):
+    box.env["STAND_IN_GPUS"] = "3"
+    submit(box, "first")
+    assert gpus_of(box, "first") == "0"
+    box.write("picks.py", f"import os, sys; os.environ['CUDA_VISIBLE_DEVICES'] = sys.argv[1]; {SHOW}")
+    assert box.hostler("run", "--queue", "picks.py", "0").stdout == "1\n"
+    assert "was given 1 GPU" in box.refuses("run", "--queue", "picks.py", "2")
+    assert box.hostler("run", "--queue", "--num-gpus=0", "picks.py", "0").stdout == "\n"
+    starts = [f'{how} python -c "{SHOW}"' for how in ("CUDA_VISIBLE_DEVICES=0", "CUDA_VISIBLE_DEVICES=1")]
+    box.write("job.sh", "\n".join([*starts, f'env -u CUDA_VISIBLE_DEVICES python -c "{SHOW}"']))
+    assert box.hostler("run", "--queue", "--num-gpus=2", "job.sh").stdout.split() == ["2", "1", "2,1"]
+    finish(box, "first")
+
+
+@slow
+def test_another_program_that_goes_to_a_gpu_of_others_fails_its_job(box):
+    box.write("job.sh", "CUDA_VISIBLE_DEVICES=1 sleep 200 & echo $! > $STAND_IN_PROCESSES/1; wait")
+    assert "computes on GPU 1, which this job was not given" in box.refuses("run", "--queue", "job.sh")
+
+
+@pytest.mark.parametrize(
+    ("state", "holds"),
+    [
+        ({}, False),
+        ({"STAND_IN_UNIFIED": "1"}, False),
+        ({"STAND_IN_MIB": "200"}, True),  # A fifth of this GPU.
+        ({"STAND_IN_MIB": "600", "STAND_IN_UNIFIED": "1"}, True),
+        ({"STAND_IN_WORKING": str(os.getpid())}, True),
+        ({"STAND_IN_WORKING": None}, True),
+        ({"STAND_IN_MODE": "3"}, True),
+        ({"SECONDS_LATER": "-1e6"}, True),
+    ],
+)
+def test_a_small_idle_process_that_has_not_just_begun_holds_no_gpu(box, state, holds):
+    (box / "on-gpus/0").write_text(f"{os.getpid()}\n")
+    code = """
+        import os, time
+        from hostler._core.gpu_queue.host import board, occupancy
+        clock = time.clock_gettime
+        time.clock_gettime = lambda which: clock(which) + float(os.environ["SECONDS_LATER"])
+        print(0 not in occupancy.Occupancy(board.Board(), "gpu", {0}).free)
+    """
+    env = {"STAND_IN_MIB": "50", "STAND_IN_WORKING": "0", "SECONDS_LATER": "120"} | state
+    assert box.python(box.write("look.py", code), env=env).stdout == f"{holds}\n"
+
+
+@slow
+def test_runs_with_a_memory_fraction_share_a_gpu_and_let_it_be_emptied_for_an_earlier_job(box):
+    for name in "ab":
+        submit(box, name, "--memory-fraction=0.5")
+        assert gpus_of(box, name) == "0"
+    submit(box, "c", "--memory-fraction=0.6")
+    assert gpus_of(box, "c") == "1"
+    submit(box, "whole")
+    submit(box, "late", "--memory-fraction=0.4")
+    finish(box, "a")
+    assert waiting(box) == ["whole", "late"]
+    finish(box, "b")
+    assert (gpus_of(box, "whole"), gpus_of(box, "late")) == ("0", "1")
+    finish(box, "c", "whole", "late")
 
 
 @slow

@@ -97,15 +97,16 @@ def _work_on_files(request: messages.PrepareFiles | messages.SettleFiles | messa
 
 
 def _describe_host(request: messages.DescribeHost) -> HostReport:
+    hardware = find_hardware(os.environ)
     return {
-        "hardware": dataclasses.asdict(find_hardware(os.environ)),
+        "hardware": dataclasses.asdict(hardware),
         "python": list(sys.version_info[:2]),
         "executable": sys.executable,
         "platform": sys.platform,
         "machine": _machine(),
         "inherited": dict.fromkeys(_set_in_nccl_files(), "")
         | {name: value if name in _REPORTED_VARIABLES else "" for name, value in os.environ.items()},
-        "cold_reason": host_cold_reason(),
+        "cold_reason": host_cold_reason(hardware),
         "packages": {name: _version(name) for name in request.packages},
         "addresses": [vars(each) for each in networks.find_addresses()] if request.addresses else [],
     }

@@ -5,7 +5,6 @@ If the agent dies, the template kills every process below it, so that none is or
 
 from __future__ import annotations
 
-import ctypes
 import dataclasses
 import gc
 import importlib
@@ -14,9 +13,10 @@ import select
 import signal
 import socket
 import sys
+import threading
 import time
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import NoReturn
 
@@ -48,7 +48,7 @@ _ON_DEMAND = (
 )
 _CANARY_SECONDS = 60
 _MOST_DESCRIPTORS = 253  # In one message, on Linux.
-_CUDA_NOT_INITIALIZED = 3  # What `cuInit` returns in the fork of a process that has used CUDA.
+_MOST_REHEARSALS = 4
 _STRAYS_SECONDS = 0.5  # Time for helpers such as `multiprocessing`'s tracker to clean up after a worker.
 
 
@@ -123,12 +123,47 @@ class Template:
                 self._send(messages.TemplateReady())
             case messages.PreloadMore():
                 with self._seeing_gpus_without_cuda():
-                    importing.preload_more(self._record, message.modules, adapters.loaded)
+                    self._preload_more(message.modules)
                 self._try_canary(may_use_gpu=False)  # Trials may hold all of its memory by now.
             case _:
                 messages.unhandled(message)
         for descriptor in descriptors:
             os.close(descriptor)
+
+    @property
+    def _has_gpus(self) -> bool:
+        return bool(self._canary_variables.get(NVIDIA_VARIABLE))
+
+    def _preload_more(self, modules: Sequence[str]) -> None:
+        """Import what a worker has imported late, but not a module that starts CUDA, as bitsandbytes does."""
+        for _ in range(_MOST_REHEARSALS):
+            harmless = self._count_harmless(modules) if self._has_gpus else len(modules)
+            importing.preload_more(self._record, modules[:harmless], adapters.loaded)
+            if not (modules := modules[harmless + 1 :]):
+                break
+
+    def _count_harmless(self, modules: Sequence[str]) -> int:
+        """Have a fork import the modules, since that cannot be undone. Return how many come before a harmful one."""
+        from hostler._core.warm import cuda
+
+        reading, writing = os.pipe()
+        if (pid := self._fork()) == 0:
+            try:
+                for stream in (1, 2):
+                    os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+                for name in modules:
+                    with suppress(Exception):
+                        importlib.import_module(name)
+                    if cuda.is_started() or threading.active_count() > 1:
+                        break
+                    os.write(writing, b".")
+            finally:
+                os._exit(0)
+        os.close(writing)
+        self._wait_for_fork(pid)
+        os.set_blocking(reading, False)
+        with open(reading, "rb") as marks:
+            return len(marks.read() or b"")
 
     def _seeing_gpus_without_cuda(self) -> AbstractContextManager[None]:
         """Have PyTorch ask NVML whether a worker has a GPU. Keras asks at its import, and CUDA survives no fork."""
@@ -177,28 +212,44 @@ class Template:
 
     def _try_canary(self, may_use_gpu: bool) -> None:
         """Have a fork use each framework once. If it fails or hangs, all workers start cold."""
-        if self._record.cold_reason or not adapters.loaded():
+        if self._record.cold_reason:
+            return
+        if self._has_gpus and self._record.brought_by_package:
+            from hostler._core.warm import cuda
+
+            # A framework would not fail for this, but fall back to the CPU.
+            if cuda.is_started():
+                self._record.cold_reason = "an import started CUDA, which does not survive a fork"
+                return
+        if not adapters.loaded():
             return
         if (pid := self._fork()) == 0:
             self._be_canary(may_use_gpu)
+        if self._wait_for_fork(pid):
+            self._record.cold_reason = "a framework failed its trial operation in a fork"
+
+    def _wait_for_fork(self, pid: int) -> int:
+        """Return the wait status of a fork that is no worker. One that hangs is killed."""
         deadline = time.monotonic() + _CANARY_SECONDS
         while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
             if time.monotonic() > deadline:
                 os.kill(pid, signal.SIGKILL)
             self._watch.wait(1)
         self._watch.wake()
-        if ended[1]:
-            self._record.cold_reason = "a framework failed its trial operation in a fork"
+        return ended[1]
 
     def _be_canary(self, may_use_gpu: bool) -> NoReturn:
         try:
             os.environ.update(self._canary_variables)
             os.environ.update(TF_FORCE_GPU_ALLOW_GROWTH="true", XLA_PYTHON_CLIENT_PREALLOCATE="false")
             os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-            if not may_use_gpu and os.environ.get(NVIDIA_VARIABLE):
-                if not _can_fork_start_cuda():
+            if self._has_gpus:
+                from hostler._core.warm import cuda
+
+                if not cuda.starts_in_a_fork():
                     os._exit(1)
-                os.environ[NVIDIA_VARIABLE] = ""
+                if not may_use_gpu:
+                    os.environ[NVIDIA_VARIABLE] = ""
             for adapter in adapters.loaded():
                 adapter.canary()
             os._exit(0)
@@ -260,13 +311,3 @@ class Template:
 def _import_own_parts() -> None:
     for name in _ON_DEMAND:
         importlib.import_module(f"hostler._core.{name}")
-
-
-def _can_fork_start_cuda() -> bool:
-    """Tell whether CUDA's driver starts in a fork of this process. That takes no memory on a GPU."""
-    if (pid := os.fork()) == 0:
-        status = 0
-        with suppress(OSError):
-            status = ctypes.CDLL("libcuda.so.1").cuInit(0)
-        os._exit(status == _CUDA_NOT_INITIALIZED)
-    return os.waitpid(pid, 0)[1] == 0

@@ -18,6 +18,8 @@ from typing import TYPE_CHECKING
 
 from hostler._core.agent.saves import SaveWait
 from hostler._core.agent.subprocesses import Subprocesses
+from hostler._core.errors import UsageError
+from hostler._core.job.variables import GIVEN_GPUS
 from hostler._core.machine import processes
 from hostler._core.machine.loop import CHUNK, Connection, Loop
 from hostler._core.machine.usage import Meter, gpu_percents, work_of
@@ -62,6 +64,7 @@ class WorkerHandle:
         self._stop: messages.StopAtCall | None = None
         self._is_command, self._gpu = spec["is_command"], spec["gpu"]
         self._held_gpus = spec["held_gpus"]
+        self._given_gpus = spec["variables"].get(GIVEN_GPUS)
         self._is_program = spec["runtime"]["is_program"]
         self._loop = loop
         self._relay: Callable[[messages.WorkerToAgent | messages.AboutWorker], None] = partial(relay, self)
@@ -113,6 +116,8 @@ class WorkerHandle:
     def report_usage(self) -> None:
         if self._meter and self.status is None and (usage := self._meter.sample()):
             self._relay(messages.WorkerUsage(usage=usage, gpus=gpu_percents(self._held_gpus)))
+            if self.pid and self._given_gpus is not None:
+                self._end_if_on_another_gpu(self.pid, self._given_gpus)
 
     def show(self, text: bytes) -> None:
         self._relay(messages.WorkerOutput(stream=2, data=text))
@@ -203,6 +208,19 @@ class WorkerHandle:
             for _ in range(_LAST_READS):
                 if not self._read(descriptor):
                     break
+
+    def _end_if_on_another_gpu(self, pid: int, given: str) -> None:
+        """Fail the worker. Only Python has its choice of devices translated, so other programs are watched."""
+        from hostler._core.machine.gpu_processes import find_stray
+        from hostler._core.worker.exceptions import describe_failure
+
+        if stray := find_stray(pid, given):
+            problem = (
+                f"process {stray[0]} computes on GPU {stray[1]}, which this job was not given: "
+                "do not set CUDA_VISIBLE_DEVICES for a program other than Python"
+            )
+            self._relay(messages.TargetRaised(error=describe_failure(UsageError(problem)), status=1))
+            self.kill()
 
     def _after_saves(self, action: Callable[[], None]) -> None:
         if self._is_pruned:  # It waits for the pruner's answer, and must not get to its next step.

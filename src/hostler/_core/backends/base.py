@@ -116,7 +116,7 @@ class Backend:
 
     def expected_gpus(self, host: Host) -> int:
         """Return how many GPUs have been asked for on a host, and so must be visible there."""
-        return (self.options.gpus_per_node or 0) if isinstance(self.options, GpuNodeOptions) else 0
+        return read_options(GpuNodeOptions, self.settings).gpus_per_node or 0
 
     def check(self) -> None:
         """Refuse options that this back end could not honour. It contacts nothing, and `--dry-run` calls it too."""

@@ -92,6 +92,7 @@ def note_ignored_options(settings: Settings, say: Callable[[str], None]) -> None
     """Say which options have no effect on this job. That is no error, since one defaults file serves all jobs."""
     name, spec = chosen_backend(settings)
     values, own = settings.backend_options, {option.name for option in _declared(name, spec)}
+    own.add("gpus_per_node")  # A back end that cannot ask for GPUs still insists on them.
     if settings.via:
         own |= {"python", "ssh_port"}
     takers: dict[str, list[str]] = {}
@@ -101,8 +102,7 @@ def note_ignored_options(settings: Settings, say: Callable[[str], None]) -> None
                 takers.setdefault(option.flag, []).append(other)
     if takers:
         ignored = ", ".join(f"{flag} (for {', '.join(names)})" for flag, names in takers.items())
-        hint = "; here --num-gpus insists on GPUs" if "--gpus-per-node" in takers else ""
-        say(f"note: the {name} back end ignores {ignored}{hint}")
+        say(f"note: the {name} back end ignores {ignored}")
     if settings.priority and not settings.queue:
         say("note: --priority does nothing without --queue")
 

@@ -83,6 +83,8 @@ class _SelfTest:
         if self._is_local and not self._has_gpus and self._workers == ["--workers=auto"]:
             self._workers = ["--workers=2"]
         yield Row("a job starts", "ok", _hosts_text(before))
+        if self._gpu_bytes:
+            yield from self._rows_of_the_driver()
         if not all(each["has_numpy"] for each in before):
             yield Row("the frameworks", "skipped", "the checks need NumPy on every host: pip install numpy")
             return
@@ -98,6 +100,49 @@ class _SelfTest:
             lambda: self._free_memory(before),
             "look in nvidia-smi for a process that is left; another user's job counts too",
         )
+
+    def _rows_of_the_driver(self) -> Iterator[Row]:
+        advice = "name the GPUs in CUDA_VISIBLE_DEVICES as `nvidia-smi -L` does, and report this table"
+        yield _row("CUDA and NVML number the GPUs alike", self._numbering, advice)
+        yield _row("a start of CUDA is seen before a fork", self._fork_checks, "give --cold to your runs")
+        advice = "do not set CUDA_VISIBLE_DEVICES in the code of a sweep or of a queued run"
+        yield _row("code that asks for GPU 0 keeps to its own", self._own_gpus, advice)
+        if self._is_local:
+            yield _row("the queue sees who is on each GPU", self._queue_view, "try `hostler queue`")
+
+    def _ask_cuda(self, question: str) -> Any:
+        arguments = [*self._one_worker, "--cold", "probe.py:ask_cuda", f"--question={question}"]
+        return self._command("run", f"--name=cuda-{question}", *arguments)["result"]
+
+    def _numbering(self) -> str:
+        _require(found := self._ask_cuda("numbering"), "CUDA does not start, or shows no GPU")
+        by_nvml, by_cuda = found
+        is_alike = len(by_nvml) == len(by_cuda) and all(map(str.startswith, by_cuda, by_nvml))
+        _require(is_alike, "a job would lock one GPU and use another")
+        return _counted(len(by_cuda), "GPU")
+
+    def _fork_checks(self) -> str:
+        was_started, could_fork, is_started, can_fork = self._ask_cuda("fork_checks")
+        _require(could_fork and not was_started, "Hostler's own checks start CUDA")
+        _require(is_started or not can_fork, "it is not seen")
+        return "so such a worker starts cold"
+
+    def _own_gpus(self) -> str | Row:
+        if not find_spec("optuna"):
+            return _skipped("a sweep needs Optuna: pip install optuna")
+        arguments = ["--gpus-per-trial=1", "probe.py:ask_cuda", "trial=0,1", "--question=first_gpus"]
+        folder = Path(self._command("sweep", "--name=cuda-first_gpus", *arguments)["path"])
+        events = [each for path in folder.glob("*/events.jsonl") for each in read_events(path)]
+        results = [each["value"] for each in events if each["event"] == "result"]
+        _require(len(results) == 2 and all(own and own == got for own, got in results), "it has got another")
+        return f"2 trials on {_counted(len({own[0] for own, _ in results}), 'GPU')}"
+
+    def _queue_view(self) -> str:
+        from hostler._core.machine.devices import gpu_uuids
+        from hostler._core.machine.gpu_processes import occupying_processes
+
+        busy = [f"GPU {place} has {pids}" for place in range(len(gpu_uuids())) if (pids := occupying_processes(place))]
+        return f"processes hold GPUs: {'; '.join(busy)}" if busy else "no process holds a GPU"
 
     def _rows_of(self, framework: str) -> Iterator[Row]:
         (self._folder / f"with_{framework}.py").write_text(f"import {framework}\n{_JOBS}")

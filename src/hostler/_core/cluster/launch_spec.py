@@ -13,7 +13,7 @@ from typing import Any, Protocol
 from hostler._core.cluster.agent_connection import AgentConnection
 from hostler._core.cluster.cluster import Node
 from hostler._core.job.environment import LOOPBACK, NodeResources, WorkerEnvironment, ports_needed, worker_environments
-from hostler._core.job.hardware import APPLE_GPU, NVIDIA_VARIABLE, TPU, Hardware
+from hostler._core.job.hardware import APPLE_GPU, NVIDIA_VARIABLE, TPU, Hardware, in_own_places
 from hostler._core.job.plan import Plan, Worker, gpus_needed
 from hostler._core.job.strategies import STRATEGIES
 from hostler._core.job.variables import HASH_SEED, HOLDS_DEVICES, PER_WORKER, PROXY_VARIABLES
@@ -201,6 +201,11 @@ class LaunchSpec:
         for allocation, own in zip(self.allocations, ports, strict=True):
             node = allocation.node
             given = NodeResources(allocation.hardware, tuple(own), node.report["inherited"], self.shares_host)
+            if self.lease or self.is_trial:
+                gpus = allocation.hardware.gpus
+                gpus = gpus if self.plan.job.settings.devices else in_own_places(gpus)
+                hardware = dataclasses.replace(allocation.hardware, gpus=gpus)
+                given = dataclasses.replace(given, hardware=hardware, is_confined=True)
             if self._spans_hosts and node.address:
                 given = dataclasses.replace(given, address=node.address.ip, interface=node.address.interface)
             resources.append(given)

@@ -53,9 +53,6 @@ class Adapter(Protocol):
     def configure(self, setup: Setup) -> None:
         """Apply the settings. This runs before the user's code can use the framework."""
 
-    def is_built_for_gpus(self) -> bool:
-        """Tell, without touching a device, whether this installation can use one."""
-
     def build_strategy(self, setup: Setup) -> Any:
         """Connect to the other workers, and return what the user's function gets as `strategy`."""
 
@@ -124,16 +121,7 @@ def loaded() -> list[Adapter]:
 
 
 def _configure(package: str, setup: Setup) -> None:
-    adapter = _adapter(package)
-    adapter.configure(setup)
-    # A strategy refuses to start instead. Beside another framework, this one may only read the data.
-    is_the_only_one = list(setup.frameworks) == [package] and not STRATEGIES[setup.settings.strategy].package
-    if setup.has_gpu and setup.rank_info.is_chief and is_the_only_one and not adapter.is_built_for_gpus():
-        print(
-            f"hostler: warning: this {package} is built for CPUs only, so the GPU stays idle: install its GPU build, "
-            "or give --num-gpus 0",
-            file=sys.stderr,
-        )
+    _adapter(package).configure(setup)
 
 
 def _patch_keras(setup: Setup) -> None:

@@ -24,10 +24,6 @@ def configure(setup: Setup) -> None:
     """Do nothing: Horovod is configured by environment variables."""
 
 
-def is_built_for_gpus() -> bool:
-    return True  # This depends on the framework that it is used with.
-
-
 def build_strategy(setup: Setup) -> Any:
     name = next((name for name in _MODULES if name in sys.modules), None) or _built_module(setup)
     horovod = importlib.import_module(name)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from importlib.util import find_spec
 from typing import Any
 
 import jax
@@ -22,10 +21,6 @@ def configure(setup: Setup) -> None:
         patches.fill_in_initialize(setup)
         patches.set_gloo_address(setup.address)
         when_imported("jax.experimental.multihost_utils", patches.never_reach_preemption_point)
-
-
-def is_built_for_gpus() -> bool:
-    return find_spec("jax_plugins") is not None
 
 
 def build_strategy(setup: Setup) -> Any:

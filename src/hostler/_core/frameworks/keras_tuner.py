@@ -11,10 +11,6 @@ def configure(setup: Setup) -> None:
         patches.replace_oracle_server(setup.is_alone)
 
 
-def is_built_for_gpus() -> bool:
-    return True  # This depends on the framework that it is used with.
-
-
 def build_strategy(setup: Setup) -> None:
     """Do nothing: KerasTuner reads its environment variables when the user's code creates a tuner."""
 

@@ -34,10 +34,6 @@ def configure(setup: Setup) -> None:
     patches.reduce_nests_and_scalars()
 
 
-def is_built_for_gpus() -> bool:
-    return bool(tf.test.is_built_with_gpu_support())
-
-
 def build_strategy(setup: Setup) -> Any:
     name = setup.settings.strategy
     if name == "tpu":

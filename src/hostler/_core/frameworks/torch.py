@@ -32,10 +32,6 @@ def configure(setup: Setup) -> None:
         patches.wrap_init_process_group(setup)
 
 
-def is_built_for_gpus() -> bool:
-    return bool(torch.backends.cuda.is_built() or torch.backends.mps.is_built())
-
-
 def build_strategy(setup: Setup) -> Any:
     if setup.has_gpu:
         if not torch.cuda.is_available():

@@ -10,12 +10,17 @@ from __future__ import annotations
 import importlib
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import partial
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
+from hostler._core.errors import UsageError
 from hostler._core.frameworks.import_hooks import when_imported
 from hostler._core.integrations import loop, own_checkpoints, parameters, saves
+from hostler._core.job.variables import GIVEN_GPUS
+
+if TYPE_CHECKING:
+    from hostler._core.protocol.specs import RuntimeSpec
 
 # The library's module, and our function that hooks it.
 _HOOKS = {
@@ -51,6 +56,29 @@ def install() -> None:
         from hostler._core.integrations.parameters import swept
 
         swept.begin()
+
+
+def guard_gpus(spec: RuntimeSpec, frameworks: Collection[str] = ()) -> None:
+    """Keep this process on the GPUs that its job was given. `frameworks` are those that its source imports."""
+    if GIVEN_GPUS in os.environ:
+        from hostler._core.worker.given_gpus import confine
+
+        confine()
+    if spec["integrations"] and spec["rank_info"]["device"].startswith(("cuda", "gpu")):
+        from hostler._core.integrations import gpu_support
+
+        gpu_support.install(frameworks)
+
+
+def guard_gpus_in_subprocess() -> None:
+    """Like `guard_gpus`, as a Python starts. It would only print an error from there, and go on."""
+    from hostler._core.integrations.hooking import runtime_spec
+
+    try:
+        guard_gpus(runtime_spec())
+    except UsageError as error:
+        print(f"error: {error}", file=sys.stderr, flush=True)
+        os._exit(2)
 
 
 def install_in_helper() -> None:

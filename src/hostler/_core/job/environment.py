@@ -15,7 +15,7 @@ from hostler._core.job.commands import launcher_variables
 from hostler._core.job.hardware import APPLE_GPU, NVIDIA_VARIABLE, Gpu, Hardware, share_cpus
 from hostler._core.job.plan import Plan, Worker
 from hostler._core.job.strategies import STRATEGIES
-from hostler._core.job.variables import setting_variables, thread_variables
+from hostler._core.job.variables import GIVEN_GPUS, setting_variables, thread_variables
 
 LOOPBACK = "127.0.0.1"
 
@@ -32,6 +32,7 @@ class NodeResources:
     shares_host: bool = False  # Other runs, such as trials, have the rest of the host.
     address: str = LOOPBACK  # As the plan's other hosts reach it.
     interface: str | None = "lo0" if sys.platform == "darwin" else "lo"
+    is_confined: bool = False  # The host's other GPUs are for other runs, whatever the code asks for.
 
     def endpoint(self, index: int) -> str:
         return (f"[{self.address}]" if ":" in self.address else self.address) + f":{self.ports[index]}"
@@ -82,19 +83,24 @@ def worker_environments(
         if len(computing) > 1 or node.shares_host or hardware.has_quota:
             # One count for all, since they share a template.
             common |= thread_variables(min(threads for _, threads in shares.values()), node.inherited)
-        if hardware.gpus and hardware.gpu_variable == NVIDIA_VARIABLE and NVIDIA_VARIABLE not in node.inherited:
-            common["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # NVML's numbering, which the names come from.
+        if hardware.gpus and hardware.gpu_variable == NVIDIA_VARIABLE:
+            # NVML's numbering, by which GPUs are locked and measured. CUDA's own puts the fastest first.
+            common["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
         for worker in workers:
             gpu, variables = _gpu_of(worker, hardware), common | cluster.variables(worker)
             # CUDA shows a process only one MIG instance.
             has_own_mig = gpu is not None and gpu.is_mig and len(hardware.gpus) > 1
             visible = ((gpu,) if gpu else ()) if hides_others or has_own_mig else hardware.gpus
-            if has_own_mig and "LOCAL_RANK" in variables:
-                variables["LOCAL_RANK"] = "0"  # Scripts choose their device by it.
+            if gpu and len(hardware.gpus) > 1 and any(each.is_mig for each in hardware.gpus):
+                visible = tuple(each for each in visible if each is gpu or not each.is_mig)
+                if "LOCAL_RANK" in variables:
+                    variables["LOCAL_RANK"] = str(visible.index(gpu))  # Scripts choose their device by it.
             if hardware.gpus or settings.num_gpus == 0:
                 # HIP reads NVIDIA's variable too, and PyTorch wants the two to agree.
                 names = ",".join(each.name for each in visible)
                 variables |= dict.fromkeys((NVIDIA_VARIABLE, hardware.gpu_variable), names)
+                if node.is_confined:
+                    variables[GIVEN_GPUS] = ",".join(each.name for each in hardware.gpus)
             device = _device(gpu, visible, frameworks)
             is_alone = len(plan.workers) == 1 and not (node.shares_host or strategy.package)
             if hardware.other_device == APPLE_GPU and is_alone and list(frameworks) == ["torch"]:

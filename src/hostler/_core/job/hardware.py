@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,6 +17,7 @@ NVIDIA_VARIABLE, AMD_VARIABLE = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
 APPLE_GPU, TPU = "Apple's GPU", "a TPU"
 
 _ENOUGH_CPUS = 4  # For a GPU's worker and its data loaders.
+_CONTEXT_BYTES, _TYPICAL_GPU_BYTES = 768 * 2**20, 16 * 2**30
 
 
 @dataclass(frozen=True)
@@ -52,11 +54,32 @@ class Hardware:
         return cls(**{**data, "gpus": gpus})
 
 
+def device_names(value: str) -> list[str]:
+    """Return the entries of a value of `CUDA_VISIBLE_DEVICES`. CUDA stops at the first one that is not valid."""
+    entries = (entry.strip() for entry in value.split(","))
+    names = itertools.takewhile(lambda name: name.isdigit() or name.startswith(("GPU-", "MIG-")), entries)
+    return list(dict.fromkeys(names))
+
+
+def in_own_places(gpus: Sequence[Gpu]) -> tuple[Gpu, ...]:
+    """Order GPUs so that no number is the name of one and the place of another: 1 and 2 become 2 and 1."""
+    places = [str(place) for place in range(len(gpus))]
+    by_name, others = {gpu.name: gpu for gpu in gpus}, (gpu for gpu in gpus if gpu.name not in places)
+    return tuple(by_name.get(place) or next(others) for place in places)
+
+
+def usable_fraction(share: float, gpus: Sequence[Gpu]) -> float:
+    """Return the part of a process's share of a GPU that its framework may take. Its CUDA context needs the rest."""
+    memory = min((gpu.memory or _TYPICAL_GPU_BYTES for gpu in gpus), default=_TYPICAL_GPU_BYTES)
+    return round(max(share - _CONTEXT_BYTES / memory, share / 2), 4)
+
+
 def choose_gpus(hardware: Hardware, settings: Settings, per_node: int | None = None, queues: bool = False) -> Hardware:
     """Return the hardware with only the GPUs that were asked for: `per_node`, `--devices` or `--num-gpus`.
 
     If the job `queues`, any of them may turn out to be those of `--num-gpus`, so all are kept.
     """
+    hardware = _for_collectives(hardware, settings)
     by_name = {gpu.name: gpu for gpu in hardware.gpus}
     noun = "GPUs" if len(by_name) > 1 else "GPU"
     visible = f"only {noun} {', '.join(by_name)} can be seen" if by_name else "no GPU is visible"
@@ -74,9 +97,28 @@ def choose_gpus(hardware: Hardware, settings: Settings, per_node: int | None = N
         raise UsageError(f"--num-gpus asks for {settings.num_gpus}, but {visible}: see `hostler doctor`")
     count = per_node if settings.num_gpus is None else settings.num_gpus
     chosen = tuple(by_name[name] for name in settings.devices) or hardware.gpus[: None if queues and count else count]
+    if _joins_gpus(settings) and len(chosen) > 1 and any(gpu.is_mig for gpu in chosen):
+        raise UsageError(
+            f"-s {settings.strategy} cannot join MIG instances, since NCCL does not support them: "
+            "use whole GPUs, or -n 1"
+        )
     if not settings.pin_cpus:
         chosen = tuple(replace(gpu, cpus=()) for gpu in chosen)
     return replace(hardware, gpus=chosen, other_device=None if count == 0 else hardware.other_device)
+
+
+def _joins_gpus(settings: Settings) -> bool:
+    from hostler._core.job.strategies import STRATEGIES
+
+    return STRATEGIES[settings.strategy].needs_own_gpu and settings.workers != 1
+
+
+def _for_collectives(hardware: Hardware, settings: Settings) -> Hardware:
+    """Leave out MIG instances if the workers exchange data, and there are whole GPUs for them."""
+    whole = tuple(gpu for gpu in hardware.gpus if not gpu.is_mig)
+    if settings.devices or len(whole) in (0, len(hardware.gpus)) or not _joins_gpus(settings):
+        return hardware
+    return replace(hardware, gpus=whole, why_no_more_gpus=f"-s {settings.strategy} cannot use MIG instances")
 
 
 def share_cpus(gpus: Sequence[Gpu | None], threads: int) -> list[tuple[tuple[int, ...], int]]:

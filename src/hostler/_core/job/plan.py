@@ -151,6 +151,8 @@ def gpus_needed(job: Job, workers: int | str | None) -> int | None:
     settings, strategy = job.settings, STRATEGIES[job.settings.strategy]
     if settings.devices or settings.num_gpus is not None:
         return len(settings.devices) or settings.num_gpus
+    if per_node := settings.backend_options.get("gpus_per_node"):
+        return int(per_node)
     if _starts_processes(job):
         return _started_by_launchers(job, workers)
     if strategy.uses_all_gpus or workers == "auto" or (workers is None and strategy.spans_processes):

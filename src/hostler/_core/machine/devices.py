@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import itertools
 import math
 import os
 import sys
@@ -15,10 +14,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from hostler._core.job.hardware import AMD_VARIABLE, APPLE_GPU, NVIDIA_VARIABLE, TPU, Gpu, Hardware
+from hostler._core.job.hardware import AMD_VARIABLE, APPLE_GPU, NVIDIA_VARIABLE, TPU, Gpu, Hardware, device_names
 
 _WORD_BITS = 8 * ctypes.sizeof(ctypes.c_ulong)
-_DEVICES_UNSAFE_TO_FORK = {"/dev/kfd": "ROCm", "/dev/accel0": TPU}
 _PLUGINS_UNSAFE_TO_FORK = {"libtpu": TPU, "intel_extension_for_pytorch": "an XPU"}
 
 # Kubernetes sets no quota for a request without a limit, so the back end passes the request on.
@@ -37,28 +35,19 @@ def find_hardware(environment: Mapping[str, str], root: Path = Path("/")) -> Har
         named_by = AMD_VARIABLE if AMD_VARIABLE in environment else NVIDIA_VARIABLE  # HIP reads both.
     gpus = tuple(known.values())
     if (inherited := environment.get(named_by)) is not None:
-        # The entries are trusted as they are. CUDA itself stops at the first one that is not valid.
-        entries = (entry.strip() for entry in inherited.split(","))
-        names = itertools.takewhile(lambda name: name.isdigit() or name.startswith(("GPU-", "MIG-")), entries)
-        gpus, problem = tuple(_describe(name, known) for name in dict.fromkeys(names)), f'{named_by} is "{inherited}"'
+        # The entries are trusted as they are.
+        gpus = tuple(_describe(name, known) for name in device_names(inherited))
+        problem = f'{named_by} is "{inherited}"'
     return Hardware(os.uname().nodename, gpus, threads, threads < len(cpus), variable, problem, _other_device(root))
 
 
 def gpu_uuids() -> list[str]:
     """Return those of all GPUs that NVML knows, by their positions."""
-    return list(_handles())
-
-
-def compute_processes(position: int) -> list[int]:
-    """Return the processes that compute on a GPU, as far as NVML tells."""
-    for handle in list(_handles().values())[position : position + 1]:
-        with suppress(open_nvml().NVMLError):
-            return [each.pid for each in open_nvml().nvmlDeviceGetComputeRunningProcesses(handle)]
-    return []
+    return list(gpu_handles())
 
 
 @functools.cache
-def _handles() -> dict[str, Any]:
+def gpu_handles() -> dict[str, Any]:
     """Return NVML's handle of each GPU or MIG instance by its UUID."""
     handles: dict[str, Any] = {}
     nvml = open_nvml()
@@ -80,11 +69,13 @@ def open_nvml() -> Any:
     return None
 
 
-def host_cold_reason() -> str | None:
+def host_cold_reason(hardware: Hardware) -> str | None:
     """Say why no worker on this host can be a fork."""
     if sys.platform != "linux":
         return "forking a framework is safe on Linux only"
-    unsafe = [name for path, name in _DEVICES_UNSAFE_TO_FORK.items() if os.path.exists(path)]
+    # Not by `/dev/kfd` alone, which a processor's own graphics bring to a machine with NVIDIA's cards.
+    unsafe = ["ROCm"] if hardware.gpu_variable == AMD_VARIABLE else []
+    unsafe += [TPU] if hardware.other_device == TPU else []
     unsafe += [name for plugin, name in _PLUGINS_UNSAFE_TO_FORK.items() if find_spec(plugin)]
     return f"{unsafe[0]} does not survive a fork" if unsafe else None
 

@@ -83,5 +83,6 @@ def _add_gpu_use(use: ResourceUse, name: str | None) -> None:
             device = (
                 nvml.nvmlDeviceGetHandleByIndex(int(name)) if name.isdigit() else nvml.nvmlDeviceGetHandleByUUID(name)
             )
-            use["gpu_memory"] = nvml.nvmlDeviceGetMemoryInfo(device).used
+            with suppress(nvml.NVMLError):  # A GPU that shares the machine's memory has no figure for it.
+                use["gpu_memory"] = nvml.nvmlDeviceGetMemoryInfo(device).used
             use["gpu"] = nvml.nvmlDeviceGetUtilizationRates(device).gpu

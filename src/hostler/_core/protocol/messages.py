@@ -203,6 +203,7 @@ class JoinQueue(GangMessage):
 
     ticket: Sequence[Any]  # The fields of a `Ticket`.
     run: str
+    percent: int  # Of each device.
 
 
 class LeaveQueue(GangMessage):

@@ -12,13 +12,11 @@ from hostler._core.cluster.agent_cache import AgentCache, drop_doubtful_bytecode
 from hostler._core.cluster.agent_connection import Agents
 from hostler._core.cluster.cluster import Cluster
 from hostler._core.cluster.event_loop import EventLoop
-from hostler._core.cluster.prepared_job import PreparedJob
 from hostler._core.errors import UsageError
-from hostler._core.job.hardware import NVIDIA_VARIABLE
 from hostler._core.job.plan import check, plan
 from hostler._core.job.settings import Settings
 from hostler._core.machine.processes import allow_workers, descriptors_needed
-from hostler._core.project.sources import EnvWrite, is_users_module
+from hostler._core.project.sources import is_users_module
 from hostler._core.protocol import messages
 from hostler._core.start.request import LaunchRequest
 from hostler._core.tracking.tracker import check_tracker
@@ -96,22 +94,11 @@ def _acquiring(backend: Backend, context: LaunchContext, cache: AgentCache | Non
                 drop_doubtful_bytecode(prepared.sources.files)
             for note in cluster.check():
                 context.console.say(f"note: {note}")
-            if cluster.queues and not context.is_deferred and _chooses_gpus(prepared):
-                context.console.say(
-                    f"warning: the code sets {NVIDIA_VARIABLE}, and would then use GPUs that the queue has given to "
-                    "others; take that out, or ask for the same ones with --devices"
-                )
             yield dataclasses.replace(context, cluster=cluster, keeps_agent=cache is not None)
         except BaseException as error:
             if not (isinstance(error, UsageError) and agents.connections):
                 cache = None  # The loop may have been left in the middle of something.
             raise
-
-
-def _chooses_gpus(prepared: PreparedJob) -> bool:
-    job, writes = prepared.job, (step for step in prepared.sources.steps if isinstance(step, EnvWrite))
-    in_code = any(each.name == NVIDIA_VARIABLE and each.overwrites for each in writes)
-    return not job.settings.devices and (in_code or any(f"{NVIDIA_VARIABLE}=" in each for each in job.args))
 
 
 def _allow_open_files(settings: Settings, hosts: int) -> None:

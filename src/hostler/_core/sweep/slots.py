@@ -11,14 +11,12 @@ from pathlib import Path
 from hostler._core.backends.base import ResourceRequest
 from hostler._core.backends.options import GpuNodeOptions, read_options
 from hostler._core.errors import UsageError
-from hostler._core.job.hardware import Gpu, Hardware, share_cpus
+from hostler._core.job.hardware import Gpu, Hardware, share_cpus, usable_fraction
 from hostler._core.job.hosts import Host
 from hostler._core.job.job import Job
 from hostler._core.job.plan import Plan, plan
 from hostler._core.job.strategies import STRATEGIES
 from hostler._core.sweep.settings import SweepLimits
-
-_CONTEXT_BYTES, _TYPICAL_GPU_BYTES = 768 * 2**20, 16 * 2**30
 
 
 @dataclass(frozen=True)
@@ -139,7 +137,8 @@ def divide(job: Job, limits: SweepLimits, host: Hardware) -> Slots:
     elif share < 1:
         # Every GPU gets its first trial before any gets its second.
         groups = [(gpu,) for _ in range(math.floor(1 / share + 1e-9)) for gpu in host.gpus]
-        job = job.with_settings(memory_fraction=min(_usable(share / workers, host), job.settings.memory_fraction or 1))
+        usable = usable_fraction(share / workers, host.gpus)
+        job = job.with_settings(memory_fraction=min(usable, job.settings.memory_fraction or 1))
     else:
         size = int(share)
         groups = [host.gpus[start : start + size] for start in range(0, len(host.gpus) - size + 1, size)]
@@ -161,9 +160,3 @@ def divide(job: Job, limits: SweepLimits, host: Hardware) -> Slots:
         for gpus, (cpus, _) in zip(groups, shares, strict=True)
     ]
     return Slots(job, tuple(parts))
-
-
-def _usable(share: float, host: Hardware) -> float:
-    """Return the part of a process's share of a GPU that its framework may take. Its CUDA context needs the rest."""
-    memory = min((gpu.memory or _TYPICAL_GPU_BYTES for gpu in host.gpus), default=_TYPICAL_GPU_BYTES)
-    return round(max(share - _CONTEXT_BYTES / memory, share / 2), 4)

@@ -18,6 +18,7 @@ from hostler._core.warm.packages import SAFE_PACKAGES, TRIED_PACKAGES
 
 # The variables that these set for themselves do not count. Hydra sets those of the user's config.
 _OWN_WRITERS = SAFE_PACKAGES | TRIED_PACKAGES - {"hydra"}
+_ON_THE_WAY = ("os", "collections.abc", "hostler._core.worker.given_gpus")  # From the code to a hook on variables.
 
 
 @dataclass
@@ -140,7 +141,7 @@ class StalenessGuard:
 def calling_package() -> str:
     """From inside a hook on the environment, return the package whose code touched it."""
     caller = sys._getframe(2)
-    while caller.f_back and caller.f_globals.get("__name__") in ("os", "collections.abc"):
+    while caller.f_back and caller.f_globals.get("__name__") in _ON_THE_WAY:
         caller = caller.f_back
     return str(caller.f_globals.get("__name__")).partition(".")[0]
 

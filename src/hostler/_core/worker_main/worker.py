@@ -183,6 +183,7 @@ class WorkerProcess:
         loading.new_main_module()
         if target.binds_arguments or target.kind == "notebook":
             stand_in.offer(job, self._spec["call_file"], self._replacements())
+        integrations.guard_gpus(self._spec["runtime"], self._spec["frameworks"])
         adapters.configure(running.setup)
         if self._spec["runtime"]["integrations"]:
             integrations.install()

@@ -104,6 +104,11 @@ def hold_memory(framework: str, held_bytes: int, trial: int) -> float:
     return float(own.to_host(held[:1])[0]) + trial
 
 
+def ask_cuda(question: str, trial: int = 0) -> Any:
+    """Call a function of `on_cuda.py`. A sweep needs a parameter, which `trial` is."""
+    return getattr(importlib.import_module(f"{__package__}.on_cuda"), question)()
+
+
 def train(framework: str, steps: int) -> Any:
     """Only PyTorch has this."""
     return importlib.import_module(f"{__package__}.on_{framework}").train(steps)

@@ -164,7 +164,9 @@ class Lease:
         assert self.number is not None
         self._asked[request.node.agent] = request
         ticket = request.ticket(self.id, self._queue.priority, self._arrival)
-        request.node.agent.send(messages.JoinQueue(gang=self.number, ticket=ticket, run=self._queue.run))
+        request.node.agent.send(
+            messages.JoinQueue(gang=self.number, ticket=ticket, run=self._queue.run, percent=request.percent)
+        )
 
     def _involved(self) -> list[AgentConnection]:
         return [*self._asked, *(agent for agent, _ in self._granted.values())]

@@ -24,6 +24,7 @@ class DeviceRequest:
     node: Node
     pool: str
     count: int
+    percent: int = 100  # Of each. Runs that need less can share a GPU.
 
     @property
     def positions(self) -> list[int]:

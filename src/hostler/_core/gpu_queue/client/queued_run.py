@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 from hostler._core.cluster.cluster import Node
 from hostler._core.cluster.launch_spec import Allocation, LaunchSpec
 from hostler._core.errors import UsageError
 from hostler._core.gpu_queue.client.leases import DeviceQueue, Lease
-from hostler._core.gpu_queue.client.placements import Placement, placements_of
+from hostler._core.gpu_queue.client.placements import DeviceRequest, Placement, placements_of
+from hostler._core.gpu_queue.host.board import GPU
 from hostler._core.job.commands import nodes_of_launcher
-from hostler._core.job.hardware import Hardware
+from hostler._core.job.hardware import Hardware, usable_fraction
 from hostler._core.job.hosts import LOCAL_HOST
 from hostler._core.job.job import Job
 from hostler._core.job.plan import Plan, gpus_needed, plan
@@ -20,7 +22,8 @@ from hostler._core.job.plan import Plan, gpus_needed, plan
 def placements_of_run(job: Job, nodes: Sequence[Node]) -> list[Placement]:
     workers, has_hosts = job.settings.workers, any(node.host is not LOCAL_HOST for node in nodes)
     if not (job.target.is_launcher and has_hosts):
-        return placements_of(job, gpus_needed(job, workers), nodes)
+        placements = placements_of(job, gpus_needed(job, workers), nodes)
+        return [tuple(_with_share(job, request, len(each) > 1) for request in each) for each in placements]
     # Each worker is another launcher, with a host of its own.
     count = workers if isinstance(workers, int) else nodes_of_launcher(job.args) or 1
     alone = placements_of(job.with_settings(workers=None), gpus_needed(job, 1), nodes)
@@ -29,8 +32,23 @@ def placements_of_run(job: Job, nodes: Sequence[Node]) -> list[Placement]:
     return alone if count == 1 else [tuple(request for (request,) in alone[:count])]
 
 
+def _with_share(job: Job, request: DeviceRequest, spans_hosts: bool) -> DeviceRequest:
+    """Ask for only the `--memory-fraction` of each GPU, for each worker on it.
+
+    Not for a command, since the limit is not set in the processes that it starts.
+    """
+    if not job.settings.memory_fraction or request.pool != GPU or job.target.is_program:
+        return request
+    workers = 1 if spans_hosts else math.ceil(job.settings.least_workers / request.count)
+    percent = math.ceil(round(100 * job.settings.memory_fraction * workers, 6))
+    return dataclasses.replace(request, percent=min(percent, 100))
+
+
 def plan_on(job: Job, placement: Placement, parts: Mapping[Node, Hardware]) -> Plan:
     """Plan a job on one host as if that had no other devices, or on several with a worker for each device."""
+    if job.settings.memory_fraction and placement[0].percent < 100:
+        gpus = [gpu for hardware in parts.values() for gpu in hardware.gpus]
+        job = job.with_settings(memory_fraction=usable_fraction(job.settings.memory_fraction, gpus))
     slots = [1 if job.target.is_launcher else request.count for request in placement]
     hosts = [dataclasses.replace(request.node.host, slots=each) for request, each in zip(placement, slots, strict=True)]
     return plan(job, [len(hardware.gpus) for hardware in parts.values()], hosts if len(placement) > 1 else ())

@@ -6,6 +6,7 @@ there is nothing to clear up, to get the permissions of right, or to plant a lin
 
     lock/DEVICE                    the lease itself: binding this name takes the device
     hold/PID/ID/DEVICE/KIND/SINCE  who uses a device, with a lease or without one
+    part/PID/ID/DEVICE/PERCENT     a lease of a part of a GPU. `lock/DEVICE` is then held only while one is taken
     wait/PID/ID/POOL/...           a `Ticket`
     name/PID/ID/UID/RUN            whose an ID is
 
@@ -90,6 +91,10 @@ def post_hold(id: str, device: str, *, is_leased: bool) -> socket.socket:
     return _bind(f"hold/{os.getpid()}/{id}/{device}/{int(is_leased)}/{int(time.time())}")
 
 
+def post_part(id: str, device: str, percent: int) -> socket.socket:
+    return _bind(f"part/{os.getpid()}/{id}/{device}/{percent}")
+
+
 def post_ticket(ticket: Ticket) -> socket.socket:
     fields = f"{ticket.pool}/{ticket.priority}/{ticket.arrival:x}/{ticket.count}/{ticket.among:x}/{ticket.reserves:d}"
     return _bind(f"wait/{os.getpid()}/{ticket.id}/{fields}")
@@ -117,6 +122,7 @@ class Board:
     def __init__(self) -> None:
         self.locked: set[str] = set()
         self.holds: dict[str, list[Hold]] = {}  # By device.
+        self.parts: dict[str, int] = {}  # The percent of each device that is leased in parts.
         self.owners: dict[str, Owner] = {}
         self._tickets: dict[str, Ticket] = {}
         self._addresses: dict[str, list[bytes]] = {}
@@ -135,6 +141,9 @@ class Board:
         if kind == "hold":
             device, is_leased, since = rest.split("/")
             self.holds.setdefault(device, []).append(Hold(id, is_leased == "1", int(since[:11])))
+        elif kind == "part":
+            device, percent = rest.split("/")
+            self.parts[device] = self.parts.get(device, 0) + max(int(percent), 1)
         elif kind == "name":
             uid, run = rest.split("/", 1)
             self.owners[id] = Owner(int(uid[:10]), run)

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from hostler._core.gpu_queue.host import board
 from hostler._core.gpu_queue.host.board import Board, Ticket
-from hostler._core.gpu_queue.host.occupancy import Occupancy, device_name, users_of
+from hostler._core.gpu_queue.host.occupancy import Occupancy, device_name, room_on, users_of
 from hostler._core.machine.loop import Loop
 from hostler._core.protocol import messages
 
@@ -151,6 +151,12 @@ class Leases:
         tickets = [each for each in seen.tickets(own.pool) if each.id != own.id]
         tickets = sorted([*tickets, own], key=lambda each: each.rank)
         occupancy = Occupancy(seen, own.pool, own.positions)
+        # A part joins others first, to leave whole GPUs free. It passes nobody, or a GPU might never be emptied.
+        wanted_earlier = {position for each in tickets[: tickets.index(own)] for position in each.positions}
+        shared = [each for each, room in occupancy.room.items() if room >= waiting.request.percent]
+        shared = sorted(own.positions.intersection(shared) - wanted_earlier)
+        if len(shared) >= own.count and self._take(number, waiting, shared[: own.count]):
+            return math.inf
         for turn in board.turns(tickets, occupancy.free, occupancy.outside):
             if turn.ticket is not own:
                 # Only downwards, or two that see the machine differently would wake each other for ever.
@@ -164,10 +170,18 @@ class Leases:
     def _take(self, number: int, waiting: _Waiting, positions: Sequence[int]) -> bool:
         ticket, devices = waiting.ticket, [device_name(waiting.ticket.pool, each) for each in positions]
         locks = list(filter(None, map(board.lock, devices)))
-        if len(locks) < len(devices):
+        # Looked at again under the locks, since a part may have been taken meanwhile.
+        percent, seen = waiting.request.percent, Board()
+        is_taken = any(room_on(seen, each) < percent for each in devices if each in seen.parts)
+        if len(locks) < len(devices) or is_taken:
             _close(locks)
             return False
         holds = [board.post_hold(ticket.id, device, is_leased=True) for device in devices]
+        if percent < 100:
+            parts = [board.post_part(ticket.id, device, percent) for device in devices]
+            _close(locks)
+            # The workers inherit the holds too: by those, a release that knows no parts sees the GPU as in use.
+            locks, holds = [*parts, *holds], []
         self._leases[number] = _Lease(ticket.pool, locks, [*holds, waiting.owner])
         self._withdraw(self._waiting.pop(number))
         self._send(messages.DevicesGranted(gang=number, positions=list(positions)))

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from hostler._core.gpu_queue.host.board import CPU, GPU, Board
 from hostler._core.machine import processes
-from hostler._core.machine.devices import compute_processes, gpu_uuids
+from hostler._core.machine.devices import gpu_uuids
 
 if TYPE_CHECKING:
     from hostler._core.protocol.specs import QueueReport, QueueUser, QueueWaiter
@@ -30,8 +30,18 @@ class Occupancy:
         """All GPUs that NVML knows are looked at besides these, since other tickets may want them."""
         known = {*positions, *range(len(gpu_uuids()) if pool == GPU else 0)}
         unlocked = {each for each in known if device_name(pool, each) not in board.locked}
-        self.outside = {each for each in unlocked if device_name(pool, each) in board.holds or _pids_on(pool, each)}
-        self.free = unlocked - self.outside
+        shared = {each for each in unlocked if device_name(pool, each) in board.parts}
+        whole = unlocked - shared
+        self.outside = {each for each in whole if device_name(pool, each) in board.holds or _pids_on(pool, each)}
+        self.free = whole - self.outside
+        # The percent that is left of each GPU that runs share.
+        self.room = {each: room_on(board, device_name(pool, each)) for each in shared}
+
+
+def room_on(board: Board, device: str) -> int:
+    """Return the percent of a device that no lease of a part has taken. A run without a lease leaves none."""
+    is_leased = all(hold.is_leased for hold in board.holds.get(device, ()))
+    return 100 - board.parts.get(device, 0) if is_leased else 0
 
 
 def users_of(board: Board, pool: str, position: int, own_id: str, own_pid: int) -> str:
@@ -89,7 +99,7 @@ def _users(
         owner = board.owners.get(hold.id)
         user, run = (_user_name(owner.uid), owner.run) if owner else (None, None)
         yield {"user": user, "run": run, "pid": None, "since": hold.since, "queued": hold.is_leased}
-    if device in board.locked and not any(hold.is_leased for hold in holds):
+    if (device in board.locked or device in board.parts) and not any(hold.is_leased for hold in holds):
         yield {"user": None, "run": None, "pid": None, "since": None, "queued": True}
     elif not holds:  # Else the processes are likely those of the holders.
         for pid in (pid for pid in _pids_on(pool, position) if pid not in own_pids):
@@ -97,7 +107,11 @@ def _users(
 
 
 def _pids_on(pool: str, position: int) -> list[int]:
-    return compute_processes(position) if pool == GPU else []
+    if pool != GPU or not gpu_uuids():
+        return []
+    from hostler._core.machine.gpu_processes import occupying_processes
+
+    return occupying_processes(position)
 
 
 def _user_of(pid: int) -> str | None:

@@ -23,6 +23,7 @@ def _install_hooks() -> None:
             when_imported = importlib.import_module("hostler._core.frameworks.import_hooks").when_imported
             installing = importlib.import_module("hostler._core.files.installing")
             installing.install_in_subprocess(when_imported, resumable.is_rewritten if resumable else lambda _: False)
+        importlib.import_module("hostler._core.integrations").guard_gpus_in_subprocess()
         # A process that `multiprocessing` spawns goes on with its parent's work, as a fork would.
         only_freezes = os.environ.get("HOSTLER_ONLY_FREEZES")
         if not only_freezes or (only_freezes == "unless-spawned" and "--multiprocessing-fork" in sys.argv):
