@@ -63,7 +63,15 @@ else:
     def __getattr__(name):
         if name not in _MODULES:
             raise AttributeError(f"module 'hostler' has no attribute {name!r}")
-        value = globals()[name] = getattr(__import__(f"hostler._core.{_MODULES[name]}", fromlist=[name]), name)
+        try:
+            module = __import__(f"hostler._core.{_MODULES[name]}", fromlist=[name])
+        except (ImportError, AttributeError):  # Such as for `fcntl`, or for a signal.
+            if __import__("sys").platform != "win32":
+                raise
+            from hostler._core.errors import NEEDS_UNIX
+
+            raise ImportError(NEEDS_UNIX) from None
+        value = globals()[name] = getattr(module, name)
         return value
 
     def __dir__():

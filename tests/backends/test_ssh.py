@@ -32,6 +32,19 @@ def test_all_hosts_problems_come_in_one_table_before_anything_starts(project, ss
     assert not (project / "runs").exists()
 
 
+def test_a_jump_host_that_wants_a_password_gets_none_and_is_named(project, ssh):
+    project.write("train.py", "")
+    for way in ("--hosts", "--via"):
+        said = project.hostler("run", f"{way}=behind-locked", "train.py", status=2).stderr
+        assert f"{ssh.address('h1')}: Permission denied" in said
+    assert "Failed password" not in ssh.log()
+
+
+def test_no_connection_of_a_run_becomes_the_master_of_the_users_sessions(project, ssh):
+    project.write("train.py", f"import glob; print(glob.glob('{ssh.folder}/master-*'))")
+    assert project.hostler("run", "--hosts=shared-behind", "train.py").stdout == "[]\n"
+
+
 def test_a_worker_finds_the_programs_of_its_environment(project, ssh):
     project.write("train.py", "import subprocess; subprocess.run(['pytest', '--version'], check=True)")
     for command in (["train.py"], ["sh", "-c", "pytest --version"]):
@@ -59,6 +72,7 @@ def test_a_host_needs_only_python(project, ssh):
 def test_hosts_get_their_own_folders_addresses_and_only_the_frameworks_variables(project, ssh):
     project.write("train.py", WHERE)
     variables = {"NCCL_DEBUG": "a 'b' $c", "TORCH_API_KEY": "k", "HF_TOKEN": "t", "GIVEN": "g"}
+    variables |= {"TORCH_HOME": "/Users/ada", "JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--a=1 --cuda_data_dir=/opt"}
     words = ["--hosts=h1:2,behind", "--ssh-port=2222", "--env=GIVEN", "train.py:fit"]
     first, _, last = project.json("run", *words, env=variables)["results"]
     assert (first["host"], last["host"]) == ("h1", "h2")
@@ -67,7 +81,7 @@ def test_hosts_get_their_own_folders_addresses_and_only_the_frameworks_variables
     assert last["SSH_CONNECTION"].split()[::3] == [ssh.address("h1"), "2222"]
     assert (last["MASTER_ADDR"], last["GLOO_SOCKET_IFNAME"]) == (ssh.address("h1"), "eth0")
     assert [last[name] for name in ("RANK", "LOCAL_RANK", "GROUP_RANK", "LOCAL_WORLD_SIZE")] == ["2", "0", "1", "1"]
-    assert [last.get(name) for name in variables] == ["a 'b' $c", None, None, "g"]
+    assert [last.get(name) for name in variables] == ["a 'b' $c", None, None, "g", None, None, "--a=1"]
     chosen = project.json("run", *ssh.options, "--interface=docker0", "train.py:fit")["result"]
     assert chosen["MASTER_ADDR"] == "172.17.0.1"
     assert "its interfaces are lo, " in project.refuses("run", *ssh.options, "--interface=ib0", "train.py:fit")

@@ -212,3 +212,11 @@ def test_no_command_claims_more_than_it_has_done(project):
     (project / "runs/b").symlink_to(project / "runs/a")
     assert "removed the link b; the run is still in" in project.hostler("rm", "b").stderr
     assert project.json("show", "a")["status"] == "succeeded"
+
+
+def test_windows_is_pointed_to_wsl(project):
+    pretend = "import sys, hostler; from hostler._core.cli.main import main; sys.platform = 'win32'"
+    pretend += "; sys.modules['fcntl'] = None"
+    [line] = project.python("-c", f"{pretend}; main('ls')", status=2).stderr.splitlines()
+    assert "WSL" in line
+    assert "WSL" in project.python("-c", f"{pretend}; hostler.run", status=1).stderr.splitlines()[-1]

@@ -55,6 +55,10 @@ class SshCluster(Cluster):
         super().attach(project)
         project.env["PATH"] = f"{self.folder / 'bin'}:{project.env['PATH']}"
 
+    def log(self):
+        """Return what all servers have written."""
+        return "".join(path.read_text() for path in self.folder.glob("server-*.log"))
+
     def scratch_left(self):
         return [path for host in self.hosts for path in (self.folder / host / "tmp").glob("hostler-*")]
 
@@ -119,6 +123,20 @@ class SshCluster(Cluster):
                 Host behind
                  HostName {self.address("h2")}
                  ProxyJump h1
+                Host behind-locked
+                 HostName {self.address("h2")}
+                 ProxyJump locked
+                 ControlMaster auto
+                 ControlPath {self.folder}/master-%n
+                 ControlPersist 60
+                Host shared-behind
+                 HostName {self.address("h2")}
+                 ProxyJump shared
+                Host shared
+                 HostName {self.address("h1")}
+                Host shared*
+                 ControlMaster auto
+                 ControlPath {self.folder}/master-%n
                 Host *
                  IdentityFile {self.folder}/user_key
                  IdentityAgent none

@@ -163,6 +163,22 @@ def test_mistakes_and_outages_are_told_at_once_and_leave_no_folder(project, via)
     assert "is now" in project.hostler("run", "--via=h1", "--name=again", "train.py").stderr
 
 
+def test_a_command_waits_for_a_host_that_is_down_only_as_long_as_it_took_to_answer(project, via):
+    project.write("jobs.py", HOLD)
+    project.hostler("run", "--via=h1", "--detach", "--name=held", "jobs.py:hold")
+    record = project / "runs/held/.on-host.json"
+    assert 2 <= json.loads(record.read_text())["answers_within"] <= 10
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"answers_within": 1}))
+    spy = project.write("bin/ssh", f'#!/bin/sh\necho "$@" >> {project / "calls"}\nexec {via.folder}/bin/ssh "$@"')
+    spy.chmod(0o755)
+    via.cut_off("h1")
+    shown = project.hostler("show", "held", env={"PATH": f"{spy.parent}:{project.env['PATH']}"})
+    assert "h1 cannot be reached" in shown.stderr and "held" in shown.stdout
+    assert "ConnectTimeout=1 " in (project / "calls").read_text().splitlines()[0]
+    via.reconnect("h1")
+    project.hostler("stop", "held")
+
+
 def test_a_job_whose_command_is_killed_while_the_host_checks_it_is_found_again(project, via):
     gate, uv = via.folder / "built", via.folder / "bin/uv"
     uv.write_text(

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+NEEDS_UNIX = "Hostler needs Linux or macOS: on Windows, use it in WSL (`wsl --install`)"
+
 
 class UsageError(ValueError):
     """An option, an argument or a file is wrong. A command prints the message alone, and exits with status 2.

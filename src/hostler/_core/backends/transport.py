@@ -108,11 +108,15 @@ class ProcessStreams:
             lines = self._errors.read().decode(errors="replace").splitlines()
         # `srun` adds a line of its own to a program's, and OpenMPI a paragraph.
         said = [line.strip() for line in lines if line.strip("-* \t")]
-        self._last_error = " ".join(said[-self._error_lines :])
+        self._last_error = " ".join(self._causes(said)[-self._error_lines :])
 
     def explain_end(self) -> str:
         ending = f"{self._program} {describe_status(self._process.returncode)}"
         return f"{ending}: {self._last_error}" if self._last_error else ending
+
+    def _causes(self, lines: list[str]) -> list[str]:
+        """Return the lines of standard error that may explain the end."""
+        return lines
 
     def _end_process(self, patience: float) -> None:
         self._input.close()

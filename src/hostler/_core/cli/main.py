@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from hostler import __version__
-from hostler._core.errors import FatalRunError, RunFailed, UsageError, did_you_mean
+from hostler._core.errors import NEEDS_UNIX, FatalRunError, RunFailed, UsageError, did_you_mean
 
 COMMANDS = {
     "run": "run a script, a module, a function or a notebook",
@@ -41,6 +41,9 @@ COMMANDS = {
 
 def main(*arguments: str) -> NoReturn:
     """Run the command that the arguments name, by default this process's own, and exit with its status."""
+    if sys.platform == "win32":
+        print(f"error: {NEEDS_UNIX}", file=sys.stderr)
+        sys.exit(2)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # An argument need not be valid text.
     sys.exit(guarded(lambda: _dispatch(list(arguments or sys.argv[1:]))))

@@ -33,7 +33,7 @@ def _submitter_of(folder: Folder, submission: Submission) -> Submitter:
         return submissions.scheduler_of(folder, submission)
     from hostler._core.via.relay import Relay, connect
 
-    connect(folder)
+    connect(folder, is_hasty=True)
     return Relay(Job.from_json(submission.job).settings)
 
 

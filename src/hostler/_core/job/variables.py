@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -50,6 +51,8 @@ _THREAD_COUNTS = ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "PJRT_NPROC")
 _FORWARDED = ("NCCL_", "GLOO_", "UCX_", "FI_", "HOROVOD_", "TORCH_", "PYTORCH_", "TF_", "XLA_", "JAX_", "KERAS_")
 _OF_THE_TPU = ("TPU_NAME", "TPU_HOST", "TPU_NODE_COUNT", "TPU_NODE_OFFSET")
 _SECRET = re.compile(r"TOKEN|SECRET|PASSW|CREDENTIAL|KEY|AUTH|^TF_VAR_")
+_OF_ONE_MACHINE = re.compile(r"^JAX_PLATFORM|_ARCH(_LIST)?$|_MPS_|_NUM_\w*(THREADS|DEVICES)$")
+_PATH = re.compile(r"(^|=)~?/")
 
 
 def resolve_variables(entries: Sequence[str], inherited: Mapping[str, str]) -> dict[str, str]:
@@ -79,12 +82,20 @@ def temporarily(variables: Mapping[str, str]) -> Iterator[None]:
 
 
 def forwarded_variables(environment: Mapping[str, str]) -> dict[str, str]:
-    """Return the launcher's variables that remote hosts get without `--env`. Likely secrets are left out."""
-    return {
-        name: value
-        for name, value in environment.items()
-        if name.startswith(_FORWARDED + _OF_THE_TPU) and name not in PER_WORKER and not _SECRET.search(name)
-    }
+    """Return the launcher's variables that remote hosts get without `--env`.
+
+    Likely secrets are left out, and so is what describes this machine: its paths, its devices and its loopback.
+    """
+    forwarded = {}
+    for name, value in environment.items():
+        if not name.startswith(_FORWARDED + _OF_THE_TPU) or name in PER_WORKER or _SECRET.search(name):
+            continue
+        if name.endswith("_FLAGS") and _PATH.search(value):
+            value = " ".join(flag for flag in value.split() if not _PATH.search(flag))
+        is_own_interface = name.endswith("_IFNAME") and (value == "lo" or sys.platform != "linux")
+        if not (is_own_interface or _OF_ONE_MACHINE.search(name) or _PATH.search(value)):
+            forwarded[name] = value
+    return forwarded
 
 
 def are_for_libraries(names: Iterable[str]) -> bool:

@@ -21,6 +21,7 @@ class OnHost:
     project: str  # The folder on the host that stands for this root.
     path: str  # Of the copy.
     files: dict[str, int] = field(default_factory=dict)  # Sizes, by their paths from the outermost folder.
+    answers_within: int | None = None  # Seconds, as the last connection has found.
 
     def files_of(self, folder: Folder) -> dict[str, int]:
         """Return those of one trial or action, or all."""

@@ -18,6 +18,7 @@ from hostler._core.backends import bundle
 from hostler._core.backends.base import JobHandle, JobStatus, interrupts
 from hostler._core.backends.options import read_options
 from hostler._core.backends.ssh import SshOptions
+from hostler._core.backends.ssh.client import CONNECT_SECONDS
 from hostler._core.backends.submissions import CUT_SHORT
 from hostler._core.backends.transport import python_command
 from hostler._core.cluster.prepared_job import PreparedJob
@@ -111,7 +112,7 @@ class Relay:
             raise UsageError(f"{prepared['path']} is gone from {copy.host}, with the checkpoints that were only there")
         if prepared["needs_uv"] and (program := environments.uv_for(prepared["needs_uv"])):
             link.ask(requests.KeepUv(data=program))
-        copy = dataclasses.replace(copy, path=prepared["path"])
+        copy = dataclasses.replace(copy, path=prepared["path"], answers_within=link.answers_within)
         # Before the folder is sent, so that both ends have the same events.
         append_event(folder.events, {"event": "submitted", "backend": "via", "id": copy.host})
         with _locked(folder):
@@ -129,10 +130,14 @@ def check_sendable(prepared: PreparedJob, job: Job) -> None:
             )
 
 
-def connect(folder: Folder) -> None:
-    """Reach the folder's host before any lock is taken, so that commands do not wait for each other in an outage."""
+def connect(folder: Folder, is_hasty: bool = False) -> None:
+    """Reach the folder's host before any lock is taken, so that commands do not wait for each other in an outage.
+
+    A caller that `is_hasty` can show the last known state instead, and waits only as long as the host took last time.
+    """
     if copy := read_on_host(folder):
-        with kept_link(copy.host, copy.ssh_port, copy.python):
+        seconds = (copy.answers_within or CONNECT_SECONDS) if is_hasty else None
+        with kept_link(copy.host, copy.ssh_port, copy.python, seconds):
             pass
 
 
@@ -176,6 +181,9 @@ def _syncing(folder: Folder) -> Iterator[tuple[Link, OnHost]]:
         if (copy := read_on_host(folder)) is None:
             raise UsageError(f"{folder.outermost.path / ON_HOST} is missing, which says where {folder.name} is")
         with kept_link(copy.host, copy.ssh_port, copy.python) as link:
+            if link.answers_within != copy.answers_within:
+                copy = dataclasses.replace(copy, answers_within=link.answers_within)
+                copy.write(folder)
             yield link, copy
 
 

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import os
-import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from hostler._core.backends.base import Backend
 from hostler._core.backends.ssh import SshOptions
-from hostler._core.backends.transport import ProcessStreams, RemoteChannel, python_command
+from hostler._core.backends.ssh.client import SshStreams, ssh_command
+from hostler._core.backends.transport import RemoteChannel, python_command
 from hostler._core.errors import UsageError
 from hostler._core.job.hosts import Host, parse_hosts
 from hostler._core.job.variables import forwarded_variables
-
-# No prompt, no terminal, and none of what a user's config sets up for interactive logins.
-_OPTIONS = ("BatchMode=yes", "ConnectTimeout=10", "RequestTTY=no", "RemoteCommand=none", "ClearAllForwardings=yes")
 
 
 class Ssh(Backend):
@@ -31,17 +28,7 @@ class Ssh(Backend):
         return {host.name: self._command(host) for host in self.expected_hosts()}
 
     def start_agent(self, host: Host, variables: Mapping[str, str]) -> RemoteChannel:
-        streams = ProcessStreams(self._command(host), error_lines=1)  # What comes before may be a login's banner.
-        return RemoteChannel(streams, {**forwarded_variables(os.environ), **variables})
+        return RemoteChannel(SshStreams(self._command(host)), {**forwarded_variables(os.environ), **variables})
 
     def _command(self, host: Host) -> list[str]:
         return ssh_command(host, self.options.ssh_port, python_command(self.options.python))
-
-
-def ssh_command(host: Host, port: int | None, command: Sequence[str], options: Sequence[str] = ()) -> list[str]:
-    flags = [each for option in (*_OPTIONS, *options) for each in ("-o", option)]
-    if port:
-        flags += ["-p", str(port)]
-    if host.user:
-        flags += ["-l", host.user]
-    return ["ssh", *flags, "--", host.name, shlex.join(command)]
