@@ -33,7 +33,7 @@ class EventWriter:
 
     def write(self, event: Event) -> Event:
         """Append an event, with stand-ins for its secrets, and return it as it will be read."""
-        timed = {"event": event["event"], "time": round(time.time(), 6), **event}
+        timed = {"event": event["event"], "time": time.time_ns() // 1000 / 1e6, **event}
         stored = Secrets(self._run).hide(timed) if event["event"] in _MAY_HOLD_SECRETS else timed
         line = _ENCODER.encode(stored).encode() + b"\n"
         if self._torn:  # It is ended first, so that it does not spoil this line too.
