@@ -2,14 +2,16 @@
 
 import codecs
 import json
+import zipfile
+from pathlib import Path
 
 import pytest
 
 from hostler._core.errors import UsageError
 from hostler._core.job.job import Job
 from hostler._core.job.target import Target
-from hostler._core.project.environment_spec import find_environment_spec
-from project.wheels import make_wheel, offline
+from hostler._core.project.environment_spec import find_environment
+from project.wheels import make_wheel, offline, repack
 
 slow = pytest.mark.slow
 SCRIPT = """
@@ -17,6 +19,7 @@ SCRIPT = """
     print(tiny.VERSION, importlib.util.find_spec("pytest"), sys.prefix)
     """
 PROJECT = '[project]\nname = "mine"\nversion = "1"\nrequires-python = ">=3.10"\ndependencies = ["tiny==1"]\n'
+BUILDS = '[build-system]\nrequires = ["setuptools"]\nbuild-backend = "setuptools.build_meta"\n'
 METADATA = '# /// script\n# dependencies = [\n#   "tiny==1", "hostler",\n# ]\n# ///\n'
 SOURCES = {"requirements.txt": "tiny==1\nhostler\n", "pyproject.toml": PROJECT, "train.py": METADATA}
 
@@ -50,7 +53,7 @@ def test_the_job_runs_in_the_projects_own_environment_which_is_built_once(fresh,
     first, second = (fresh.hostler("run", "--install", "train.py") for _ in range(2))
     [environment] = fresh.environments()
     assert first.stdout == second.stdout == f"1 None {environment / 'venv'}\n"
-    assert f"building the environment of {source}" in first.stderr
+    assert f"building the environment of {source.replace('uv.lock', 'pyproject.toml')}" in first.stderr
     assert "building" not in second.stderr
 
 
@@ -77,54 +80,88 @@ def test_a_failure_shows_uvs_own_error_and_leaves_nothing_that_counts_as_built(f
 
 
 @slow
-def test_a_job_that_waits_gets_the_environment_of_its_submission_and_imports_from_src(fresh):
-    fresh.write("pyproject.toml", PROJECT + '[build-system]\nrequires = ["hatchling"]\n')
-    fresh.write("src/mine/train.py", "import tiny\ndef fit():\n    return tiny.VERSION")
+def test_a_job_that_waits_gets_the_environment_and_the_code_of_its_submission(fresh):
+    repack(Path(fresh.env["UV_FIND_LINKS"]), "setuptools")
+    fresh.write("pyproject.toml", PROJECT + BUILDS)
+    fresh.write("src/mine/train.py", "import tiny\ndef fit():\n    return [tiny.VERSION, 'first', __file__]")
     fresh.write("src/mine/__init__.py", "")
     fresh.hostler("run", "--detach", "--name=a", "sh", "-c", "until [ -e go ]; do sleep 0.05; done")
     fresh.hostler("run", "--detach", "--name=b", "--after=a", "--install", "mine.train:fit")
+    code = fresh.write("src/mine/train.py", (fresh / "src/mine/train.py").read_text().replace("first", "second"))
+    assert fresh.json("run", "--install", "mine.train:fit")["result"] == ["1", "second", str(code)]
     fresh.write("pyproject.toml", PROJECT.replace("==1", "==2"))
     fresh.write("go", "")
     fresh.hostler("wait", "b")
-    assert fresh.json("show", "b")["result"] == "1"
+    assert fresh.json("show", "b")["result"] == ["1", "first", str(code)]
+    assert len(fresh.environments()) == 1
 
 
-def recipe_of(folder):
-    return find_environment_spec(Job(Target("file", "train.py"), cwd=str(folder)))[0]
+@slow
+def test_a_folder_that_has_its_environments_files_apart_gets_that_environment(fresh):
+    """Earlier releases kept them so, since their snapshots lacked them."""
+    fresh.write("requirements.txt", "tiny==1")
+    fresh.hostler("run", "--install", "--name=a", "train.py")
+    kept = {"source": "requirements.txt", "files": {"requirements.txt": "tiny\n", "constraints.txt": "tiny==2\n"}}
+    fresh.write("runs/a/install.json", json.dumps(kept))
+    assert fresh.hostler("rerun", "a").stdout.startswith("2 ")
 
 
-@pytest.mark.parametrize("name", SOURCES)
-def test_a_file_with_a_byte_order_mark_and_crlf_gives_the_same_recipe(project, name):
+def test_a_host_of_another_kind_gets_a_uv_that_this_machine_has_downloaded(fresh):
+    with zipfile.ZipFile(Path(fresh.env["UV_FIND_LINKS"], "uv-1-py3-none-macosx_11_0_arm64.whl"), "w") as wheel:
+        wheel.writestr("uv-1.data/scripts/uv", "for a Mac")
+        wheel.writestr("uv-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: uv\nVersion: 1\n")
+        wheel.writestr("uv-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: false\n")
+        wheel.writestr("uv-1.dist-info/RECORD", "uv-1.data/scripts/uv,,\n")
+    code = "from hostler._core.agent.uv import uv_for; print(uv_for('darwin-arm64').decode())"
+    assert fresh.python("-c", code, env={"PIP_NO_INDEX": "1"}).stdout == "for a Mac\n"
+
+
+def environment_of(folder, **settings):
+    return find_environment(Job(Target("file", "train.py"), cwd=str(folder)).with_settings(**settings), folder)
+
+
+@pytest.mark.parametrize("name", ["requirements.txt", "train.py"])
+def test_a_file_with_a_byte_order_mark_and_crlf_gives_the_same_environment(project, name):
     project.write("train.py", "")
     project.write(name, SOURCES[name])
-    clean = recipe_of(project.path)
+    clean = environment_of(project.path).texts
     (project / name).write_bytes(codecs.BOM_UTF8 + SOURCES[name].replace("\n", " \r\n").encode())
-    assert recipe_of(project.path) == clean
-    assert "tiny==1" in json.dumps(clean)
-    assert "hostler" not in json.dumps(clean)
+    assert environment_of(project.path).texts == clean
+    assert "tiny==1" in clean[name]
+    assert "hostler" not in clean[name]
 
 
-def test_only_what_decides_the_environment_is_sent(project):
+def test_hostler_and_its_settings_are_taken_out_of_the_project(project):
     project.write("train.py", "")
-    project.write("pyproject.toml", PROJECT)
-    before = recipe_of(project.path)
-    project.write("pyproject.toml", PROJECT + 'description = "new"\n[tool.hostler]\nenv = "TOKEN=hunter2"\n')
-    assert recipe_of(project.path) == before
+    more = '[tool.hostler]\nenv = "TOKEN=hunter2"\n[tool.uv.sources]\nhostler = {path = "/clone"}\n'
+    project.write("pyproject.toml", PROJECT.replace('"tiny==1"', '"tiny==1", "hostler[torch]"') + more)
+    text = environment_of(project.path).texts["pyproject.toml"]
+    assert "tiny==1" in text and "torch>=" in text
+    assert "hostler" not in text and "hunter2" not in text
+
+
+def test_an_extra_without_a_project_and_a_member_without_its_workspace_are_refused(project):
+    project.write("requirements.txt", "")
+    with pytest.raises(UsageError, match="has no extras"):
+        environment_of(project.path, extra=("gpu",))
+    project.write("pyproject.toml", '[tool.uv.workspace]\nmembers = ["packages/*"]')
+    with pytest.raises(UsageError, match="belongs to the workspace"):
+        environment_of(project.write("packages/mine/pyproject.toml", PROJECT).parent)
 
 
 @pytest.mark.parametrize(
     ("name", "text", "cause"),
     [
-        ("other.txt", "", "there is no uv.lock"),
+        ("other.txt", "", "there is no pyproject.toml"),
         ("uv.lock", "", "needs its pyproject.toml"),
         ("train.py", "# /// script\n# dependencies = []\n", "end its metadata"),
         ("train.py", "# /// script\n# dependencies = [\n# ///\n", "is no TOML"),
         ("train.py", "# /// script\n# dependencies = 'tiny'\n# ///\n", "expected a list"),
-        ("requirements.txt", "../lib", "does not copy"),
+        ("requirements.txt", "-r /dev/null", "outside the project|not a"),
     ],
 )
 def test_what_cannot_be_built_from_is_refused(project, name, text, cause):
     project.write("train.py", "")
     project.write(name, text)
     with pytest.raises(UsageError, match=cause):
-        recipe_of(project.path)
+        environment_of(project.path)

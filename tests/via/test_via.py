@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from gpu_queue.holding import HOLD
-from project.wheels import BARE_PYTHON, as_options, make_wheel, offline
+from project.wheels import BARE_PYTHON, as_options, make_wheel, offline, repack
 from start.receiver import receiving_on
 from support import REPOSITORY, wait_for
 
@@ -247,6 +247,24 @@ def test_hosts_with_only_python_get_uv_and_the_projects_environment(project, on)
     assert all(f"{host}: building the environment" in first.stderr for host in cluster.hosts)
     assert "building" not in second.stderr
     assert len(list(cluster.folder.glob("h?/.cache/hostler/uv-*/bin/uv"))) == 2
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("way", ["--hosts=h1", "--via=h1"])
+def test_a_host_installs_the_project_itself_with_an_extra_and_runs_its_edits(project, via, way):
+    wheels = via.folder / f"wheels{way[:5]}"
+    make_wheel(wheels, "tiny", "1")
+    repack(wheels, "setuptools")
+    about = """
+        project = {name = "mine", version = "1", optional-dependencies.gpu = ["tiny"], scripts.fit = "mine:fit"}
+        build-system = {requires = ["setuptools"], build-backend = "setuptools.build_meta"}
+        """
+    project.write("pyproject.toml", about)
+    options = (way, "--python", BARE_PYTHON, "--install", "--extra=gpu", *as_options(offline(wheels)))
+    for text in ("first", "second"):
+        project.write("src/mine/__init__.py", f"import tiny\ndef fit():\n    print({text!r}, tiny.VERSION)")
+        ended = project.hostler("run", *options, "fit")
+        assert (ended.stdout, "building" in ended.stderr) == (f"{text} 1\n", text == "first")
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from hostler._core.agent.requests import HostRequests
 from hostler._core.agent.template_pool import TemplatePool, TemplateProcess
 from hostler._core.agent.worker_handle import WorkerHandle
 from hostler._core.gpu_queue.host.leases import Leases
+from hostler._core.job.variables import INSTALLED_PROJECT
 from hostler._core.machine import processes
 from hostler._core.machine.loop import Connection, Loop
 from hostler._core.machine.networks import PortReservation
@@ -172,6 +173,7 @@ class Agent:
             processes.end_children(self._child_watch)
             path = os.pathsep.join([str(python.parent), os.environ.get("PATH", os.defpath)])
             variables = {**os.environ, "VIRTUAL_ENV": str(python.parents[1]), "PATH": path}
+            variables.pop(INSTALLED_PROJECT, None)  # That of a run whose code has started this job.
             os.execve(python, [str(python), *boot.command(boot.AGENT, *descriptors)[1:]], variables)
 
     def _workers(self, gang: int, ranks: Sequence[int] | None = None) -> list[WorkerHandle]:

@@ -62,6 +62,7 @@ class RunKeywords(TypedDict, total=False):
     priority: int | None
     via: str | None
     install: bool | None
+    extra: str | Sequence[str] | None
     tpu: str | None
     tpu_timeout: Duration | None
     tpu_host: str | Literal[False] | None

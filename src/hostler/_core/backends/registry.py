@@ -105,6 +105,8 @@ def note_ignored_options(settings: Settings, say: Callable[[str], None]) -> None
         say(f"note: the {name} back end ignores {ignored}")
     if settings.priority and not settings.queue:
         say("note: --priority does nothing without --queue")
+    if settings.extra and not settings.install:
+        say("note: --extra does nothing without --install")
 
 
 def plugins() -> Mapping[str, BackendSpec | str]:

@@ -315,10 +315,10 @@ class Cluster:
         if library := STRATEGIES[self._settings.strategy].library:
             packages.append(library)
         describe = partial(messages.DescribeHost, packages=packages, addresses=not self.is_local)
-        if spec := self.prepared.environment_spec:
+        if environment := self.prepared.to_install:
             from hostler._core.cluster.installing import install_then
 
-            reports = [install_then(agent, host, spec, self._say, describe()) for host, agent in started]
+            reports = [install_then(agent, host, environment, self._say, describe()) for host, agent in started]
         else:
             reports = [agent.request(describe()) for _, agent in started]
         return [self._judge(host, agent, report) for (host, agent), report in zip(started, reports, strict=True)]

@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hostler._core.errors import UsageError
 from hostler._core.job.job import Job
@@ -17,12 +17,13 @@ from hostler._core.project.relocate import relative_to_snapshot, relocated
 from hostler._core.project.selection import project_of, repository_of
 from hostler._core.project.snapshot import Manifest
 from hostler._core.project.sources import Sources, is_users_module
-from hostler._core.protocol.specs import EnvironmentSpec
-from hostler._core.store.files import replace_file
 from hostler._core.store.folder import Folder
 from hostler._core.store.layout import ENVIRONMENT_SPEC
 from hostler._core.store.old_reruns import copy_around, original_of
 from hostler._core.warm.preload import Preload, choose_preload
+
+if TYPE_CHECKING:
+    from hostler._core.project.environment_spec import Environment
 
 
 class PreparedJob:
@@ -32,18 +33,8 @@ class PreparedJob:
     """
 
     def __init__(self, job: Job, submitted: Folder | None = None) -> None:
-        """With the folder that it was `submitted` as, the source and the environment spec are those of that time."""
+        """With the folder that it was `submitted` as, the source and the environment are those of that time."""
         self.job, self._submitted = job, submitted
-        self.environment_spec: EnvironmentSpec | None = None
-        if job.settings.install and submitted and (submitted.path / ENVIRONMENT_SPEC).exists():
-            self.environment_spec = json.loads((submitted.path / ENVIRONMENT_SPEC).read_bytes())
-        elif job.settings.install:
-            from hostler._core.project.environment_spec import find_environment_spec
-
-            self.environment_spec, package = find_environment_spec(job)
-            if package and str(package) not in job.target.sys_path:
-                target = dataclasses.replace(job.target, sys_path=(*job.target.sys_path, str(package)))
-                self.job = dataclasses.replace(job, target=target)
         self.variables = resolve_variables(job.settings.env, os.environ)  # Those of `--env`.
         self.environment = {**os.environ, **self.variables}
 
@@ -54,8 +45,16 @@ class PreparedJob:
             # Today's source might have a template set other variables than the frozen code would.
             outside = tuple(path for path in job.target.sys_path if not Path(path).resolve().is_relative_to(self.top))
             job = relocated(relative_to_snapshot(job, self.top), self._submitted.snapshots()[-1], Path())
-            return Sources(dataclasses.replace(job.target, sys_path=job.target.sys_path + outside), job.cwd)
-        return Sources(job.target, job.cwd)
+            job = dataclasses.replace(
+                job, target=dataclasses.replace(job.target, sys_path=job.target.sys_path + outside)
+            )
+        if not job.settings.install:
+            return Sources(job.target, job.cwd)
+        from hostler._core.project.environment_spec import package_folders
+
+        return Sources(
+            dataclasses.replace(job.target, sys_path=(*job.target.sys_path, *package_folders(job.cwd))), job.cwd
+        )
 
     @cached_property
     def base(self) -> Path:
@@ -81,9 +80,16 @@ class PreparedJob:
             job = job.with_settings(preload=tuple(others))
         return choose_preload(job, self.sources, self.environment)
 
-    def store_environment_spec(self, folder: Folder) -> None:
-        if self.environment_spec:
-            replace_file(folder.path / ENVIRONMENT_SPEC, json.dumps(self.environment_spec).encode())
+    @cached_property
+    def to_install(self) -> Environment | None:
+        """The environment of `--install`."""
+        if not self.job.settings.install:
+            return None
+        from hostler._core.project.environment_spec import Environment, find_environment
+
+        if self._submitted and (kept := self._submitted.path / ENVIRONMENT_SPEC).exists():
+            return Environment.of_texts(json.loads(kept.read_bytes())["files"])
+        return find_environment(self.job, self.top, self._submitted.snapshots()[-1] if self._submitted else None)
 
     def take_snapshot(
         self, folder: Folder, destination: Path, values: Iterable[Any], travels: bool, say: Callable[[str], None]
@@ -93,4 +99,7 @@ class PreparedJob:
         if missing := next((path for path in self.job.settings.include if not os.path.lexists(path)), None):
             raise UsageError(f"--include: there is no {missing}; check the path")
         root, top = folder.outermost.path.parent, str(self.top)
-        return take_snapshot(self.job, top, self.sources.files, values, root, destination, travels=travels, say=say)
+        wanted = list(self.sources.files)
+        if self.to_install:  # Git may ignore a lock file.
+            wanted += [os.path.join(top, name) for name in self.to_install.spec["deciding"]]
+        return take_snapshot(self.job, top, wanted, values, root, destination, travels=travels, say=say)

@@ -182,6 +182,9 @@ class _SharingSettings:
     priority: int = option(0, _priority, "N", "in the queue, higher goes first")
     via: str | None = option(None, _via, "HOST", "run the launcher on HOST, by ssh, and follow it from here")
     install: bool = switch(False, "build the project's environment on each host with uv, and run in it")
+    extra: tuple[str, ...] = option(
+        (), names, "NAME", "under --install, also install this extra of the project", accepts="str | Sequence[str]"
+    )
 
 
 @dataclass(frozen=True)

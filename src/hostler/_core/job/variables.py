@@ -44,6 +44,8 @@ WANDB_PARAMS_VARIABLE = "WANDB_SWEEP_PARAM_PATH"
 HOLDS_DEVICES = "HOSTLER_HOLDS_DEVICES"
 # The names of the GPUs that a queued run or a trial must keep to.
 GIVEN_GPUS = "HOSTLER_GIVEN_GPUS"
+# Under `--install`, the folder that the project's editable packages are imported from.
+INSTALLED_PROJECT = "HOSTLER_INSTALLED_PROJECT"
 
 _OLD_JAX_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "PJRT_NPROC")

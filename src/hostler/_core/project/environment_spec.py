@@ -1,96 +1,215 @@
-"""What `--install` builds an environment from: the few files that uv needs, without the project's code."""
+"""What `--install` builds an environment from: the project's files, and which of them uv is to start with."""
 
 from __future__ import annotations
 
+import fnmatch
+import hashlib
+import io
 import os
 import re
-from collections.abc import Iterator, Mapping
+import tarfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from hostler._core.errors import UsageError, naming
 from hostler._core.job.job import Job
 from hostler._core.options.documents import as_toml, parse_toml, read_document, read_text
-from hostler._core.project.requirements import MAX_BYTES, Requirements, read_requirements, without_hostler
+from hostler._core.project.requirements import MAX_BYTES, included_files, lines_without_hostler, without_hostler
+from hostler._core.project.selection import Selection
+from hostler._core.project.snapshot import content_to_keep, files_of
 
 if TYPE_CHECKING:
     from hostler._core.protocol.specs import EnvironmentSpec
 
-_MAX_LOCK_BYTES = 32 * 1024 * 1024
+Kind = Literal["script", "project", "requirements"]
+
 _OPENING, _CLOSING = "# /// script", "# ///"
-_DECIDING_KEYS = ("name", "requires-python", "dependencies", "optional-dependencies")
-_FIND_LINKS = re.compile(r"(?:-f|--find-links)[\s=]*(?!\w+://)(\S.*)")
+_PROJECT, _LOCK, _LISTED = "pyproject.toml", "uv.lock", "requirements.txt"
+# uv reads these whether or not git ignores them.
+_SETTINGS = (_PROJECT, _LOCK, "uv.toml", ".python-version", ".python-versions")
+# A change in one of these needs a new environment: they name packages, are packages, or are compiled into one.
+_DECIDING = re.compile(
+    r"(^|/)(pyproject\.toml|uv\.(lock|toml)|\.python-versions?|setup\.(py|cfg)|CMakeLists\.txt|meson\.build|Cargo\.\w+)$"
+    r"|(requirements|constraints).*\.(txt|in)$|\.(py\.lock|whl|tar\.gz|[ch](pp|xx)?|cc|cuh?|pyx|px[di]|rs|f90|cmake)$"
+)
 
 
-def find_environment_spec(job: Job) -> tuple[EnvironmentSpec, Path | None]:
-    """Return the environment spec, and the folder to import the project's own package from, if it has one.
+@dataclass(frozen=True)
+class Environment:
+    """An environment to build, with the files for it. Their names count from the project's top."""
 
-    A script's own metadata comes first. Then, in the nearest folder that has any: `uv.lock`, the dependencies in
-    `pyproject.toml`, and `requirements.txt`.
+    kind: Kind
+    source: str  # The file that uv starts with.
+    extras: tuple[str, ...]
+    paths: Mapping[str, Path]  # Where each file is read from.
+    texts: Mapping[str, str]  # In place of some of those files.
+    inputs: Sequence[str]  # The files that the source brings in, whatever their names.
+
+    @classmethod
+    def of_texts(cls, texts: Mapping[str, str]) -> Environment:
+        """Return that of a `requirements.txt` or a `pyproject.toml` that is given as text."""
+        if _LISTED not in texts:
+            return cls("project", _PROJECT, (), {}, texts, list(texts))
+        constraints = "-c constraints.txt\n" if "constraints.txt" in texts else ""
+        return cls("requirements", _LISTED, (), {}, {**texts, _LISTED: constraints + texts[_LISTED]}, list(texts))
+
+    @cached_property
+    def spec(self) -> EnvironmentSpec:
+        names = sorted({*self.paths, *self.texts})
+        return {
+            "kind": self.kind,
+            "source": self.source,
+            "extras": sorted(self.extras),
+            "inputs": list(self.inputs),
+            "digests": {name: hashlib.sha256(self._content(name)).hexdigest()[:20] for name in names},
+            "deciding": [name for name in names if name in self.inputs or _DECIDING.search(name)],
+        }
+
+    @cached_property
+    def archive(self) -> bytes:
+        """All files as a tar archive, for a host that has yet to build the environment."""
+        data = io.BytesIO()
+        with tarfile.open(fileobj=data, mode="w:gz", compresslevel=1) as archive:
+            for name in self.spec["digests"]:
+                entry, content = tarfile.TarInfo(name), self._content(name)
+                if self._is_link(name):
+                    entry.type, entry.linkname = tarfile.SYMTYPE, os.fsdecode(content)
+                else:
+                    entry.size = len(content)
+                    entry.mode = 0o755 if name in self.paths and os.access(self.paths[name], os.X_OK) else 0o644
+                archive.addfile(entry, io.BytesIO(content))
+        return data.getvalue()
+
+    def _is_link(self, name: str) -> bool:
+        return name not in self.texts and self.paths[name].is_symlink()
+
+    def _content(self, name: str) -> bytes:
+        if name in self.texts:
+            return self.texts[name].encode()
+        try:
+            path = self.paths[name]
+            return os.fsencode(os.readlink(path)) if self._is_link(name) else content_to_keep(str(path))
+        except (FileNotFoundError, PermissionError):  # A snapshot leaves it out too.
+            return b""
+
+
+def find_environment(job: Job, top: Path, snapshot: Path | None = None) -> Environment:
+    """Return the environment of the project in `top`: as that is now, or as a snapshot has it.
+
+    A script's own metadata comes first. Then, in the nearest folder that has any: a project that uv would sync, and
+    `requirements.txt`.
     """
-    cwd = Path(job.cwd)
+    base, cwd = snapshot or top, Path(job.cwd).resolve()
     named = {"command": job.args, "file": (job.target.location,)}.get(job.target.kind, ())
-    script = next((cwd / name for name in named if name.endswith(".py") and os.path.isfile(cwd / name)), None)
+    scripts = ((cwd / name).resolve() for name in named if name.endswith(".py") and "\0" not in name)
+    inside = (base / each.relative_to(top) for each in scripts if each.is_relative_to(top))
+    script = next((each for each in inside if os.path.isfile(each)), None)
+    start = base / cwd.relative_to(top) if cwd.is_relative_to(top) else script.parent if script else base
     with naming("--install"):
-        if script and (metadata := _inline_metadata(script)) is not None:
-            return {"source": script.name, "files": _project_files(metadata | {"project": metadata}, script)}, None
-        for folder in _folders_up(script.resolve().parent if script and cwd not in script.resolve().parents else cwd):
-            if found := _recipe_in(folder):
-                return found, _package_folder(folder)
-        raise UsageError(
-            f"there is no uv.lock, pyproject.toml with dependencies or requirements.txt in {cwd}, "
-            "and no inline metadata in a script: write one of them"
+        kind, source = _choose(script, start, base, job.settings.extra)
+        if kind == "project" and not snapshot:
+            _check_workspace(source.parent, top)
+        inputs = included_files(source) if kind == "requirements" else [source]
+        if outside := next((each for each in inputs if not each.is_relative_to(base)), None):
+            raise UsageError(f"{outside} is outside the project, and only {top} is sent: move it there")
+        if snapshot:
+            paths = {path: copy for path, copy in files_of(snapshot, top).items() if path.is_relative_to(top)}
+        else:
+            settings = [folder / name for folder in _folders_up(source.parent, top) for name in _SETTINGS]
+            chosen = Selection(root=os.devnull)
+            chosen.add_project(str(top), str(top), map(str, [*inputs, *settings, f"{source}.lock"]))
+            paths = {path: path for path in map(Path, chosen.files) if path.is_relative_to(top)}
+        files = {str(path.relative_to(top)): copy for path, copy in paths.items()}
+        names = [str(each.relative_to(base)) for each in inputs]
+        return Environment(kind, names[0], job.settings.extra, files, _texts(kind, names, files), names)
+
+
+def package_folders(cwd: str) -> list[str]:
+    """Return the folders that the project's own package is likely in, so that its source can be read."""
+    project = next((each for each in [Path(cwd), *Path(cwd).parents] if _is_a_package(each)), None)
+    return [str(project / "src" if (project / "src").is_dir() else project)] if project else []
+
+
+def _is_a_package(folder: Path) -> bool:
+    return any(os.path.isfile(folder / name) for name in (_PROJECT, "setup.py"))
+
+
+def _folders_up(start: Path, top: Path) -> Iterator[Path]:
+    return (folder for folder in [start, *start.parents] if folder.is_relative_to(top))
+
+
+def _choose(script: Path | None, start: Path, top: Path, extras: Sequence[str]) -> tuple[Kind, Path]:
+    if script and _inline_metadata(script) is not None:
+        if extras:
+            raise UsageError(f"{script.name} has its own metadata, which has no extras: leave out --extra")
+        return "script", script
+    for folder in _folders_up(start, top):
+        document = read_document(folder / _PROJECT) if (folder / _PROJECT).is_file() else {}
+        project, has_lock = _table(document, "project"), (folder / _LOCK).is_file()
+        if has_lock and not document:
+            raise UsageError(f"{folder / _LOCK} needs its pyproject.toml beside it; restore that")
+        is_workspace = "workspace" in _table(document, "tool", "uv")
+        if has_lock or is_workspace or project.get("dependencies") or (extras and project):
+            return "project", folder / _PROJECT
+        if (folder / _LISTED).is_file():
+            if extras:
+                raise UsageError(f"{_LISTED} has no extras: leave out --extra, and name them there, as in -e .[gpu]")
+            return "requirements", folder / _LISTED
+        if project or "dependency-groups" in document:
+            return "project", folder / _PROJECT
+    raise UsageError(
+        f"there is no pyproject.toml with a [project] or requirements.txt in {start}, "
+        "and no inline metadata in a script: write one of them"
+    )
+
+
+def _check_workspace(member: Path, top: Path) -> None:
+    """Refuse the member of a workspace that is not sent. Alone, uv would take it for a project without a lock."""
+    for folder in (each for each in top.parents if os.path.isfile(each / _PROJECT)):
+        workspace = _table(read_document(folder / _PROJECT), "tool", "uv", "workspace")
+        name = str(member.relative_to(folder))
+        is_listed, is_excluded = (
+            any(fnmatch.fnmatch(name, os.path.normpath(str(each))) for each in workspace.get(key, ()))
+            for key in ("members", "exclude")
         )
+        if is_listed and not is_excluded:
+            raise UsageError(
+                f"{member} belongs to the workspace in {folder}, and only {top} is sent: "
+                "give the command there, or make that a git repository"
+            )
 
 
-def _folders_up(start: Path) -> Iterator[Path]:
-    """Yield a folder, and those above it in its git repository."""
-    folders = [start, *start.parents]
-    yield from folders[: next((count for count, each in enumerate(folders, 1) if (each / ".git").exists()), 1)]
+def _texts(kind: Kind, inputs: Sequence[str], files: Mapping[str, Path]) -> dict[str, str]:
+    """Return the files that must not stay as they are. None may ask for Hostler, which comes with each run."""
+    texts = {}
+    for name in inputs if kind == "requirements" else ():
+        if name in files:
+            texts[name] = lines_without_hostler(files[name])
+    if kind == "script":  # Only its metadata, so that an edit of its code needs no new environment.
+        metadata = _inline_metadata(files[inputs[0]]) or {}
+        _drop_hostler(metadata, metadata, inputs[0])
+        lines = (f"# {line}".rstrip() for line in as_toml(metadata).splitlines())
+        texts[inputs[0]] = "\n".join([_OPENING, *lines, _CLOSING, ""])
+    for name, path in files.items():
+        if os.path.basename(name) == _PROJECT and path.is_file() and b"hostler" in path.read_bytes().lower():
+            document = read_document(path)
+            _drop_hostler(document, _table(document, "project"), name)
+            texts[name] = as_toml(document)
+    return texts
 
 
-def _recipe_in(folder: Path) -> EnvironmentSpec | None:
-    project, lock, listed = folder / "pyproject.toml", folder / "uv.lock", folder / "requirements.txt"
-    document = read_document(project) if project.is_file() else {}
-    files = {name: read_text(folder / name) for name in ("uv.toml", ".python-version") if (folder / name).is_file()}
-    if lock.is_file():
-        if not document:
-            raise UsageError(f"{lock} needs its pyproject.toml beside it; restore that")
-        files |= {"uv.lock": read_text(lock, _MAX_LOCK_BYTES), "pyproject.toml": as_toml(_deciding_part(document))}
-        return {"source": lock.name, "files": files}
-    if _table(document, "project").get("dependencies"):
-        return {"source": project.name, "files": files | _project_files(document, project)}
-    if listed.is_file():
-        return {"source": listed.name, "files": files | _requirement_files(read_requirements(listed))}
-    if "dependencies" in _table(document, "project"):
-        return {"source": project.name, "files": files | _project_files(document, project)}
-    return None
-
-
-def _project_files(document: Mapping[str, Any], path: Path) -> dict[str, str]:
-    """Return a project for uv to resolve by itself."""
-    kept = _deciding_part(document)
-    lines = kept["project"].get("dependencies", [])
-    if not (isinstance(lines, list) and all(isinstance(line, str) for line in lines)):
-        raise UsageError(f"{path}: expected a list of requirements for dependencies")
-    kept["project"]["dependencies"] = without_hostler(lines)
-    return {"pyproject.toml": as_toml(kept)}
-
-
-def _deciding_part(document: Mapping[str, Any]) -> dict[str, Any]:
-    """Return what the environment depends on, so that no other edit builds a new one and no secret is sent."""
-    project = {key: value for key, value in _table(document, "project").items() if key in _DECIDING_KEYS}
-    kept = {"project": {"name": "script", "version": "0"} | project, "tool": {"uv": _table(document, "tool", "uv")}}
-    return kept | {key: document[key] for key in ("dependency-groups",) if key in document}
-
-
-def _requirement_files(found: Requirements) -> dict[str, str]:
-    def from_anywhere(line: str) -> str:
-        relative = _FIND_LINKS.fullmatch(line)
-        return f"--find-links {(found.source.parent / os.path.expanduser(relative[1])).as_uri()}" if relative else line
-
-    files = {"requirements.txt": found.lines} | ({"constraints.txt": found.constraints} if found.constraints else {})
-    return {name: "".join(f"{from_anywhere(line)}\n" for line in lines) for name, lines in files.items()}
+def _drop_hostler(document: dict[str, Any], project: dict[str, Any], name: str) -> None:
+    """Take out the requirements of Hostler, its source, and its settings, which may hold secrets."""
+    _table(document, "tool").pop("hostler", None)
+    _table(document, "tool", "uv", "sources").pop("hostler", None)
+    if not isinstance(project.get("dependencies", []), list):
+        raise UsageError(f"{name}: expected a list of requirements for dependencies")
+    groups = [*_table(project, "optional-dependencies").values(), *_table(document, "dependency-groups").values()]
+    for lines in (each for each in (project.get("dependencies"), *groups) if isinstance(each, list)):
+        lines[:] = [kept for line in lines for kept in (without_hostler([line]) if isinstance(line, str) else [line])]
 
 
 def _inline_metadata(script: Path) -> dict[str, Any] | None:
@@ -112,14 +231,6 @@ def _inline_metadata(script: Path) -> dict[str, Any] | None:
     return metadata
 
 
-def _package_folder(folder: Path) -> Path | None:
-    """Return where an editable install would import the project from."""
-    project = folder / "pyproject.toml"
-    if not (project.is_file() and "build-system" in read_document(project)):
-        return None
-    return folder / "src" if (folder / "src").is_dir() else folder
-
-
 def _table(document: Mapping[str, Any], *keys: str) -> dict[str, Any]:
     inner = document.get(keys[0])
-    return {} if not isinstance(inner, dict) else _table(inner, *keys[1:]) if keys[1:] else dict(inner)
+    return {} if not isinstance(inner, dict) else _table(inner, *keys[1:]) if keys[1:] else inner

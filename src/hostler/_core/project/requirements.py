@@ -1,4 +1,4 @@
-"""A project's dependencies for `--build` and `--install`, as lines that can be installed without its files."""
+"""Reading requirements: for `--build`, as lines that can be installed without the project; and without Hostler."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from hostler._core.options.documents import read_document, read_text
 MAX_BYTES = 4 * 1024 * 1024
 
 _INCLUDE = re.compile(r"(?:-([rc])|--(r)equirement|--(c)onstraint)[\s=]*(?!\w+://)([^\s=].*)")
+_HOSTLERS_EGG = re.compile(r"#egg=hostler(?![\w.-])")
 _NAMED = re.compile(r"(\w[\w.-]*)\s*(?:\[([^\]]*)\])?\s*(?:[<>=!~@;(].*|--.*)?")
 _LOCAL = re.compile(r"(?:(?:-e|--editable)[\s=]*)?(?:file:(?://)?)?((?:[./~]|\w[\w.-]*/)[^\[;]*)(?:\[([^\]]*)\])?.*")
 
@@ -47,6 +48,26 @@ def read_requirements(path: Path) -> Requirements:
     return reader.found
 
 
+def included_files(path: Path) -> list[Path]:
+    """Return a requirements file, and all that it includes as requirements or as constraints."""
+    found = [path]
+    for file in found:
+        names = (match[4].strip("'\"") for line in _lines_of(file) if (match := _INCLUDE.fullmatch(line)))
+        found += {Path(os.path.normpath(file.parent / name)): None for name in names}.keys() - found
+    return found
+
+
+def lines_without_hostler(path: Path) -> str:
+    """Return the text of a requirements file, with nothing in it that installs Hostler."""
+    lines = (line for line in _lines_of(path) if not _HOSTLERS_EGG.search(line))
+    return "".join(f"{line}\n" for line in without_hostler(list(lines)))
+
+
+def _lines_of(path: Path) -> list[str]:
+    text = re.sub(r"(^|[ \t])#.*", "", read_text(path, MAX_BYTES), flags=re.MULTILINE).replace("\\\n", " ")
+    return list(filter(None, map(str.strip, text.split("\n"))))
+
+
 def without_hostler(lines: Sequence[str]) -> list[str]:
     """Return requirements with the needs of Hostler's extras in the place of Hostler, which is sent with each run."""
     kept: list[str] = []
@@ -68,8 +89,7 @@ class _Reader:
     def read_file(self, path: Path, into: list[str]) -> None:
         if not self._is_new(os.path.realpath(path), into is self.found.lines):
             return
-        text = re.sub(r"(^|[ \t])#.*", "", read_text(path, MAX_BYTES), flags=re.MULTILINE).replace("\\\n", " ")
-        for line in filter(None, map(str.strip, text.split("\n"))):
+        for line in _lines_of(path):
             if included := _INCLUDE.fullmatch(line):
                 is_constraint = "c" in included.groups()[:3]
                 self.read_file(
@@ -97,7 +117,7 @@ class _Reader:
         folder = home / os.path.expanduser(local[1].strip()) if local else None
         extras = re.findall(r"[\w.-]+", (match[2] or "") if (match := named or local) else "")
         name = named[1] if named else _project_table(folder).get("name") if folder else None
-        if _same(name, "hostler") or re.search(r"#egg=hostler(?![\w.-])", line):
+        if _same(name, "hostler") or _HOSTLERS_EGG.search(line):
             into += _needs_of_extras(extras)
         elif (folder and folder.resolve() == home.resolve()) or (
             named and _same(name, _project_table(home).get("name"))

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     )
     from hostler._core.protocol.findings import FindingKind, LoopFacts, Point, Sample
     from hostler._core.protocol.specs import (  # noqa: F401
+        BuildNeeds,
         DeviceUse,
         EnvironmentSpec,
         ExceptionReport,
@@ -217,14 +218,15 @@ class StopReportingGpuUse(Message):
 # Requests from the launcher to an agent.
 
 
-class EnterEnvironment(Request[str | None]):
+class EnterEnvironment(Request["BuildNeeds | None"]):
     """Build the environment if need be, and go on in its Python. Nothing else may be sent before the reply.
 
-    A host without uv replies with its platform instead, and is asked again, with the program in `data` if it fits.
+    A host that has yet to build it replies with its needs instead. It is asked again, with uv if it lacks that and then
+    the project's archive in `data`.
     """
 
     spec: EnvironmentSpec
-    is_last_offer: bool
+    uv_bytes: int = 0
 
 
 class DescribeQueue(Request["QueueReport"]):

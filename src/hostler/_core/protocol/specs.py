@@ -120,8 +120,18 @@ class WorkerSpec(TypedDict):
 class EnvironmentSpec(TypedDict):
     """What an environment is built from."""
 
-    source: str  # The user's file, to name it by.
-    files: dict[str, str]  # The text of those that uv is given, by name.
+    kind: Literal["script", "project", "requirements"]
+    source: str  # The file that uv starts with. All names count from the project's top.
+    extras: Sequence[str]
+    inputs: Sequence[str]  # The source, and the files that it includes.
+    digests: dict[str, str]  # Of all of the project's files.
+    deciding: Sequence[str]  # A change in one of these needs a new environment.
+
+
+class BuildNeeds(TypedDict):
+    """What a host lacks for a build, besides the project's files."""
+
+    needs_uv: str | None  # Its platform, if it has no uv.
 
 
 class DeviceUse(TypedDict):

@@ -29,11 +29,11 @@ def set_up(request: LaunchRequest, context: LaunchContext) -> Iterator[tuple[Lau
     resources = request.workload.resources(request.root, stdin=request.origin == "command")
     job, prepared, invocation = resources.job, context.prepared, request.invocation
     check(job.settings)
+    prepared.to_install  # noqa: B018  Refuses a project that nothing can be built from.
     if job.settings.via:
-        from hostler._core.via.relay import Relay, check_sendable
+        from hostler._core.via.relay import Relay
 
         prepared.sources.check_function(job.target)
-        check_sendable(prepared, job)
         yield context, Relay(job.settings, context.console.say, notifies=bool(invocation.notify))
         return
     backend = backend_for(resources)

@@ -166,7 +166,6 @@ class Creating(State):
         add_tags(folder.path, request.invocation.tag)
         folder.keep_code_out_of_git()
         workload.take_snapshot(context, folder)
-        context.prepared.store_environment_spec(folder)
         job = context.prepared.job
         about = {"job": job.to_json(), "top": str(context.prepared.top), **provenance(job.cwd)}
         folder.write_record(about | chains.record_of(request) | workload.record())  # This file makes the folder a run.

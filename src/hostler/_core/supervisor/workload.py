@@ -27,7 +27,7 @@ from hostler._core.project.snapshot import Manifest, changed_between
 from hostler._core.protocol.endings import SAVED_FILE
 from hostler._core.store.files import shown_path
 from hostler._core.store.folder import Folder, create_folder
-from hostler._core.store.layout import FILE_RECORDS, RERUN_INPUTS
+from hostler._core.store.layout import ENVIRONMENT_SPEC, FILE_RECORDS, RERUN_INPUTS
 from hostler._core.store.state import read_state
 from hostler._core.supervisor.file_watcher import FileWatcher
 from hostler._core.sync.trees import file_sizes
@@ -111,7 +111,7 @@ class RunWorkload(Workload):
         try:
             folder.keep_code_out_of_git()
             prepared.take_snapshot(folder, draft, (), context.travels, context.console.say).write(new)
-            prepared.store_environment_spec(folder)
+            (folder.path / ENVIRONMENT_SPEC).unlink(missing_ok=True)
             draft.rename(new)
         except OSError as error:
             raise UsageError(f"cannot copy the code into {folder.path}: {error.strerror}; make room there") from None

@@ -162,7 +162,6 @@ class SweepWorkload(Workload):
         """Take no snapshot: all trials of a sweep run its first, so that they can be compared."""
         if not context.travels and (problem := check_data(folder, self.job, folder.record()["top"])):
             raise UsageError(problem)
-        context.prepared.store_environment_spec(folder)
 
     def limits(self) -> dict[str, Any]:
         return vars(self._limits)

@@ -15,13 +15,11 @@ from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
-from hostler._core.agent import environments
 from hostler._core.errors import UsageError
 from hostler._core.files.record import FileRecord
 from hostler._core.job.job import Job
 from hostler._core.project.paths import is_same, is_within, name_in_copy
 from hostler._core.project.relocate import relocated, stand_in_for_git
-from hostler._core.protocol.specs import EnvironmentSpec
 from hostler._core.store.files import replacing
 from hostler._core.store.folder import Folder
 from hostler._core.store.layout import SENT_MARK
@@ -39,7 +37,7 @@ _SMALL_BYTES = 64 * 1024
 _ALWAYS_SENT = re.compile(r"([^/]+/)?(result-\d+\.pickle|earlier-trials\.json|run\.json)")
 _IN_A_LIBRARYS_CHECKPOINT = re.compile(r"(.*/)?(library-checkpoints/[^/]+|checkpoint-\d+)(?=/)")
 # The one package of a sweep's launcher that is compiled, and so cannot be sent.
-_NUMPY: EnvironmentSpec = {"source": "the sweep's launcher", "files": {"requirements.txt": "numpy\n"}}
+_NUMPY = {"requirements.txt": "numpy\n"}
 
 
 def folder_on_host(project: str, name: str) -> Folder:
@@ -59,7 +57,11 @@ def job_on_host(folder: Folder, job: Job) -> Job:
     if folder.record()["kind"] == "sweep" and not find_spec("numpy"):
         if not job.settings.install:
             raise UsageError(f"a sweep needs numpy, which {sys.executable} lacks: give --install, or --python")
-        python = str(environments.build(_NUMPY, lambda text: print(text, file=sys.stderr)))
+        from hostler._core.agent.environments import build
+        from hostler._core.project.environment_spec import Environment
+
+        numpy = Environment.of_texts(_NUMPY)
+        python = str(build(numpy.spec, numpy.archive, lambda text: print(text, file=sys.stderr)))
         os.execv(python, [python, *sys.argv])
     work = _fill_working_folder(folder)
     job = relocated(job, work, folder.outermost.path)

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from hostler._core import boot
-from hostler._core.agent import environments
+from hostler._core.agent import uv
 from hostler._core.backends import submissions
 from hostler._core.errors import UsageError
 from hostler._core.job.settings import Settings
@@ -90,7 +90,7 @@ class _Host:
                 case requests.PrepareRun():
                     return request.reply(self._prepare(request))
                 case requests.KeepUv():
-                    environments.keep_uv(request.data)
+                    uv.keep_uv(request.data)
                 case requests.PutFile():
                     _put(request)
                 case requests.StartLauncher():
@@ -114,13 +114,13 @@ class _Host:
         return request.reply(None)
 
     def _prepare(self, request: requests.PrepareRun) -> requests.Prepared:
-        if not Path(boot.__file__).is_relative_to(environments.cache_folder()):
-            raise UsageError(f"--via needs to write in {environments.cache_folder()}: set XDG_CACHE_HOME there")
+        if not Path(boot.__file__).is_relative_to(uv.cache_folder()):
+            raise UsageError(f"--via needs to write in {uv.cache_folder()}: set XDG_CACHE_HOME there")
         top = host_folder.folder_on_host(request.project, request.name).outermost
         if top.path.exists() and not _own_folder(request):
             self._set_aside(top)
         top.path.mkdir(parents=True, exist_ok=True)
-        needs_uv = environments.platform() if request.installs and not environments.find_uv() else None
+        needs_uv = uv.platform() if request.installs and not uv.find_uv() else None
         return {"path": str(top.path), "index": list_files(top), "needs_uv": needs_uv}
 
     def _set_aside(self, top: Folder) -> None:

@@ -13,7 +13,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from hostler._core.agent import environments
+from hostler._core.agent import uv
 from hostler._core.backends import bundle
 from hostler._core.backends.base import JobHandle, JobStatus, interrupts
 from hostler._core.backends.options import read_options
@@ -21,7 +21,6 @@ from hostler._core.backends.ssh import SshOptions
 from hostler._core.backends.ssh.client import CONNECT_SECONDS
 from hostler._core.backends.submissions import CUT_SHORT
 from hostler._core.backends.transport import python_command
-from hostler._core.cluster.prepared_job import PreparedJob
 from hostler._core.errors import UnavailableError, UsageError
 from hostler._core.job.job import Job
 from hostler._core.job.settings import Settings
@@ -110,7 +109,7 @@ class Relay:
         prepared = link.ask(requests.PrepareRun(**address(folder, copy), installs=installs), self._say)
         if copy.files and not prepared["index"]:
             raise UsageError(f"{prepared['path']} is gone from {copy.host}, with the checkpoints that were only there")
-        if prepared["needs_uv"] and (program := environments.uv_for(prepared["needs_uv"])):
+        if prepared["needs_uv"] and (program := uv.uv_for(prepared["needs_uv"])):
             link.ask(requests.KeepUv(data=program))
         copy = dataclasses.replace(copy, path=prepared["path"], answers_within=link.answers_within)
         # Before the folder is sent, so that both ends have the same events.
@@ -119,15 +118,6 @@ class Relay:
             push(link, folder, copy, read_entries(prepared["index"]))
             copy.write(folder)
         return copy
-
-
-def check_sendable(prepared: PreparedJob, job: Job) -> None:
-    """Refuse a job whose own package, as `--install` has found it, lies outside the folder that is sent."""
-    for path in {*prepared.job.target.sys_path} - {*job.target.sys_path}:
-        if not Path(path).resolve().is_relative_to(prepared.top):
-            raise UsageError(
-                f"--via sends only {prepared.top}, and so not {path}: give the command in the project's folder"
-            )
 
 
 def connect(folder: Folder, is_hasty: bool = False) -> None:

@@ -29,7 +29,7 @@ from hostler._core.integrations.generators import draw_seed
 from hostler._core.job import placeholders
 from hostler._core.job.job import Job
 from hostler._core.job.values import is_too_large_for_json, scores_in, script_argv, script_params, to_json
-from hostler._core.job.variables import PROXY_VARIABLES, WANDB_PARAMS_VARIABLE
+from hostler._core.job.variables import INSTALLED_PROJECT, PROXY_VARIABLES, WANDB_PARAMS_VARIABLE
 from hostler._core.protocol import messages
 from hostler._core.store.layout import WANDB_CONFIG
 from hostler._core.sync.scratch import FETCHED_TIME
@@ -97,6 +97,8 @@ class WorkerProcess:
         if (target := self._job.target).kind != "call" and target.sys_path:  # For the Pythons that it starts.
             folders = [*target.sys_path, os.environ.get("PYTHONPATH", "")]
             self._variables["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+        if self._job.settings.install:
+            self._variables[INSTALLED_PROJECT] = (self._files["copy"] or "") + self._files["top"]
         os.environ.update(self._variables)
         remote_files = self._runtime.remote_files
         fetched = [Path(each) for each in self._spec["files_to_fetch"] if not os.path.exists(each)]
@@ -174,6 +176,10 @@ class WorkerProcess:
     def _run_target(self, running: execution.Execution) -> None:
         job, target, argv = running.job, self._job.target, self._argv()
         installing.install(self._files, when_imported)
+        if self._job.settings.install:
+            from hostler._core.worker.installed_project import redirect
+
+            redirect(os.environ[INSTALLED_PROJECT])
         loading.prepare_interpreter(target, argv)
         if self._spec["debugger_input"]:
             from hostler._core.worker_main.debugger import read_terminal_in_debugger
