@@ -43,11 +43,17 @@ def test_bad_options_are_refused(project):
 
 
 @pytest.mark.slow
-def test_the_checks_of_the_driver_pass_on_its_stand_in(project, driver):
+def test_the_checks_of_the_driver_pass_on_its_stand_in_even_without_figures_for_memory(project, driver):
     env = without(project, "torch", "tensorflow", "jax") | {"LD_LIBRARY_PATH": str(driver), "STAND_IN_GPUS": "2"}
-    env |= {"CUDA_VISIBLE_DEVICES": None, "STAND_IN_LAST_IS_FASTEST": "1"}
+    env |= {
+        "CUDA_VISIBLE_DEVICES": None,
+        "STAND_IN_LAST_IS_FASTEST": "1",
+        "STAND_IN_UNIFIED": "1",
+        "STAND_IN_BUSY": "7",
+    }
     ended = project.hostler("-m", "hostler", "doctor", "--self-test", "--json", program=sys.executable, env=env)
     rows = {row["name"]: row["detail"] for row in json.loads(ended.stdout) if row["outcome"] == "ok"}
     assert rows["CUDA and NVML number the GPUs alike"] == "2 GPUs"
+    assert rows["NVML gives each GPU's utilization"] == "at most 7% before the checks"
     assert rows["code that asks for GPU 0 keeps to its own"] == "2 trials on 2 GPUs"
     assert {"a start of CUDA is seen before a fork", "the queue sees who is on each GPU"} <= rows.keys()

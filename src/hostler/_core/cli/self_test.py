@@ -79,12 +79,14 @@ class _SelfTest:
             yield Row("a job starts", "FAILED", f"{failure}; try `hostler doctor`, and `hostler run --verbose`")
             return
         self._has_gpus = any(each["device"] != "cpu" for each in before)
-        self._gpu_bytes = min((gpu["total"] for each in before for gpu in each["gpus"].values()), default=0)
+        gpus = [gpu for each in before for gpu in each["gpus"].values()]
+        self._gpu_bytes = min((gpu["total"] for gpu in gpus), default=0)
         if self._is_local and not self._has_gpus and self._workers == ["--workers=auto"]:
             self._workers = ["--workers=2"]
         yield Row("a job starts", "ok", _hosts_text(before))
-        if self._gpu_bytes:
+        if gpus:
             yield from self._rows_of_the_driver()
+            yield _utilization(gpus)
         if not all(each["has_numpy"] for each in before):
             yield Row("the frameworks", "skipped", "the checks need NumPy on every host: pip install numpy")
             return
@@ -226,7 +228,7 @@ class _SelfTest:
 
     def _without_nvml(self) -> Row:
         return _skipped(
-            "NVML does not know these GPUs: see `hostler doctor` there" if self._has_gpus else "there is no GPU"
+            "NVML does not know these GPUs' memory: see `hostler doctor` there" if self._has_gpus else "there is no GPU"
         )
 
     def _probe(self, name: str) -> list[Any]:
@@ -292,6 +294,13 @@ def _first_error(folder: Path) -> str:
     errors = [each for each in events if each["event"] == "failure" and each["type"] != "SIGKILL"]
     last = (each.get("error") for each in events if each["event"] == "ended")
     return next((error_line(error) for error in (*errors, *last) if error), "it has failed")
+
+
+def _utilization(gpus: Sequence[Any]) -> Row:
+    name, percents = "NVML gives each GPU's utilization", [gpu["percent"] for gpu in gpus]
+    if None in percents:
+        return Row(name, "skipped", "it gives none, as for a MIG instance, so runs will not show it")
+    return Row(name, "ok", f"at most {max(percents)}% before the checks")
 
 
 def _warm(ended: Mapping[str, Any], cold: Sequence[str]) -> str | Row:

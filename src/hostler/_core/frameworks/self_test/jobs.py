@@ -119,7 +119,7 @@ def _framework(name: str) -> Framework:
 
 
 def _gpus() -> dict[str, Any]:
-    """Return the model, the size and the used bytes of each visible GPU that NVML knows."""
+    """Return the model, the size, the used bytes and the utilization of each visible GPU that NVML knows."""
     found: dict[str, Any] = {}
     with suppress(Exception):  # No package, or no driver.
         import pynvml
@@ -128,7 +128,11 @@ def _gpus() -> dict[str, Any]:
         by_index, by_uuid = pynvml.nvmlDeviceGetHandleByIndex, pynvml.nvmlDeviceGetHandleByUUID
         for name in filter(None, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")):
             handle = by_index(int(name)) if name.isdigit() else by_uuid(name)
-            memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
             model = f"{pynvml.nvmlDeviceGetName(handle)}, driver {pynvml.nvmlSystemGetDriverVersion()}"
-            found[name] = {"total": memory.total, "used": memory.used, "model": model}
+            found[name] = {"total": 0, "used": 0, "model": model, "percent": None}
+            with suppress(pynvml.NVMLError):
+                found[name]["percent"] = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu
+            with suppress(pynvml.NVMLError):  # A GPU that shares the machine's memory has no figures for it.
+                memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+                found[name] |= {"total": memory.total, "used": memory.used}
     return found
