@@ -13,6 +13,7 @@ import pytest
 from clusters.base import LocalCluster
 from clusters.ssh import SshCluster
 from docs.pages import PAGES, blocks
+from docs.test_transcripts import check_transcript
 from project.wheels import BARE_PYTHON, repack
 from project.wheels import offline as without_an_index
 from start.receiver import receiving_on
@@ -94,6 +95,9 @@ def test_the_shared_box(project, driver):
         box.start()
         box.attach(project)
         del project.env["CUDA_VISIBLE_DEVICES"]
+        for block in blocks(PAGES["shared-box.md"], "text", "python"):
+            project.write(block.split()[1], block)
+        check_transcript(project, "shared-box.md")
         with receiving_on(box, "h1") as (port, messages):
             url = f"json://127.0.0.1:{port}"
             opened = follow(project, "docs/guides/shared-box.md", lambda line: re.sub(r"ntfy://\S+", url, line))

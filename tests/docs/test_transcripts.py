@@ -10,16 +10,13 @@ import pytest
 
 from clusters.base import LocalCluster
 from docs.pages import PAGES, blocks
+from project.wheels import offline as without_an_index
+from project.wheels import repack
 from support import REPOSITORY, wait_for
 
 # Tests of their own follow these pages from start to end.
 FOLLOWED_ELSEWHERE = (
     "slurm.md",
-    "queue.md",
-    "via.md",
-    "ssh.md",
-    "install.md",
-    "warm-start.md",
     "tutorial.md",
     "week.md",
     "paper.md",
@@ -68,15 +65,28 @@ def test_a_line_matches_but_for_its_numbers():
     assert not re.fullmatch(pattern, "hostler: a failed in 1.5s, with loss=0.3")
 
 
+def check_transcript(project, page):
+    for command, shown in steps_of(blocks(PAGES[page], "console")[0]):
+        lines = [line.strip() for line in printed_by(project, command, shown).splitlines()]
+        wanted = [line for line in shown if line.strip() not in ("", "...", *SIGNALS)]
+        missing = [each for each in wanted if not any(re.fullmatch(pattern_of(each), line) for line in lines)]
+        assert missing == [], "\n".join([command, *lines])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("page", TRANSCRIPTS)
-def test_a_transcript_is_true(project, page):
+def test_a_transcript_is_true(project, request, page):
     shutil.copytree(REPOSITORY / "examples", project / "examples")
     project.env["OMP_NUM_THREADS"] = "1"  # Beside other tests, threads that wait for each other are far slower.
     with contextlib.closing(LocalCluster()) as offline:
         offline.attach(project)
-        for command, shown in steps_of(TRANSCRIPTS[page][0]):
-            lines = [line.strip() for line in printed_by(project, command, shown).splitlines()]
-            wanted = [line for line in shown if line.strip() not in ("", "...", *SIGNALS)]
-            missing = [each for each in wanted if not any(re.fullmatch(pattern_of(each), line) for line in lines)]
-            assert missing == [], "\n".join([command, *lines])
+        if page in ("ssh.md", "via.md"):
+            request.getfixturevalue("on")("via")
+        elif page == "queue.md":
+            project.env |= {"LD_LIBRARY_PATH": str(request.getfixturevalue("driver")), "STAND_IN_GPUS": "1"}
+            del project.env["CUDA_VISIBLE_DEVICES"]
+        elif page == "install.md":
+            repack(offline.folder / "wheels", "numpy")
+            project.env = {name: value for name, value in project.env.items() if not name.startswith(("UV_", "PIP_"))}
+            project.env |= without_an_index(offline.folder / "wheels") | {"XDG_CACHE_HOME": str(offline.folder)}
+        check_transcript(project, page)

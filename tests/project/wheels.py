@@ -33,7 +33,8 @@ def repack(folder, name):
 
 
 def offline(folder):
-    return {"UV_OFFLINE": "1", "UV_NO_INDEX": "1", "UV_FIND_LINKS": str(folder), "UV_PYTHON_DOWNLOADS": "never"}
+    for_uv = {"UV_OFFLINE": "1", "UV_NO_INDEX": "1", "UV_FIND_LINKS": str(folder), "UV_PYTHON_DOWNLOADS": "never"}
+    return for_uv | {"PIP_CONFIG_FILE": "/dev/null"}  # A requirements.txt is installed with pip's settings.
 
 
 def as_options(variables):
