@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from hostler._core.job.hardware import Hardware
 from hostler._core.job.job import Job
 from hostler._core.job.settings import Settings
 from hostler._core.job.target import Target
@@ -120,4 +121,4 @@ def test_nothing_is_preloaded_past_a_setting_that_only_running_would_give(choose
 
 def test_other_systems_start_cold(monkeypatch):
     monkeypatch.setattr(sys, "platform", "darwin")
-    assert "Linux only" in host_cold_reason()
+    assert "Linux only" in host_cold_reason(Hardware("laptop", (), 1))
