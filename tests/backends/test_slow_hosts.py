@@ -1,4 +1,4 @@
-"""A launcher goes on deciding while it reconnects to a host or copies from one, and takes on new hosts."""
+"""A launcher goes on deciding while it reconnects to a host or copies from one."""
 
 import json
 import signal
@@ -32,30 +32,6 @@ WRITING = """
     def fit():
         (hostler.context().run_dir / "model").write_text("weights")
         return 1
-"""
-GROWING = """
-    import contextlib, json, os, sys
-    from hostler._core.cli.main import main
-    from hostler._core.job.hosts import Host
-    from hostler._core.supervisor.workload import RunWorkload
-    from hostler._core.sweep.workload import SweepWorkload
-
-    def add_hosts(cluster, names, problems):
-        if names:
-            cluster.add_host(Host(names[0], 1), lambda problem: add_hosts(cluster, names[1:], [*problems, problem]))
-        else:
-            with open("added.part", "w") as file:
-                json.dump(problems, file)
-            os.rename("added.part", "added")
-
-    for kind in (RunWorkload, SweepWorkload):
-        @contextlib.contextmanager
-        def controller(self, launch, cluster, folder, usual=kind.controller):
-            with usual(self, launch, cluster, folder) as made:
-                cluster.loop.post(lambda: add_hosts(cluster, ["closed", "h1", "h2"], []))
-                yield made
-        kind.controller = controller
-    sys.exit(main())
 """
 
 
@@ -136,48 +112,3 @@ def test_ctrl_c_waits_for_files_to_be_copied_back_and_a_second_one_leaves_them_o
         (project / "release").touch()
         assert launcher.wait(60) == 0
         assert (project.json("show", "a")["status"], (project / "runs/a/model").read_text()) == ("succeeded", "weights")
-
-
-def added_hosts(project):
-    wait_for((project / "added").exists)
-    closed, again, new = json.loads((project / "added").read_text())
-    assert ("Connection refused" in closed, again, new) == (True, "h1 is in use already", None)
-
-
-def test_a_sweep_uses_a_host_that_is_added_while_it_runs(project, ssh):
-    project.write("train.py", "import os, time\ndef fit(x: int):\n time.sleep(0.2)\n return len(os.uname().nodename)")
-    project.write("grow.py", GROWING)
-    launcher = project.start(
-        "grow.py", "sweep", "--name=s", "--hosts=h1", "train.py:fit", "x=1..999", program=sys.executable
-    )
-    added_hosts(project)
-
-    def ended_on_h2():
-        started = {event["number"] for event in project.events("s", "trial-started") if event["host"] == "h2"}
-        return [event for event in project.events("s", "trial-ended") if event["number"] in started]
-
-    assert wait_for(ended_on_h2)[0]["values"] == [2]
-    launcher.send_signal(signal.SIGINT)
-    assert launcher.wait(60) == 130
-
-
-def test_a_run_uses_an_added_host_from_its_next_restart(project, ssh):
-    project.write(
-        "train.py",
-        f"""
-        import os, time, hostler
-
-        def fit():
-            while not hostler.context().restarts:
-                assert not os.path.exists("{ssh.folder}/fail")
-                time.sleep(0.02)
-            return os.uname().nodename, os.environ["MASTER_ADDR"]
-        """,
-    )
-    project.write("grow.py", GROWING)
-    launcher = project.start(
-        "grow.py", "run", "--json", "--hosts=h1", "--restarts=1", "train.py:fit", program=sys.executable
-    )
-    added_hosts(project)
-    (ssh.folder / "fail").touch()
-    assert json.loads(launcher.communicate()[0])["results"] == [["h1", ssh.address("h1")], ["h2", ssh.address("h1")]]

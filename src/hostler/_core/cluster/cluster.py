@@ -75,8 +75,8 @@ class Cluster:
     """The nodes that a launcher runs its workers on.
 
     Before the loop runs, the launcher calls `start_agents`, `check` and `deliver`, which block. While it runs,
-    `reconnect`, `add_host` and `assign_addresses` do the same work on background threads, and call back. A named host
-    that cannot be reached is away: it is tried again for as long as the loop runs, and comes back as a new node.
+    `reconnect` and `assign_addresses` do the same work on background threads, and call back. A named host that
+    cannot be reached is away: it is tried again for as long as the loop runs, and comes back as a new node.
     """
 
     def __init__(self, backend: Backend, prepared: PreparedJob, agents: Agents, say: Callable[[str], None]) -> None:
@@ -167,7 +167,7 @@ class Cluster:
         return dict(zip(nodes, chosen, strict=True))
 
     def assign_addresses(self, then: Callable[[str | None], object], nodes: Sequence[Node] = ()) -> None:
-        """Choose addresses anew in the background, as after a host was added. `then` gets the problem, if any."""
+        """Choose addresses anew in the background, as after a host has come back. `then` gets the problem, if any."""
 
         def assign(addresses: Mapping[Node, Address]) -> None:
             for node, address in addresses.items():
@@ -202,26 +202,6 @@ class Cluster:
         for node in nodes:
             node.scratch = None
             TaskQueue(self.loop, "connect").submit(node.agent.close)
-
-    def add_host(self, host: Host, then: Callable[[str | None], object]) -> None:
-        """Bring one more host into a running launcher. `then` gets None, or why the host cannot run the job.
-
-        A sweep starts trials there at once, and a run uses it from its next restart.
-        """
-
-        def on_connected(joined: Node | UsageError) -> None:
-            if isinstance(joined, UsageError):
-                then(str(joined))
-                return
-            self._add_node(joined)
-            then(None)
-
-        if not self._backend.takes_hosts:
-            then("this back end chooses its hosts itself")
-        elif any(node.host.name == host.name for node in self.usable_nodes):
-            then(f"{host.name} is in use already")
-        else:
-            self._connect_in_background(host, on_connected)
 
     def wait_for_hosts(
         self, is_enough: Callable[[], bool], say: Callable[[str], None], then: Callable[[], object]
