@@ -22,6 +22,8 @@ _CONTEXT_BYTES, _TYPICAL_GPU_BYTES = 768 * 2**20, 16 * 2**30
 
 @dataclass(frozen=True)
 class Gpu:
+    """One GPU of a host."""
+
     name: str  # An entry of its host's `gpu_variable`: an index, a UUID or a MIG name.
     cpus: tuple[int, ...] = ()  # Those near it, to pin its worker to; none if unknown.
     memory: int | None = None  # Bytes.

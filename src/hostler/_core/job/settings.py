@@ -85,6 +85,8 @@ def _via(value: Any) -> str | None:
 # The parts of `Settings`, one for each heading of `--help`. They need no methods, which would slow every start.
 @dataclass(frozen=True, init=False, eq=False, repr=False)
 class _WorkerSettings:
+    """How many workers there are, and how they work together."""
+
     help_group = "workers and strategies"
 
     workers: int | str | None = option(
@@ -108,6 +110,8 @@ class _WorkerSettings:
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
 class _DeviceSettings:
+    """The GPUs that the workers use, and how their framework is set up."""
+
     help_group = "GPUs and frameworks"
 
     devices: tuple[str, ...] = option((), names, "LIST", "which GPUs to use", accepts="int | str | Sequence[int | str]")
@@ -125,6 +129,8 @@ class _DeviceSettings:
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
 class _SupervisionSettings:
+    """What is done about failures, time limits and results."""
+
     help_group = "failures, time limits and results"
 
     restarts: int = option(0, whole_number(0), "N", "restart the gang after a failure, up to N times")
@@ -142,6 +148,8 @@ class _SupervisionSettings:
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
 class _ScriptSettings:
+    """What Hostler does within code that does not call it."""
+
     help_group = "scripts that do not use Hostler"
 
     integrations: bool = switch(True, "hook into Trainer, Lightning, Keras, W&B and their like")
@@ -152,6 +160,8 @@ class _ScriptSettings:
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
 class _FileSettings:
+    """Which of the project's files a run gets."""
+
     help_group = "files"
 
     include: tuple[str, ...] = option((), _paths, "PATH", "also put this in the snapshot", is_path=True)
@@ -160,6 +170,8 @@ class _FileSettings:
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
 class _WarmStartSettings:
+    """Whether workers are forks of a template, and what that imports."""
+
     help_group = "warm-start options"
 
     cold: bool = switch(False, "start every worker as a new interpreter")
@@ -168,6 +180,8 @@ class _WarmStartSettings:
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
 class _ClusterSettings:
+    """How hosts are started and reach each other."""
+
     help_group = "hosts"
 
     interface: str | None = option(None, text, "NAME", "the network interface that workers reach each other by")
@@ -176,6 +190,8 @@ class _ClusterSettings:
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
 class _SharingSettings:
+    """How a job waits for a shared machine, and is set up there."""
+
     help_group = "sharing machines"
 
     queue: bool = switch(False, "wait for free devices, here or on whichever host has them first")

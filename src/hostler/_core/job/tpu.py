@@ -26,6 +26,8 @@ _TERM = re.compile(r"(?:([0-9]{1,7})\s*\*\s*)?([a-d])(?:\s*\*\s*([0-9]{1,7}))?|(
 
 @dataclass(frozen=True)
 class Rule:
+    """A range of a TPU's addresses, and the gateway's port for each."""
+
     source: str
     spans: tuple[range, ...]  # Of the four octets and the port.
     weights: tuple[int, ...] | None  # Of the four octets, then a constant. None refuses the address.

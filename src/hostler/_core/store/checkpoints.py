@@ -28,6 +28,8 @@ _warned_of: set[Path] = set()
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A committed checkpoint, as its name describes it."""
+
     path: Path
     serial: int  # The order of saving: steps may repeat, or go back.
     kind: str

@@ -18,6 +18,8 @@ _THREAD_NAME = "hostler-save"
 
 @dataclass(eq=False)
 class _Save:
+    """A save that was begun in the background."""
+
     needs_other_ranks: bool
     pid: int
     thread: threading.Thread | None = None

@@ -27,6 +27,8 @@ MOST_INHERITED = 240  # One message can pass on 253 descriptors.
 
 @dataclass
 class _Waiting:
+    """A ticket in the queue, with the sockets that show it to others."""
+
     request: messages.JoinQueue
     ticket: Ticket
     posted: socket.socket
@@ -36,6 +38,8 @@ class _Waiting:
 
 @dataclass
 class _Lease:
+    """The sockets that hold a gang's devices."""
+
     pool: str
     locks: list[socket.socket]
     notes: list[socket.socket] = field(default_factory=list)  # They say whose the locks are.
