@@ -58,7 +58,7 @@ OTHERS_FLAGS = """
     --hostler-NAME --hostler-niceness -r -c -e -E -I --amp --no-amp --set --nproc-per-node --LR
     """.split()  # noqa: SIM905
 # The command that a page's tables of options are about, where it is not `run`.
-COMMAND_OF_PAGE = {"sweeps.md": "sweep", "experiments.md": "do", "finding.md": "ls", "report.md": "report"}
+COMMAND_OF_PAGE = {"sweeps.md": "sweep", "experiments.md": "do", "comparing-runs.md": "ls", "report.md": "report"}
 # The arguments after this many positional ones are the user's.
 LAST_POSITIONAL = {"run": 1, "sweep": 1, "rerun": 1, "do": 2}
 COMMANDS_ONLY = ("--json", "--dry-run", "--watch")

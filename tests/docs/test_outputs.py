@@ -135,7 +135,7 @@ def test_the_keys_that_the_text_adds(printed):
     assert {*spans(passage("run-folder.md", "A sweep's dry run also has", ".\n")), "slots"} <= keys(
         printed["dry sweep"]
     )
-    parts = {key for row in rows("finding.md", "part") for key in spans(row[1])}
+    parts = {key for row in rows("comparing-runs.md", "part") for key in spans(row[1])}
     assert {*parts, "params.name", "params.a", "params.b"} <= keys(printed["diff"])
 
 
