@@ -64,6 +64,10 @@ def test_a_curve_has_each_step_once(project, name):
             "`own['z']`",
         ),
         ("import sqlite3\nfor _ in range(12): train(); sqlite3.connect('a.db').close()", "the database a.db"),
+        (
+            "log = os.open('log', os.O_WRONLY | os.O_CREAT | os.O_APPEND)\nfor _ in range(12): train()",
+            "log has been opened by `os.open`",
+        ),
         ("list(map(train, [None] * 30))", "the step in a.py:7, `optimizer.step()` is in no"),
     ],
 )
@@ -139,3 +143,39 @@ def test_a_traceback_is_as_without_the_flag(project):
 def test_the_flag_excludes_the_scripts_own_way(project):
     project.write("a.py", "")
     assert "not both" in project.refuses("run", "--resumable", "--resume-args=--go-on", "a.py")
+
+
+@pytest.mark.slow
+def test_a_binary_log_keeps_what_another_run_has_appended(project):
+    killed(project, "log = open('log', 'ab', 0)\nfor step in range(12):\n    train(); log.write(b'%d ' % step)")
+    with open(project / "log", "ab") as file:
+        file.write(b"other ")
+    assert "log keeps this run's lines" in project.hostler("resume", "a").stderr
+    assert (project / "log").read_text() == "0 1 2 3 4 5 6 other 6 7 8 9 10 11 "
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "code",
+    [
+        "log = (file := open('log', 'ab')).fileno()\nfor step in range(12): train(); os.write(log, b'%d ' % step)",
+        "for step in range(12):\n    train(); log = os.open('log', os.O_WRONLY | os.O_CREAT | os.O_APPEND)\n"
+        "    os.write(log, b'%d ' % step); os.close(log)",
+    ],
+)
+def test_what_is_cut_off_a_log_with_unseen_writes_is_kept(project, code):
+    killed(project, code)
+    with open(project / "log", "ab") as file:
+        file.write(b"other ")
+    said = project.hostler("resume", "a").stderr
+    assert (project / "log").read_text().split() == list(map(str, range(12)))
+    [kept] = (project / "runs/a/cut-from-logs").iterdir()
+    assert kept.read_text() == "6 other "
+    assert kept.name in said
+
+
+@pytest.mark.slow
+def test_a_log_of_arrays_has_each_once(project):
+    code = "import numpy\nlog = open('log', 'ab')\nfor step in range(12):\n    train(); numpy.save(log, [step])\n"
+    killed(project, code + "with open('log', 'rb') as file:\n    print(*(numpy.load(file)[0] for _ in range(12)))")
+    assert project.hostler("resume", "a").stdout.split() == list(map(str, range(12)))

@@ -12,6 +12,7 @@ import json
 import os
 import re
 import shutil
+import sys
 import threading
 import weakref
 import zlib
@@ -27,15 +28,18 @@ from hostler._core.integrations.hooking import calling_frames, is_called_from
 from hostler._core.integrations.loop.reporting import users_line
 from hostler._core.job.target import is_users_code
 from hostler._core.project.paths import name_of, path_of, with_parents
-from hostler._core.resumable import boards
+from hostler._core.resumable import boards, output
 from hostler._core.resumable.state import streams
 from hostler._core.resumable.state.nodes import UnsavableError
+from hostler._core.store.files import replace_file, shown_path
 from hostler._core.store.layout import LIBRARY_CHECKPOINTS
 from hostler._core.worker.control_file import identity_of
 
 Entry = list[Any]  # Its kind, a name as `name_of` gives it, and more values.
 
 _NAME = "journal.jsonl"
+_CUT_ENDS = "cut-from-logs"  # In the run folder: see `_keep_unknown_ends`.
+_HIGH_DESCRIPTOR = 200
 # Tools that keep their own files in order.
 _OF_TOOLS = re.compile(rf".*(/(wandb|mlruns|__pycache__|{LIBRARY_CHECKPOINTS})(/|$)|tfevents).*")
 # What the set-up makes is hidden, and so made again, unless a folder of it is this large: then it is data.
@@ -51,16 +55,16 @@ def read_entries(folder: Path) -> list[Entry]:
 class Journal:
     """The file hooks call it, on any thread. It writes nothing until `keep`, since most programs do not train."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, run_folder: Path) -> None:
         assert hooks.files
-        self._folder, self._view = folder, hooks.files.view
+        self._folder, self._run_folder, self._view = folder, run_folder, hooks.files.view
         self._entries: list[Entry] = []
         self._descriptor: int | None = None
         self._lock, self._own = threading.RLock(), threading.local()
         self._touched: set[str] = set()  # Since the latest checkpoint.
         self._grown: set[str] = set()  # Since then too, without an entry.
         self._logs: set[str] = set()  # Those that it appends to, as others may.
-        self._binary_logs: set[str] = set()  # Those of them that it has begun, and writes as bytes.
+        self._raw_logs: set[str] = set()  # Those of them that it has begun, and whose descriptor the code has.
         self._descriptors: dict[int, tuple[str, object]] = {}  # From `os.open`, with each one's path and identity.
         self._database = ""
         self._hidden: dict[str, int] = {}  # With the stage that made each.
@@ -106,11 +110,10 @@ class Journal:
         with self._working():
             self._folder.mkdir(parents=True, exist_ok=True)
             self._folder.chmod(0o700)  # The program's variables may hold secrets.
-            (draft := self._folder / f"{_NAME}.new").write_text("".join(f"{json.dumps(e)}\n" for e in self._entries))
-            draft.replace(self._folder / _NAME)
+            replace_file(self._folder / _NAME, "".join(f"{json.dumps(each)}\n" for each in self._entries).encode())
             if self._descriptor is not None:
                 os.close(self._descriptor)
-            self._descriptor = os.open(self._folder / _NAME, os.O_WRONLY | os.O_APPEND)
+            self._descriptor = _with_high_number(os.open(self._folder / _NAME, os.O_WRONLY | os.O_APPEND))
 
     def discard(self) -> None:
         """Leave the files to the code, in this attempt and in the next."""
@@ -133,7 +136,7 @@ class Journal:
                     self.outputs[self.name_of(path)] = fingerprint(path)
             self._touched, self._grown = set(), set(still_open)
             self._add("mark", "", label)
-            for path in filter(os.path.exists, [*event_files, *self._binary_logs]):
+            for path in filter(os.path.exists, [*event_files, *self._raw_logs]):
                 self._add("length", original_of(path), os.path.getsize(path))
             for path, mode in still_open.items():
                 if "+" in mode and "a" not in mode:
@@ -223,28 +226,37 @@ class Journal:
         """`opened` is a file, or a descriptor."""
         if (path := self._followed(file)) is None:
             return
-        if (
-            "a" in mode
-            and "b" in mode
-            and path not in self._binary_logs
-            and ("log", self.name_of(path)) in self._made()
-        ):
-            self._binary_logs.add(path)  # Native code may write to it unseen, and it is hardly shared.
-            with self._working():
-                self._add("length", path, os.path.getsize(path))
-        if isinstance(opened, int) and "a" not in mode and is_users_code(_caller()):
+        is_binary_log = "a" in mode and "b" in mode and self._has_begun_log(self.name_of(path))
+        if isinstance(opened, int) and is_binary_log:
+            self._note_raw_log(path)
+        if isinstance(opened, int) and is_users_code(_caller()):
             self._descriptors[opened] = path, identity_of(opened)
         if isinstance(opened, int) or not opened.seekable():
             return
         streams.outputs[opened] = streams.Output(path, users_line(), mode, getattr(opened, "encoding", None))
         if "a" in mode:  # Other runs may add to it too, so we must know which bytes are ours.
             buffer = getattr(opened, "buffer", opened)
-            getattr(buffer, "raw", buffer).write = functools.partial(
-                self._append, opened.fileno(), os.getpid(), weakref.ref(opened), path
-            )
+            raw, reference = getattr(buffer, "raw", buffer), weakref.ref(opened)
+            raw.write = functools.partial(self._append, opened.fileno(), os.getpid(), reference, path)
+            if is_binary_log:
+                raw.fileno = functools.partial(self._fileno, weakref.ref(raw), reference)
 
-    def _made(self) -> set[tuple[str, str]]:
-        return {(each[0], each[1]) for each in self._entries}
+    def _has_begun_log(self, name: str) -> bool:
+        return any(each[0] == "log" and each[1] == name for each in self._entries)
+
+    def _fileno(self, raw: weakref.ref[Any], file: weakref.ref[Any]) -> int:
+        descriptor: int = type(raw()).fileno(raw())  # type: ignore[union-attr]
+        is_for_the_code = sys._getframe(1).f_globals.get("__name__") != streams.__name__
+        if is_for_the_code and hooks.observer is self and (opened := file()) is not None:
+            self._note_raw_log(streams.outputs[opened].path)
+        return descriptor
+
+    def _note_raw_log(self, path: str) -> None:
+        """Put a log back by its length from now on: writes to its descriptor, such as `numpy.save`'s, are not seen."""
+        with self._working():
+            if path not in self._raw_logs and os.path.exists(path):
+                self._raw_logs.add(path)
+                self._add("length", path, os.path.getsize(path))
 
     def note_database(self, path: Any = "", *_: Any, **__: Any) -> None:
         if self.stage % 2 and is_users_code(_caller()) and path not in ("", ":memory:"):
@@ -335,6 +347,7 @@ class Journal:
         with self._working():
             position, data = self._position_of(label), self._data() if label is None else set()
             undone = [each for each in self._entries[position:] if each[1] not in data]
+            self._keep_unknown_ends(undone)
             for kind, name, *values in reversed(undone):
                 self._take_back(kind, self.path_of(name), values)
             appended = share([each for each in undone if each[0] == "appended"])
@@ -353,6 +366,25 @@ class Journal:
                 if entry[0] == "kept":
                     (self._folder / entry[2]).unlink(missing_ok=True)
             return uncut
+
+    def _keep_unknown_ends(self, undone: list[Entry]) -> None:
+        """Copy the end of each log that is about to be cut by its length, if another run may have written there."""
+        lengths = {each[1]: each[2] for each in reversed(undone) if each[0] == "length"}
+        for name, length in lengths.items():
+            if not (self._has_begun_log(name) and os.path.isfile(path := self.path_of(name))):
+                continue
+            ours = sum(each[3] for each in undone if each[:2] == ["appended", name] and each[2] >= length)
+            if os.path.getsize(path) <= length + ours:
+                continue
+            copy = self._run_folder / _CUT_ENDS / f"{os.urandom(4).hex()}-{os.path.basename(path)}"
+            copy.parent.mkdir(exist_ok=True)
+            with open(path, "rb") as log, copy.open("wb") as end:
+                log.seek(length)
+                shutil.copyfileobj(log, end)
+            output.say(
+                f"warning: {name} is cut back to its length at the checkpoint. In case another run has appended to "
+                f"it too, the rest is kept in {shown_path(copy)}"
+            )
 
     def _take_back(self, kind: str, path: str, values: list[Any]) -> None:
         if kind in ("new", "link") and (os.path.isfile(path) or os.path.islink(path)):
@@ -374,6 +406,16 @@ class Journal:
             gone = [name for name in saved if not os.path.exists(self.path_of(name))]
             others = saved.keys() - gone
             return gone, sorted(name for name in others if compare(self.path_of(name), saved[name]) != "same")
+
+
+def _with_high_number(descriptor: int) -> int:
+    """Move a descriptor out of the code's way, whose files then have the numbers that its saved variables hold."""
+    try:
+        moved = fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, _HIGH_DESCRIPTOR)
+    except OSError:  # The limit on open files is lower.
+        return descriptor
+    os.close(descriptor)
+    return moved
 
 
 def _caller() -> str:

@@ -34,7 +34,7 @@ class Record:
         self._variables = zlib.crc32(os.fsencode(repr(given)))
         self.key = f"loop-{self._arguments}" if self.is_subprocess else "loop"
         self.folder = Path(self.spec["run_dir"], LIBRARY_CHECKPOINTS, self.key, f"rank-{self.rank}")
-        self.store, self.journal = Store(self.folder), Journal(self.folder)
+        self.store, self.journal = Store(self.folder), Journal(self.folder, Path(self.spec["run_dir"]))
         states = self.spec["integration_states"]
         self.earlier = (
             states.get(f"{self.key}-{self.rank}") or states.get(self.key) or {"saves": [], "ranks": self.size}
