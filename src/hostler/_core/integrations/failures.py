@@ -48,12 +48,11 @@ def _report(error: BaseException | None, pid: int, rank: int | None = None) -> N
         return
     _reported.append(error)
     with suppress(Exception):
-        from hostler._core.integrations.hooking import is_launcher, send
+        from hostler._core.integrations.hooking import is_launcher, send, torch_group
         from hostler._core.protocol import messages
         from hostler._core.worker.exceptions import describe_failure
 
-        distributed = sys.modules.get("torch.distributed")
-        if distributed and distributed.is_available() and distributed.is_initialized():
+        if distributed := torch_group():
             rank = distributed.get_rank()
         elif rank is None and (own := os.environ.get("RANK", "")).isdecimal():
             rank = int(own)

@@ -59,6 +59,12 @@ def is_chief_process() -> bool:
     return is_first_rank() and not is_helper()
 
 
+def torch_group() -> Any:
+    """Return `torch.distributed` if the process is in its default group, and else None."""
+    distributed = getattr(sys.modules.get("torch"), "distributed", None)
+    return distributed if distributed and distributed.is_available() and distributed.is_initialized() else None
+
+
 def program_name() -> str:
     """Return the name of this process's module, or of its script's file."""
     spec = getattr(sys.modules.get("__main__"), "__spec__", None)

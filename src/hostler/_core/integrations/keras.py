@@ -23,7 +23,7 @@ from hostler._core.integrations.attributes import Attributes, Root, is_users_cla
 from hostler._core.integrations.capturing import capture_from_trainer
 from hostler._core.integrations.data_order import DataOrder, Epoch, probe
 from hostler._core.integrations.digests import digest, is_array
-from hostler._core.integrations.hooking import guarded, hooked_runtime
+from hostler._core.integrations.hooking import guarded, hooked_runtime, torch_group
 from hostler._core.integrations.identity import Facts, as_facts, numbers_in
 from hostler._core.integrations.save_places import full_path, pattern_in
 from hostler._core.integrations.stages import begin_training
@@ -444,7 +444,7 @@ def _group_of(keras: ModuleType, model: Any) -> Group | str:
     framework = keras.backend.backend()
     if framework == "jax" and sys.modules["jax"].process_count() > 1:
         return "on several JAX processes"
-    if framework == "torch" and (dist := sys.modules["torch"].distributed).is_available() and dist.is_initialized():
+    if framework == "torch" and torch_group():
         return "in a PyTorch process group"
     if framework != "tensorflow":
         return Group()

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from hostler._core.project.paths import is_same, name_in_copy, name_of, path_of_copy, suffix_of
-from hostler._core.store.files import ignore_in_git, replace_file, replacing
+from hostler._core.store.files import ignore_in_git, link_or_copy, replace_file, replacing
 from hostler._core.store.layout import FILE_STORE, OUTSIDE_CODE
 
 _INDEX = "index.json"
@@ -205,14 +205,7 @@ def changed_between(earlier: Path, later: Path, top: Path) -> list[Path]:
 
 def link_snapshot(source: Path, copy: Path) -> None:
     """Give another run the same snapshot."""
-
-    def link(file: str, new: str) -> None:
-        try:
-            os.link(file, new)
-        except OSError:
-            shutil.copy2(file, new)
-
-    shutil.copytree(source, copy, True, shutil.ignore_patterns("__pycache__"), link, dirs_exist_ok=True)
+    shutil.copytree(source, copy, True, shutil.ignore_patterns("__pycache__"), link_or_copy, dirs_exist_ok=True)
 
 
 def has_outside_files(snapshot: Path | str) -> bool:

@@ -100,7 +100,9 @@ def _key(part: Any) -> str | None:
     return f"{part.signature()} {part.version}" if isinstance(part, Block) else pickled.signature(part)
 
 
-class Store:
+class RankCheckpoints:
+    """Writes and reads the checkpoints in one rank's folder."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._originals: Counter[str] = Counter()

@@ -28,10 +28,10 @@ from hostler._core.integrations.hooking import calling_frames, is_called_from
 from hostler._core.integrations.loop.reporting import users_line
 from hostler._core.job.target import is_users_code
 from hostler._core.project.paths import name_of, path_of, with_parents
-from hostler._core.resumable import boards, output
+from hostler._core.resumable import output, tensorboard
 from hostler._core.resumable.state import streams
 from hostler._core.resumable.state.nodes import UnsavableError
-from hostler._core.store.files import replace_file, shown_path
+from hostler._core.store.files import link_or_copy, replace_file, shown_path
 from hostler._core.store.layout import LIBRARY_CHECKPOINTS
 from hostler._core.worker.control_file import identity_of
 
@@ -40,6 +40,7 @@ Entry = list[Any]  # Its kind, a name as `name_of` gives it, and more values.
 _NAME = "journal.jsonl"
 _CUT_ENDS = "cut-from-logs"  # In the run folder: see `_keep_unknown_ends`.
 _HIGH_DESCRIPTOR = 200
+_MADE = ("new", "log", "folder")  # The kinds of entry for a path that did not exist.
 # Tools that keep their own files in order.
 _OF_TOOLS = re.compile(rf".*(/(wandb|mlruns|__pycache__|{LIBRARY_CHECKPOINTS})(/|$)|tfevents).*")
 # What the set-up makes is hidden, and so made again, unless a folder of it is this large: then it is data.
@@ -127,7 +128,7 @@ class Journal:
 
     def mark(self, label: str) -> None:
         """Begin a period whose changes `undo` can take back. The open files must have been flushed."""
-        event_files = boards.flushed_paths()  # Not under the lock, since their threads may come to the hooks.
+        event_files = tensorboard.flushed_paths()  # Not under the lock, since their threads may come to the hooks.
         with self._working():
             still_open = {streams.outputs[each].path: streams.outputs[each].mode for each in streams.open_outputs()}
             for path in self._touched | self._grown | still_open.keys():
@@ -155,7 +156,7 @@ class Journal:
         with self._working():
             old, kept = self._entries[: (position := self._position_of(label))], {}
             for entry in old:
-                short = entry if entry[0] in ("mark", "new", "log", "folder") else ["changed", entry[1]]
+                short = entry if entry[0] in ("mark", *_MADE) else ["changed", entry[1]]
                 kept[tuple(short)] = short
             self._entries[:position] = kept.values()
             self.keep()
@@ -180,10 +181,7 @@ class Journal:
             self._add("link", path, os.readlink(path))
         elif os.path.isfile(path) and any(each[0] == "mark" for each in reversed(self._entries)):
             copy = self._folder / f"kept-{os.urandom(6).hex()}"
-            try:
-                (os.link if is_unlinked else shutil.copy2)(path, copy)
-            except OSError:  # It is on another disk.
-                shutil.copy2(path, copy)
+            (link_or_copy if is_unlinked else shutil.copy2)(path, copy)
             self._add("kept", path, copy.name)
 
     # The hooks call the next five.
@@ -206,13 +204,13 @@ class Journal:
                     self._add("log", path, self.stage)
             elif how in ("remove", "move"):
                 for each in reversed(_tree(path)):
-                    if os.path.isdir(each) and not os.path.islink(each):
+                    if _is_folder(each):
                         self._add("removed", each)
                     else:
                         self._touch(each, how == "remove" or os.path.islink(each))
-            elif source is not None and os.path.isdir(source) and not os.path.islink(source):
+            elif source is not None and _is_folder(source):
                 for each in _tree(top := os.fsdecode(source).rstrip("/")):
-                    if os.path.isdir(each) and not os.path.islink(each):
+                    if _is_folder(each):
                         self._add("folder", path + each[len(top) :], self.stage)
                     else:
                         self._touch(path + each[len(top) :])
@@ -308,8 +306,8 @@ class Journal:
 
     def hide(self, others: Sequence[Entry]) -> None:
         """Hide what this process has made, and what the other ranks have made in a training."""
-        made = [each for each in self._entries if each[0] in ("new", "log", "folder")]
-        made += [each for each in others if each[0] in ("new", "log", "folder") and each[2] % 2]
+        made = [each for each in self._entries if each[0] in _MADE]
+        made += [each for each in others if each[0] in _MADE and each[2] % 2]
         data = self._data()
         for _, name, stage in made:
             if name not in data:
@@ -321,7 +319,7 @@ class Journal:
 
     def _data(self) -> set[str]:
         """Return the names of what the set-up has prepared as data, such as a download, with the folders around it."""
-        made = {each[1]: each for each in reversed(self._entries) if each[0] in ("new", "log", "folder")}
+        made = {each[1]: each for each in reversed(self._entries) if each[0] in _MADE}
         first_mark = next(
             (number for number, each in enumerate(self._entries) if each[0] == "mark"), len(self._entries)
         )
@@ -424,6 +422,10 @@ def _caller() -> str:
     return next(
         each for each, name in names if name.partition(".")[0] not in ("os", "subprocess", "hostler")
     ).f_code.co_filename
+
+
+def _is_folder(path: Any) -> bool:
+    return os.path.isdir(path) and not os.path.islink(path)
 
 
 def _tree(top: str) -> list[str]:

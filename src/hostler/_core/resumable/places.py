@@ -6,6 +6,7 @@ import ast
 import builtins
 import functools
 import hashlib
+import inspect
 import os
 import sys
 import warnings
@@ -138,7 +139,7 @@ def can_return_to(loops: Sequence[Loop]) -> bool:
         outer = _statement_of(frame, loops[0]) if frame is loops[0].frame else None
         if (
             statement is None
-            or frame.f_code.co_flags & 0x20
+            or frame.f_code.co_flags & inspect.CO_GENERATOR
             or (statement.is_in_handler and not (outer and outer.is_in_handler))
         ):
             return False

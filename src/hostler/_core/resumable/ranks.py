@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import json
 import os
-import sys
 import time
 from collections import Counter
 from typing import Any
 
 from hostler._core.frameworks.patches import torch as patches
-from hostler._core.integrations.hooking import runtime_spec
+from hostler._core.integrations.hooking import runtime_spec, torch_group
 
 _LONGEST_SECONDS = 3600  # The chief may be in a long evaluation.
 
@@ -28,10 +27,9 @@ class Ranks:
     """The processes of PyTorch's default group, or this one alone. All must make the same calls for each topic."""
 
     def __init__(self, training: int) -> None:
-        distributed = sys.modules["torch"].distributed
-        has_group = distributed.is_available() and distributed.is_initialized()
-        self.rank: int = distributed.get_rank() if has_group else 0
-        self.size: int = distributed.get_world_size() if has_group else 1
+        group = torch_group()
+        self.rank: int = group.get_rank() if group else 0
+        self.size: int = group.get_world_size() if group else 1
         self._store = patches.default_store() if self.size > 1 else None
         self._prefix, self._counts = f"hostler/{training}", Counter[str]()
 

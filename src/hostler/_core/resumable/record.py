@@ -14,7 +14,7 @@ from hostler._core.files import hooks
 from hostler._core.files.paths import original_of
 from hostler._core.integrations.hooking import runtime_spec
 from hostler._core.resumable import output, places
-from hostler._core.resumable.checkpoints import Save, Store
+from hostler._core.resumable.checkpoints import RankCheckpoints, Save
 from hostler._core.resumable.journal import Journal
 from hostler._core.resumable.ranks import Ranks, rank_and_size
 from hostler._core.store.layout import LIBRARY_CHECKPOINTS
@@ -23,18 +23,20 @@ from hostler._core.worker.managed import ManagedRuntime
 
 
 class Record:
+    """A process's checkpoints and journal, and the trainings that it has come to."""
+
     def __init__(self, script: str) -> None:
         self.spec = runtime_spec()
         self.rank, self.size = rank_and_size()
         self.is_subprocess = self.spec["pid"] != os.getpid()
         # A command may run several programs. Their arguments' last parts stay the same when the project moves.
-        words = [os.path.basename(each) for each in (script, *sys.argv[1:]) if not each.startswith("--local")]
-        self._arguments = f"{zlib.crc32(os.fsencode(' '.join(words))):08x}"
+        arguments = [os.path.basename(each) for each in (script, *sys.argv[1:]) if not each.startswith("--local")]
+        self._arguments = f"{zlib.crc32(os.fsencode(' '.join(arguments))):08x}"
         given = [os.environ.get(name) for name in self.spec["given_variables"]]
         self._variables = zlib.crc32(os.fsencode(repr(given)))
         self.key = f"loop-{self._arguments}" if self.is_subprocess else "loop"
         self.folder = Path(self.spec["run_dir"], LIBRARY_CHECKPOINTS, self.key, f"rank-{self.rank}")
-        self.store, self.journal = Store(self.folder), Journal(self.folder, Path(self.spec["run_dir"]))
+        self.checkpoints, self.journal = RankCheckpoints(self.folder), Journal(self.folder, Path(self.spec["run_dir"]))
         states = self.spec["integration_states"]
         self.earlier = (
             states.get(f"{self.key}-{self.rank}") or states.get(self.key) or {"saves": [], "ranks": self.size}

@@ -29,10 +29,12 @@ from hostler._core.resumable.state.variables import set_locals
 
 
 class Return:
+    """The part of a resumed attempt from its start to the saved loop's head."""
+
     def __init__(self, record: Record, intact: list[Save], on_arrival: Callable[[Loop, Save, Ranks], None]) -> None:
         self._record, self._intact, self._on_arrival = record, intact, on_arrival
         self._save = intact[-1]
-        self._progress: Progress = record.store.progress_of(self._save["name"])
+        self._progress: Progress = record.checkpoints.progress_of(self._save["name"])
         self._path: list[Loop] = []  # The loops that lead to the checkpoint, as far as it has come.
         self._to_pass: tuple[Loop, Save] | None = None
         self._to_cut: Loop | None = None
@@ -104,12 +106,12 @@ class Return:
         common = set(names).intersection(*self._ranks.gather("intact", names))
         self._intact = [each for each in self._intact if each["name"] in common]
         if not self._intact:
-            self.refuse("no checkpoint is whole in all ranks")
+            self.refuse("no checkpoint is complete in all ranks")
         if self._save != self._intact[-1]:
             self._save = self._intact[-1]
-            self._progress = record.store.progress_of(self._save["name"])
+            self._progress = record.checkpoints.progress_of(self._save["name"])
         progress, code = self._progress, record.code()
-        needed = {digest for each in self._intact for digest in record.store.progress_of(each["name"]).originals}
+        needed = {digest for each in self._intact for digest in record.checkpoints.progress_of(each["name"]).originals}
         self.originals = {digest: parts for digest, parts in self.originals.items() if digest in needed}
         self._is_edited = any(progress.code.get(name, digest) != digest for name, digest in code.items())
         problem = ""
@@ -177,14 +179,14 @@ class Return:
 
     def _restore(self, save: Save, is_last: bool) -> None:
         record, active = self._record, loops.active
-        progress = record.store.progress_of(save["name"])
+        progress = record.checkpoints.progress_of(save["name"])
         for module in progress.code.keys() - record.code().keys():  # The training has imported it.
             with suppress(ImportError):
                 importlib.import_module(module)
         if is_last:
             self._check_files()
         try:
-            objects, contents = record.store.load(save["name"], self.originals)
+            objects, contents = record.checkpoints.load(save["name"], self.originals)
             contents.moved = moved(progress.places, record.places())
             files = [each._replace(path=record.journal.path_of(each.path)) for each in progress.open_files]
             if is_last:

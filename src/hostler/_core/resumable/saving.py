@@ -157,9 +157,13 @@ class Training:
             *(levels, list(record.trainings), set(record.long_loops), clocks.readings(), open_files, {}),
             *(record.code(), record.facts, record.places(), python_version(), record.has_optimizer, curve.count()),
         )
-        in_background = may_go_on and record.store.has_room_to_copy(capture)
+        in_background = may_go_on and record.checkpoints.has_room_to_copy(capture)
         try:
-            return record.store.prepare(capture, progress, libraries.state(), in_background), progress, in_background
+            return (
+                record.checkpoints.prepare(capture, progress, libraries.state(), in_background),
+                progress,
+                in_background,
+            )
         except Exception:
             if len(self._walked) == walked:
                 raise
@@ -172,7 +176,7 @@ class Training:
         with saving.timed(runtime):
             background.finish()
             self._is_overdue = False
-            record.store.keep_only([each["name"] for each in record.saves])
+            record.checkpoints.keep_only([each["name"] for each in record.saves])
             may_go_on = not (self.is_stopping or has_ended)
             prepared = self._agree(lambda: self._prepare(loops, has_ended, may_go_on), loops)
             self._saved_at, self._saved_step = time.monotonic(), step
@@ -215,4 +219,4 @@ class Training:
                 self._runtime.report_checkpoint(save["step"])
             self._ranks.meet("kept")
             record.journal.forget_before(latest[0]["name"])
-            record.store.keep_only([each["name"] for each in record.saves])
+            record.checkpoints.keep_only([each["name"] for each in record.saves])

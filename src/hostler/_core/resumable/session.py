@@ -18,7 +18,7 @@ from hostler._core.integrations.digests import digest
 from hostler._core.integrations.hooking import call_after
 from hostler._core.integrations.loop import torch as watching
 from hostler._core.integrations.loop.reporting import users_line
-from hostler._core.resumable import boards, clocks, libraries, loops, output, places, rewriting
+from hostler._core.resumable import clocks, libraries, loops, output, places, rewriting, tensorboard
 from hostler._core.resumable.checkpoints import Save
 from hostler._core.resumable.loops import Loop
 from hostler._core.resumable.ranks import Ranks
@@ -46,6 +46,8 @@ def begin(script: str) -> None:
 
 
 class Session:
+    """Decides at each loop's head whether to save, to restore, or to stop."""
+
     def __init__(self, record: Record) -> None:
         self.steps = 0
         self._record, self._pid = record, os.getpid()
@@ -73,7 +75,7 @@ class Session:
             "numpy.random": partial(libraries.pin_entropy, seed_text),
             "sqlite3": lambda: call_after(sys.modules["sqlite3"], "connect", journal.note_database),
             "hydra.core.utils": clocks.hook_hydra,
-            **{name: partial(boards.hook, name, journal.note_new) for name in boards.MODULES},
+            **{name: partial(tensorboard.hook, name, journal.note_new) for name in tensorboard.MODULES},
         }
         for module, hook in hooks_by_module.items():
             when_imported(module, hook, __name__)
@@ -83,7 +85,9 @@ class Session:
             return
         journal.load()
         intact = [
-            each for each in record.saves if record.store.is_intact(each["name"]) and journal.has_mark(each["name"])
+            each
+            for each in record.saves
+            if record.checkpoints.is_intact(each["name"]) and journal.has_mark(each["name"])
         ]
         if record.saves and record.earlier["ranks"] != record.size:
             record.refuse(f"its checkpoint is of {record.earlier['ranks']} ranks, and there are now {record.size}")
@@ -174,7 +178,7 @@ class Session:
         if not record.trainings:
             if self._looked_at is not loop:
                 record.facts = None
-                record.store.note_originals(Capture(parts.Describer()).add({}))
+                record.checkpoints.note_originals(Capture(parts.Describer()).add({}))
             record.journal.keep()
             memory.training_began = time.time() - 1
         record.trainings.append((places.chain_to(loop), record.visits[loop.site]))
@@ -202,10 +206,12 @@ class Session:
             record.keep(Ranks(0))
         if not record.saves:
             record.journal.discard()
+        return self._end_training(None)
+
+    def _end_training(self, error: BaseException | None) -> None:
         if own := self._training:
             self._training = None
-            own.stop_polling(None)
-        return None
+            own.stop_polling(error)
 
     # The loops call these.
 
@@ -235,7 +241,7 @@ class Session:
             found = {root: each for own in places.variables([loop]).values() for root, each in own.items()}
             capture = Capture(parts.Describer(is_set_up=True)).add({"unused": found})
             self._looked_at, record.facts = loop, capture.facts()
-            originals = record.store.note_originals(capture)
+            originals = record.checkpoints.note_originals(capture)
             if self._return:
                 self._return.originals = originals
 
@@ -335,10 +341,7 @@ class Session:
             except UnsavableError as problem:
                 self._give_up(str(problem))
         record.journal.stage += record.journal.stage % 2
-        if own := self._training:
-            self._training = None
-            own.stop_polling(error)  # It raises if the loop has ended by itself after a stop.
-        return None
+        return self._end_training(error)  # It raises if the loop has ended by itself after a stop.
 
     def _on_arrival(self, loop: Loop, save: Save, ranks: Ranks) -> None:
         record, self._return = self._record, None

@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 _OURS = "# Made by Hostler.\n"
@@ -80,16 +81,17 @@ def sync_tree(top: Path) -> None:
         sync(folder)
 
 
+def link_or_copy(file: Path | str, new: Path | str, copy: Callable[..., object] = shutil.copy2) -> None:
+    """Make a hard link, or a copy where the file system allows none."""
+    try:
+        os.link(file, new)
+    except OSError:
+        copy(file, new)
+
+
 def link_tree(source: Path, copy: Path) -> None:
     """Copy a folder as hard links, where the file system has them."""
-
-    def link(file: str, new: str) -> None:
-        try:
-            os.link(file, new)
-        except OSError:
-            shutil.copyfile(file, new)
-
-    shutil.copytree(source, copy, copy_function=link, dirs_exist_ok=True)
+    shutil.copytree(source, copy, copy_function=partial(link_or_copy, copy=shutil.copyfile), dirs_exist_ok=True)
 
 
 def shown_path(path: Path | str) -> str:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import linecache
 import os
-import sys
 
-from hostler._core.integrations.hooking import calling_frames, runtime_spec, send
+from hostler._core.integrations.hooking import calling_frames, runtime_spec, send, torch_group
 from hostler._core.job.target import is_users_code
 from hostler._core.protocol import messages
 from hostler._core.protocol.findings import FindingKind, place_text
@@ -15,8 +14,7 @@ _sent: set[str] = set()
 
 
 def rank_and_size() -> tuple[int, int]:
-    distributed = getattr(sys.modules.get("torch"), "distributed", None)
-    if distributed and distributed.is_available() and distributed.is_initialized():
+    if distributed := torch_group():
         return int(distributed.get_rank()), int(distributed.get_world_size())
     own = os.environ.get("RANK", "")
     return int(own) if own.isdecimal() else runtime_spec()["rank_info"]["rank"], 1

@@ -60,7 +60,9 @@ def connect_outputs(saved: Sequence[Output], is_real: bool) -> list[Any]:
         alike = [each for each in unused if outputs[each].mode == output.mode]
         same = [each for each in alike if outputs[each].path == output.path]
         same += [each for each in alike if outputs[each].line == output.line]  # Its name may differ in each attempt.
-        flags = (os.O_RDWR if "+" in output.mode else os.O_WRONLY) | os.O_CREAT | os.O_APPEND * ("a" in output.mode)
+        flags = (os.O_RDWR if "+" in output.mode else os.O_WRONLY) | os.O_CREAT
+        if "a" in output.mode:
+            flags |= os.O_APPEND
         if same:
             unused.remove(file := same[0])
         else:
