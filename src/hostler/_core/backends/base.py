@@ -7,6 +7,7 @@ it, in the launcher's process.
 from __future__ import annotations
 
 import importlib
+import math
 import os
 import signal
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -55,6 +56,8 @@ class ResourceRequest:
     slots: int | None  # How many workers are to run at a time; None for as many as there is room for.
     stdin: bool = False  # A lone worker may read the launcher's.
     trial_slots: int | None = None  # Of a sweep: how many of a trial's are on one host.
+    gpus_per_host: int = 0  # Of a sweep: what `--gpus-per-trial` comes to.
+    split: Split | None = None  # Of a sweep with `-j`.
 
     @classmethod
     def of_run(cls, job: Job, root: Path, stdin: bool = False) -> ResourceRequest:
@@ -74,6 +77,21 @@ class ResourceRequest:
             raise UsageError(
                 f"the job has work for only {self.most_hosts} of --nodes {nodes}: lower that, or raise {more}"
             )
+
+
+@dataclass(frozen=True)
+class Split:
+    """How a sweep divides into small jobs, for a scheduler that runs it so."""
+
+    one_job: ResourceRequest
+    trials_per_job: int
+    parallel: int  # In all jobs together.
+    # Says how many trials the sweep in a folder could run at once; None for any number.
+    trials_at_hand: Callable[[Folder], int | None] = lambda folder: None
+
+    @property
+    def jobs(self) -> int:
+        return math.ceil(self.parallel / self.trials_per_job)
 
 
 class Backend:
@@ -109,6 +127,10 @@ class Backend:
     def must_submit(self) -> bool:
         """Tell whether this process is outside the scheduler's job, so that the launcher must be submitted as one."""
         return False
+
+    def job_group(self, folder: Folder, handle: JobHandle, variables: Mapping[str, str]) -> JobGroup:
+        """Return all jobs of the sweep that this process is one job of. Only a scheduler that splits sweeps has it."""
+        raise NotImplementedError
 
     def expected_hosts(self) -> Sequence[Host]:
         """Return the hosts as far as they are known without contacting anything. None at all means this machine."""
@@ -212,7 +234,33 @@ class Scheduler(Submitter, Protocol):
     """A cluster's scheduler, which runs the launcher as a job."""
 
     def requeue(self, handle: JobHandle) -> None:
-        """Have the job started again. Its own launcher calls this, after the scheduler's warning has stopped it."""
+        """Have the job started again. Its own launcher calls this, after the scheduler's warning has stopped it.
+
+        If the scheduler refuses, a new job is submitted.
+        """
+
+
+# A spare waits until all other jobs of its sweep are over. A job that is ending may still have processes.
+JobPhase = Literal["spare", "pending", "running", "ending"]
+
+
+class JobGroup(Protocol):
+    """The jobs of a sweep that runs as several, as one of them sees them. The methods block, and raise `UsageError`."""
+
+    own_id: str
+    is_current: bool  # This job is of the folder's present submission, and not left over from an earlier one.
+
+    def phases(self) -> dict[str, JobPhase]:
+        """Return the jobs that are not over by their ids, the oldest first."""
+
+    def submit(self, count: int, spares: int) -> None:
+        """Submit this many more jobs, as far as the site allows, and the spares that are missing beside `spares`."""
+
+    def withdraw(self, ids: Sequence[str] | None = None) -> None:
+        """Cancel these jobs, or else all, unless they have started."""
+
+    def requeue(self) -> None:
+        """Have this job started again."""
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from hostler._core.backends.base import JobStatus, ResourceRequest, Scheduler, Submitter, backend_for, interrupts
+from hostler._core.backends.base import JobStatus, ResourceRequest, Scheduler, Split, Submitter, backend_for, interrupts
 from hostler._core.errors import UnavailableError, UsageError
 from hostler._core.experiment.model_folder import ModelFolder
 from hostler._core.job.job import Job
@@ -21,6 +21,7 @@ from hostler._core.protocol.events import ErrorRecord
 from hostler._core.store.events import append_event, ended_event
 from hostler._core.store.files import size_of
 from hostler._core.store.folder import Folder
+from hostler._core.store.layout import POLL_LOCK
 from hostler._core.store.state import has_ended, read_state
 from hostler._core.store.submission import Submission, read_submission
 
@@ -63,6 +64,8 @@ def record_submitted(folder: Folder, submission: Submission) -> None:
 
 def scheduler_of(folder: Folder, submission: Submission) -> Scheduler:
     request = ResourceRequest.of_run(Job.from_json(submission.job), folder.outermost.path.parent)
+    if submission.handle.get("is_group"):
+        request = dataclasses.replace(request, split=Split(request, 1, 1))  # Its size matters only for submitting.
     scheduler = backend_for(request).scheduler()
     assert scheduler
     return scheduler
@@ -89,7 +92,7 @@ def _refresh(folder: Folder, find: FindSubmitter) -> str | None:
         if not (submission := read_submission(folder)):
             return None
         find(folder, submission)  # It may connect, and commands must not wait for each other's lock in an outage.
-        with open(folder.path / ".queue.lock", "ab") as lock:
+        with open(folder.path / POLL_LOCK, "ab") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if submission := read_submission(folder):
                 status = _poll(folder, submission, find(folder, submission))

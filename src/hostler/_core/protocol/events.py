@@ -302,7 +302,11 @@ class TrialAskedEvent(_Timed):
     record: dict[str, Any]
 
 
-class TrialStartedEvent(_Timed):
+class _StartedBy(TypedDict, total=False):
+    member: int  # In a sweep of several jobs.
+
+
+class TrialStartedEvent(_Timed, _StartedBy):
     event: Literal["trial-started"]
     number: int
     slot: int
@@ -328,6 +332,7 @@ class PruningMetricEvent(_Timed):
 
 class _LastMetrics(TypedDict, total=False):
     metrics: dict[str, Any]
+    changed: dict[str, Any]  # What the program made of parameters that it did not keep as they were given.
 
 
 class TrialEndedEvent(_Timed, _LastMetrics):
@@ -340,6 +345,48 @@ class TrialEndedEvent(_Timed, _LastMetrics):
     error: ErrorRecord | None
     reason: str | None
     seconds: float
+
+
+class JobJoinedEvent(_Timed):
+    """One of a sweep's several jobs has started. It is a member until it has left; a requeued job is a new one."""
+
+    event: Literal["job-joined"]
+    member: int
+    job: str  # The scheduler's id.
+    host: str
+    slots: int
+    deadline: float | None  # Of `--time-limit`.
+
+
+class JobLeftEvent(_Timed):
+    """No process of a member runs a trial any more, so others may take up those that it has not ended."""
+
+    event: Literal["job-left"]
+    member: int
+    cause: Literal["idle", "stopped", "wall-time", "lost"]
+    unsaved: list[int]  # Its unfinished trials that saved no checkpoint in it, if it has ended no trial either.
+
+
+class JobFailedEvent(_Timed):
+    """One of a sweep's several jobs could not run trials."""
+
+    event: Literal["job-failed"]
+    error: ErrorRecord
+
+
+class SearchSizeEvent(_Timed):
+    """The jobs of this submission draw no more than this many points in all."""
+
+    event: Literal["search-size"]
+    points: int
+
+
+class AbortedEvent(_Timed):
+    """One of a sweep's several jobs has found that none can go on."""
+
+    event: Literal["aborted"]
+    error: ErrorRecord
+    usage: bool
 
 
 Event = (
@@ -376,4 +423,9 @@ Event = (
     | TrialReportEvent
     | PruningMetricEvent
     | TrialEndedEvent
+    | JobJoinedEvent
+    | JobLeftEvent
+    | JobFailedEvent
+    | SearchSizeEvent
+    | AbortedEvent
 )

@@ -37,6 +37,8 @@ def set_up(request: LaunchRequest, context: LaunchContext) -> Iterator[tuple[Lau
         yield context, Relay(job.settings, context.console.say, notifies=bool(invocation.notify))
         return
     backend = backend_for(resources)
+    if request.origin == "sweep-job":
+        context = dataclasses.replace(context, job_group=request.job_group())
     scheduler = backend.scheduler() if backend.must_submit() else None
     if scheduler is None:
         check_tracker(job.settings)

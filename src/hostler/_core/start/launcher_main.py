@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import sys
-from contextlib import suppress
+from contextlib import redirect_stderr, suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -28,8 +28,10 @@ def main(origin: Origin, path: str, name: str, *descriptors: str) -> NoReturn:
     the submission in the folder.
     """
     folder = Folder(Path(path), name)
-    if not folder.exists() and origin == "scheduler":
+    if not folder.exists() and origin in ("scheduler", "sweep-job"):
         sys.exit(f"error: {path} is not on this machine: give a --root that the cluster's nodes share")
+    if origin == "sweep-job":
+        _be_sweep_job(folder)
     try:
         request = _read_request(origin, folder, list(map(int, descriptors)))
         status = perform(request)[1].status if request else "stopped"
@@ -42,6 +44,17 @@ def main(origin: Origin, path: str, name: str, *descriptors: str) -> NoReturn:
     sys.exit({"pending": RUN_AGAIN, "failed": 1}.get(status, 0))
 
 
+def _be_sweep_job(folder: Folder) -> NoReturn:
+    """Run trials beside the sweep's other jobs. An error that gets this far is printed to this job's own log."""
+    from hostler._core.sweep.jobs.journal import SharedLog
+
+    with redirect_stderr(SharedLog(folder.launcher_log(2))):
+        request = _read_request("sweep-job", folder, [])
+        if not (request and request.job_group().is_current):
+            sys.exit(0)
+        sys.exit(1 if perform(request)[1].failure else 0)
+
+
 def _read_request(origin: Origin, folder: Folder, descriptors: list[int]) -> LaunchRequest | None:
     """Return None if the job has been withdrawn."""
     spec: LauncherSpec | None
@@ -50,8 +63,8 @@ def _read_request(origin: Origin, folder: Folder, descriptors: list[int]) -> Lau
     else:
         from hostler._core.start.requeueing import submitted_spec
 
-        while not (held := lock.acquire(folder.path / "lock")):
-            pass  # Whoever submitted the job is still writing the submission. Each try waits a while.
+        # Whoever submitted the job holds it until the submission is written.
+        held = lock.wait_for(folder.path / "lock", is_shared=origin == "sweep-job")
         spec, locks = submitted_spec(folder), [held]
     if spec is None:
         return None
@@ -65,15 +78,17 @@ def _read_request(origin: Origin, folder: Folder, descriptors: list[int]) -> Lau
         os.chdir(job.cwd)
     for descriptor in descriptors:  # Only now, since `job_on_host` may have started this process again.
         os.set_inheritable(descriptor, False)
-    return LaunchRequest.received(_stored_workload(folder, job, spec), folder, origin, locks)
+    return LaunchRequest.received(_stored_workload(folder, job, spec, origin), folder, origin, locks)
 
 
-def _stored_workload(folder: Folder, job: Job, spec: LauncherSpec) -> Workload:
+def _stored_workload(folder: Folder, job: Job, spec: LauncherSpec, origin: Origin) -> Workload:
     if folder.record()["kind"] != "sweep":
         return RunWorkload.stored(folder, job)
+    from hostler._core.sweep.jobs.workload import SweepJobWorkload
     from hostler._core.sweep.settings import SweepLimits
     from hostler._core.sweep.spec import stored_spec
     from hostler._core.sweep.workload import SweepWorkload
     from hostler._core.views.sweep_progress import PlainLines
 
-    return SweepWorkload(job, stored_spec(folder), SweepLimits(**spec["limits"] or {}), PlainLines())
+    kind = SweepJobWorkload if origin == "sweep-job" else SweepWorkload
+    return kind(job, stored_spec(folder), SweepLimits(**spec["limits"] or {}), PlainLines())

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from hostler._core import boot
+from hostler._core.backends.base import JobGroup, backend_for
 from hostler._core.cluster.agent_cache import AgentCache
 from hostler._core.cluster.prepared_job import PreparedJob
 from hostler._core.gpu_queue.client.leases import Place
@@ -23,11 +24,13 @@ from hostler._core.protocol.specs import LauncherSpec
 from hostler._core.store.events import append_event
 from hostler._core.store.folder import Folder
 from hostler._core.store.lock import Lock
+from hostler._core.store.submission import read_submission
 from hostler._core.worker.control_file import write_payload
 from hostler._core.workload.base import Workload
 
 # Who has started the launcher: the user's command or Python call, `--detach`, a scheduler, or the host of `--via`.
-Origin = Literal["command", "background", "scheduler", "via"]
+# A `sweep-job` is a scheduler's too, but one of several that share a sweep.
+Origin = Literal["command", "background", "scheduler", "sweep-job", "via"]
 
 # Notices go to the next launcher in a variable and never in a file, since their URLs hold secrets.
 _VARIABLE = "HOSTLER_LAUNCH_OPTIONS"
@@ -65,6 +68,13 @@ class LaunchRequest:
     def must_wait(self) -> bool:
         """Whether it has a reason to wait before it gets its hosts."""
         return bool(self.invocation.after) or self.inputs_come_later
+
+    def job_group(self) -> JobGroup:
+        """In a `sweep-job`: return the jobs of its sweep."""
+        assert self.folder
+        submission = read_submission(self.folder)
+        backend = backend_for(self.workload.resources(self.root, stdin=False))
+        return backend.job_group(self.folder, submission.handle if submission else {}, self.variables(with_place=False))
 
     def with_runs_to_wait_for(self, after: tuple[str, ...], inputs_come_later: bool) -> LaunchRequest:
         invocation = dataclasses.replace(self.invocation, after=after)

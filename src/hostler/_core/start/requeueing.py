@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
+from contextlib import suppress
 
+from hostler._core.backends.base import backend_for
 from hostler._core.backends.cloud.containers import check_files
 from hostler._core.backends.submissions import record_submitted, scheduler_of
 from hostler._core.cluster.failures import Failure
+from hostler._core.errors import UnavailableError, UsageError
 from hostler._core.job.job import Job
 from hostler._core.protocol.endings import WALL_TIME
 from hostler._core.protocol.specs import LauncherSpec
+from hostler._core.start.request import LaunchRequest
+from hostler._core.store import lock
 from hostler._core.store.events import last_event, read_events
 from hostler._core.store.folder import Folder
+from hostler._core.store.layout import POLL_LOCK
 from hostler._core.store.state import read_state
 from hostler._core.store.submission import Submission, read_submission
 from hostler._core.supervisor.restarts import should_requeue
@@ -39,15 +45,25 @@ def progress(folder: Folder) -> object:
     return trials, recorded, [latest.path for each in savers if (latest := each.checkpoints.latest())]
 
 
-def requeue_if_due(folder: Folder, outcome: Outcome, progress_before: object, say: Callable[[str], None]) -> bool:
+def requeue_if_due(
+    request: LaunchRequest, outcome: Outcome, progress_before: object, say: Callable[[str], None]
+) -> bool:
     """Have the job started again if its scheduler has stopped it and it can get further. Return whether it is."""
+    folder = request.folder
+    assert folder
     if not (outcome.stop and (submission := read_submission(folder))):
         return False
     has_progressed = progress(folder) != progress_before
     restarts_left = Job.from_json(submission.job).settings.restarts + 1 - _wall_times(folder, submission)
     if should_requeue(outcome.stop, has_progressed, folder.stop_request.exists(), restarts_left):
         record_submitted(folder, submission)
-        scheduler_of(folder, submission).requeue(submission.handle)
+        try:
+            scheduler_of(folder, submission).requeue(submission.handle)
+        except UnavailableError:  # It may have been requeued after all.
+            raise
+        except UsageError as refusal:
+            successor = _submit_successor(request, folder)
+            say(f"{folder.name} goes on as {successor.describe()}, since {refusal}")
         return True
     if outcome.stop is WALL_TIME and not has_progressed:
         say(
@@ -55,6 +71,38 @@ def requeue_if_due(folder: Folder, outcome: Outcome, progress_before: object, sa
             "saves and resumes by itself, --restarts N allows N more allocations; else raise --wall-time"
         )
     return False
+
+
+def _submit_successor(request: LaunchRequest, folder: Folder) -> Submission:
+    """Submit a new job in the place of this one. It waits for the folder's lock, which this launcher holds."""
+    scheduler = backend_for(request.workload.resources(request.root, stdin=False)).scheduler()
+    with lock.wait_for(folder.path / POLL_LOCK):  # Else a poll could write the old handle back.
+        submission = read_submission(folder, with_secrets=True)
+        assert scheduler and submission
+        handle = scheduler.submit(folder, request.variables(with_place=False))
+        handle["earlier"] = [*submission.handle.get("earlier", ()), submission.handle.get("id")]
+        submission = dataclasses.replace(submission, handle=handle, phase="pending")
+        submission.write(folder)
+        record_submitted(folder, submission)
+    return submission
+
+
+def end_sweep_job(request: LaunchRequest, outcome: Outcome, say: Callable[[str], None]) -> Outcome:
+    """End one of a sweep's several jobs while trials remain. Return the sweep's outcome if it cannot go on."""
+    from hostler._core.sweep.jobs.roster import record_job_failure
+
+    assert request.folder
+    group = request.job_group()
+    if outcome.failure:
+        say(f"warning: job {group.own_id} cannot run trials: {outcome.failure.message}")
+        if ending := record_job_failure(request.folder, outcome.failure):
+            with suppress(UsageError):
+                group.withdraw()
+            return ending
+    elif outcome.stop is WALL_TIME:
+        with suppress(UsageError):  # Another job, or a spare, then submits a new one.
+            group.requeue()
+    return outcome
 
 
 def final_outcome(folder: Folder, outcome: Outcome) -> Outcome:
@@ -71,7 +119,7 @@ def _wall_times(folder: Folder, submission: Submission) -> int:
     count, is_this_job = 0, False
     for event in read_events(folder.events):
         if event["event"] == "submitted":
-            is_this_job = event["id"] == submission.handle.get("id")
+            is_this_job = event["id"] in (submission.handle.get("id"), *submission.handle.get("earlier", ()))
         elif is_this_job and event["event"] == "ended" and event.get("reason") == WALL_TIME.reason:
             count += 1
     return count

@@ -353,12 +353,14 @@ class WaitingForDevices(State):
         controller, loop, prepared = self.controller, launch.cluster.loop, launch.context.prepared
         # The tracker is left after the signal handlers, so that a Ctrl-C can cut short the wait for it.
         tracker = launch.while_running.enter_context(ExitStack())
-        launch.while_running.enter_context(self.signals.catching(under_scheduler=launch.request.origin == "scheduler"))
+        under_scheduler = launch.request.origin in ("scheduler", "sweep-job")
+        launch.while_running.enter_context(self.signals.catching(under_scheduler))
         launch.console.on_closed = partial(loop.post, partial(controller.stop, CLOSED_OUTPUT))
         controller.has_files_elsewhere = lambda: any(node.scratch for node in launch.cluster.nodes)
         controller.on_finding = FindingNotice(launch.request.invocation, launch.folder, launch.console.say).send
         controller.start()
-        tracker.enter_context(tracking(launch.folder, prepared.job.settings, prepared.environment, launch.console.say))
+        copying = tracking(launch.folder, prepared.job.settings, prepared.environment, launch.console.say)
+        controller.once_in_charge(partial(tracker.enter_context, copying))
         loop.run_until(lambda: controller.is_launched or controller.has_ended)
         return Running(controller, self.signals)
 
@@ -402,18 +404,23 @@ class CopyingBack(State):
 
 @dataclass
 class Ending(State):
-    """Sends the notices, unless the job is requeued in its scheduler."""
+    """Sends the notices, unless the job is requeued in its scheduler, or its sweep goes on in other jobs."""
 
     outcome: Outcome
     can_fail_the_run = False
 
     def step(self, launch: Launch) -> Outcome:
         outcome, invocation, say = self.outcome, launch.request.invocation, launch.console.say
+        if launch.request.origin == "sweep-job" and outcome.status == "pending":
+            from hostler._core.start.requeueing import end_sweep_job
+
+            if (outcome := end_sweep_job(launch.request, outcome, say)).status == "pending":
+                return outcome
         if launch.request.origin == "scheduler":
             from hostler._core.start.requeueing import requeue_if_due
 
             try:
-                if requeue_if_due(launch.folder, outcome, launch.progress_before, say):
+                if requeue_if_due(launch.request, outcome, launch.progress_before, say):
                     return Outcome("pending")
             except (UsageError, OSError) as error:
                 outcome = record_failure(launch.folder, error)
@@ -446,14 +453,19 @@ def _advance(launch: Launch, state: State) -> State | Outcome:
         launch.while_on_hosts.close()
         if state.is_preparation and isinstance(error, UnavailableError) and launch.workload.job.settings.queue:
             return WaitingForHosts()
+        if launch.request.origin == "sweep-job":  # It may be this job's alone.
+            return Ending(Outcome("pending", failure=failure_of(error)))
         return Ending(record_failure(launch.folder, error))
+
+
+def failure_of(error: Exception) -> Failure:
+    usage, host = isinstance(error, UsageError), os.uname().nodename
+    return Failure(None, type(error).__name__, str(error), usage=usage, details={"host": host})
 
 
 def record_failure(folder: Folder, error: Exception) -> Outcome:
     """End the run with the launcher's own error, which nobody might see otherwise."""
-    usage, host = isinstance(error, UsageError), os.uname().nodename
-    failure = Failure(None, type(error).__name__, str(error), usage=usage, details={"host": host})
-    outcome = Outcome("failed", failure=failure)
+    outcome = Outcome("failed", failure=failure_of(error))
     with suppress(OSError):  # The folder may have been removed.
         append_event(folder.events, outcome.event())
     return outcome

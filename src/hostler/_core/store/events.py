@@ -17,7 +17,16 @@ from hostler._core.store.secrets import Secrets, for_view
 
 _NOT_FINITE = ("NaN", "Infinity", "-Infinity")
 _WITH_GIVEN_VALUES = ("params", "config", "attempt", "budget", "trial-asked")
-_MAY_HOLD_SECRETS = (*_WITH_GIVEN_VALUES, "result", "finding", "failure", "ended", "trial-ended")
+_MAY_HOLD_SECRETS = (
+    *_WITH_GIVEN_VALUES,
+    "result",
+    "finding",
+    "failure",
+    "ended",
+    "trial-ended",
+    "job-failed",
+    "aborted",
+)
 _TAIL_BYTES = 4096
 _ENCODER = json.JSONEncoder(allow_nan=False)
 
@@ -44,6 +53,10 @@ class EventWriter:
         self._torn = False
         return cast("Event", stored)
 
+    @property
+    def size(self) -> int:
+        return os.fstat(self._descriptor).st_size
+
     def is_at(self, path: Path) -> bool:
         """Tell whether the file is still at this path. If that cannot be checked, as in an outage of NFS, assume so."""
         try:
@@ -69,7 +82,7 @@ def read_events(path: Path, offset: int = 0, *, with_secrets: bool = False) -> I
     with suppress(FileNotFoundError), path.open("rb") as file:
         file.seek(offset)
         for line in file:
-            if event := _parse(line, secrets):
+            if event := parse_event(line, secrets):
                 yield event
 
 
@@ -93,7 +106,7 @@ class EventReader:
                 if not line.endswith(b"\n"):
                     return
                 self.offset += len(line)
-                if event := _parse(line):
+                if event := parse_event(line):
                     yield event
 
 
@@ -105,12 +118,13 @@ def last_event(path: Path) -> Event | None:
             file.seek(max(size - length, 0))
             lines = file.read(length).splitlines()
             if len(lines) > 1 or length >= size:
-                return _parse(lines[-1]) if lines else None
+                return parse_event(lines[-1]) if lines else None
             length *= 8
     return None
 
 
-def _parse(line: bytes, secrets: Secrets | None = None) -> Event | None:
+def parse_event(line: bytes, secrets: Secrets | None = None) -> Event | None:
+    """Return a line's event, or None if it is damaged. Without `secrets`, those in it stay hidden."""
     try:
         event = json.loads(line.decode())
     except (ValueError, RecursionError):

@@ -41,8 +41,10 @@ SECRETS = ".secrets.json"  # The values of the stand-ins in a run's other files.
 MLFLOW_RUN = "mlflow.json"  # Which run in MLflow is its copy.
 ON_HOST = ".on-host.json"  # Where `--via` keeps the folder, and which of its files are only there.
 VIA_LOCK = ".via.lock"
+POLL_LOCK = ".queue.lock"  # Held while a scheduler is polled, and its answer is written down.
 VIA_ID = ".via-id"  # In the root: what tells its runs from other projects' on a host.
 VIA_MARK = ".via-mark.json"  # In the root: which folder that id is for, since a copy needs another.
+JOBS = ".jobs"  # In a sweep of several jobs: their locks, and what each has printed outside `launcher.err`.
 INDEX = ".index"  # In the root: the cache of `ls`.
 
 # A worker's log. A program may have others in that folder, such as `logs/train-0.log`.
@@ -70,11 +72,12 @@ LOCAL_FILES = (
     "lock",
     "stop",
     "queue.json",
-    ".queue.lock",
+    POLL_LOCK,
     SYNC_STATE_FILE,
     ON_HOST,
     VIA_LOCK,
     CLAIMS,
+    JOBS,
     TAGS,
     STACKS_REQUEST,
     STACKS_REPLY,
@@ -99,7 +102,7 @@ HOSTLERS_OWN = re.compile(
     r"|launcher\.(out|err)|wandb-config\.yaml|(call|search|result-\d+)\.pickle|code(-\d+)?|from-[^/]+"
     rf"|{_LOG}|tensorboard/(rank-\d+/)?events\.out\.tfevents\.[\d.]+\.hostler"
     r"|install\.json|notices\.err|\.code(-\d+)?\.json|\.claims|\.hostler-work-[^/]*|\.on-host\.json|\.via\.lock"
-    r"|earlier-trials\.json|checkpoints/\.sizes|\.tags|\.stacks(-request|\.json)"
+    r"|earlier-trials\.json|checkpoints/\.sizes|\.tags|\.jobs|\.stacks(-request|\.json)"
     # These come and go while the folder is being sent: a cloud's sync, and the drafts of files.
     rf"|\.sending-[^/]+|(.*/)?{DRAFT_NAME}"
 )

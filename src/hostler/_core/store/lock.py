@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import fcntl
 import os
+import re
 import time
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from hostler._core.errors import UsageError
 _TRIES, _PAUSE = 25, 0.01
 # Lustre without its `flock` option gives the first, and NFS without its lock service the second.
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP)
+_LOCAL_LOCKS = ("localflock", "nolock", "local_lock=all", "local_lock=flock", "nobrl")  # Of Lustre, NFS and SMB.
 
 
 class Lock:
@@ -63,20 +65,46 @@ def flock(descriptor: int, operation: int, path: Path) -> None:
         ) from None
 
 
-def acquire(path: Path) -> Lock | None:
+def acquire(path: Path, tries: int = _TRIES) -> Lock | None:
     """Take the lock, or return None if another holds it."""
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-    for _ in range(_TRIES):
+    for left in reversed(range(tries)):
         try:
             flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, path)
             return Lock(descriptor)
         except BlockingIOError:
-            time.sleep(_PAUSE)
+            time.sleep(_PAUSE if left else 0)
         except BaseException:
             os.close(descriptor)
             raise
     os.close(descriptor)
     return None
+
+
+def wait_for(path: Path, *, is_shared: bool = False) -> Lock:
+    """Take the lock, however long another holds it."""
+    held = Lock(os.open(path, os.O_RDWR | os.O_CREAT, 0o666))
+    try:
+        flock(held.descriptor, fcntl.LOCK_SH if is_shared else fcntl.LOCK_EX, path)
+    except BaseException:
+        held.release()
+        raise
+    return held
+
+
+def require_locks_across_hosts(path: Path, mounts: Path = Path("/proc/self/mounts")) -> None:
+    """Refuse a folder on a network file system whose locks other hosts would not see."""
+    real, options, longest = Path(os.path.realpath(path)), "", -1
+    for line in mounts.read_text(errors="surrogateescape").splitlines() if mounts.exists() else ():
+        _, spelled, _, own, *_ = line.split(" ")
+        place = re.sub(r"\\([0-7]{3})", lambda found: chr(int(found[1], 8)), spelled)
+        if real.is_relative_to(place) and len(place) >= longest:
+            options, longest = own, len(place)
+    if local := [option for option in options.split(",") if option in _LOCAL_LOCKS]:
+        raise UsageError(
+            f"{path} is mounted with {local[0]} on {os.uname().nodename}, so jobs on other hosts would not see each "
+            "other's locks: use a --root on another file system, or give --nodes to stay in one allocation"
+        )
 
 
 def is_held(path: Path) -> bool:

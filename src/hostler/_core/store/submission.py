@@ -45,6 +45,8 @@ class Submission:
     def describe(self) -> str:
         if self.via:
             return f"on {self.via}, in {self.handle.get('id')}"
+        if self.handle.get("is_group"):
+            return f"the {self.backend} jobs named {self.handle['id']}"
         return f"the {self.backend} job {self.handle.get('id')}"
 
     def write(self, folder: Folder) -> None:

@@ -50,6 +50,9 @@ class SharedFiles:
     running: set[str] = field(default_factory=set)  # Trials, by the names of their folders.
     has_neighbours: set[str] = field(default_factory=set)  # Those that another has run beside.
     next_folder_check: float = 0.0
+    # In a sweep of several jobs: this job's file of the record, and trials that others have begun since `running`.
+    member: int = 0
+    just_started: Callable[[], list[str]] = list
 
     @cached_property
     def snapshot(self) -> Path:
@@ -66,7 +69,7 @@ class SharedFiles:
     @cached_property
     def record(self) -> FileRecord:
         """Of a sweep: the data that its trials have read, and whether they write where no hook sees it."""
-        return FileRecord(str(self.folder.path), self.top)
+        return FileRecord(str(self.folder.path), self.top, self.member)
 
     @cached_property
     def rerun_inputs(self) -> dict[str, Any] | None:
@@ -236,7 +239,9 @@ class RunFiles:
             self._copy.stop_updating()
             self._copy = None
         expected = shared.expected_by(self._folder, is_trial) if is_trial else self._expected
-        running, is_alone = list(shared.running), self._folder.path.name not in shared.has_neighbours
+        newest = shared.just_started()
+        running = [*shared.running, *newest]
+        is_alone = self._folder.path.name not in shared.has_neighbours and not newest
         ending: Any = {"arguments": self._arguments[1:], "running": running, "is_alone": is_alone, "expected": expected}
         for spec, ask in self._sites():
             try:

@@ -55,6 +55,11 @@ class IgnoredValues:
                     return f"{self._target} overruled {name}: {both}; let the given value win"
         return None
 
+    def remember(self, changed: Mapping[str, Any], params: Mapping[str, Any], score: Sequence[float] | None) -> None:
+        """Compare later trials with one that another process has judged."""
+        for name in changed.keys() & params.keys():
+            self._changed.setdefault(name, (params[name], changed[name], score))
+
     def _may_read_config_file(self) -> bool:
         """Tell whether the program may take its values from the `config.yaml` in the trial's folder."""
         texts = [*self._texts(), *self._prepared.job.args]

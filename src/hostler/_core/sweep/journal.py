@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -422,8 +422,13 @@ def has_any_trial_begun(sweep: Folder) -> bool:
 
 
 def read_sweep(folder: Folder, *, with_secrets: bool = False) -> SweepState:
+    return replay(folder, read_events(folder.events, with_secrets=with_secrets), with_secrets=with_secrets)
+
+
+def replay(folder: Folder, events: Iterable[Event], *, with_secrets: bool = False) -> SweepState:
+    """Return the state that a sweep's events add up to."""
     state, run = SweepState.before_events(folder, with_secrets=with_secrets), RunState(folder, read_status(folder))
-    for event in moved_events(read_events(folder.events, with_secrets=with_secrets), folder.moves()):
+    for event in moved_events(events, folder.moves()):
         run.take(event)
         state.take(event)
     state.settle(run)

@@ -46,7 +46,7 @@ from hostler._core.workload.controller import Controller, Outcome, end_status
 
 PRUNED = Stop("the pruner", status="pruned")
 
-_BY_ITS_SWEEP = "its sweep"  # The reason of a trial that is interrupted, and runs again on a resume.
+BY_ITS_SWEEP = "its sweep"  # The reason of a trial that is interrupted, and runs again on a resume.
 _TO_RUN_AGAIN = Stop("its sweep, to run again without the files of other trials")
 _MOST_FRESH_STARTS = 3
 _GIVE_UP_AFTER = 5  # Points with a failure, if no trial has done better yet.
@@ -54,7 +54,7 @@ _SAMPLER_PATIENCE = 0.5  # How long a sweep that was told to end waits for the s
 
 
 @dataclass(frozen=True)
-class _WaitingTrial:
+class WaitingTrial:
     """A trial that has its parameters, and no slot yet."""
 
     entry: JournalEntry
@@ -72,7 +72,7 @@ class _WaitingTrial:
 
 @dataclass(frozen=True)
 class _RunningTrial:
-    drawn: _WaitingTrial
+    drawn: WaitingTrial
     slot: int
     lock: Lock
     objective: Objective
@@ -110,7 +110,7 @@ class SweepLoop(Controller):
         self._expected_slots = 0  # Calls of `add_slots` that are still to come.
         self._is_waiting_for_hosts, self._idle_polls = False, 0
         self._seeds, self._planner = state.seeds, Planner(state, search.prunes, state.budget["keep_best"])
-        self._waiting = deque(map(_WaitingTrial, self._planner.unfinished()))
+        self._waiting = deque(map(WaitingTrial, self._planner.unfinished()))
         self._running: dict[int, _RunningTrial] = {}
         # Points that are enqueued on a resume run even if the sweep has had all of its trials.
         least, trials = self._planner.points_drawn + search.enqueued_left, state.budget["trials"]
@@ -185,17 +185,23 @@ class SweepLoop(Controller):
 
     def _begin(self) -> None:
         self._has_begun = True
+        self._announce()
+        if (seconds := self._seconds_left()) is not None:
+            self._progress.deadline = time.monotonic() + seconds
+            self._start_time_limit(seconds)
+        self._add_trials(self._planner.missing_trials())
+        self._delete_beaten_checkpoints()
+        self.loop.post(self._fill)
+
+    def _announce(self) -> None:
         for note in self._slots.specs[0].plan.notes:
             self._display.say(f"note: {note}")
         how = f"{describe_search(self._search.sampler)} to {self._spec.describe_objective()}, {self._slots.describe()}"
         self._display.say(f"{self.folder.name}: {how}, in {shown_path(self.folder.path)}")
         self._record({"event": "budget", "budget": self._limits})
-        if (time_limit := self._cluster.prepared.job.settings.time_limit) is not None:
-            self._progress.deadline = time.monotonic() + time_limit
-            self._start_time_limit(time_limit)
-        self._add_trials(self._planner.missing_trials())
-        self._delete_beaten_checkpoints()
-        self.loop.post(self._fill)
+
+    def _seconds_left(self) -> float | None:
+        return self._cluster.prepared.job.settings.time_limit
 
     def _poll(self) -> None:
         self._display.refresh(self._progress)
@@ -218,7 +224,7 @@ class SweepLoop(Controller):
     def _interrupt_trials(self, signal: int | None) -> None:
         # A copy, since a trial that is between two attempts ends at once.
         for trial in list(self._running.values()):
-            trial.supervisor.stop(Stop(_BY_ITS_SWEEP, signal))
+            trial.supervisor.stop(Stop(BY_ITS_SWEEP, signal))
         self.loop.post(self._fill)
 
     # Starting trials.
@@ -233,6 +239,18 @@ class SweepLoop(Controller):
             return False
         return self._spec.goal is None or not self._progress.reaches(self._spec.goal)
 
+    @property
+    def _trials_running(self) -> int:
+        return len(self._running)
+
+    @property
+    def _has_room(self) -> bool:
+        return bool(self._slots.free)
+
+    @property
+    def _may_draw_ahead(self) -> bool:
+        return self._search.may_draw_ahead
+
     def _fill(self) -> None:
         """Take the next step, whatever has changed: start trials, ask for a point, or end the sweep."""
         if self._is_ending:
@@ -246,22 +264,29 @@ class SweepLoop(Controller):
         has_work = bool(self._waiting) or self._is_asking or self._may_draw_more
         if has_work and not self._is_cut_short:
             self._slots.set_aside_disconnected()
-            while self._slots.free and self._waiting and not self._is_cut_short:
+            while self._has_room and self._waiting and not self._is_cut_short:
                 self._start_trial(self._waiting.popleft())
-            has_use_for_one = self._slots.free or (self._search.may_draw_ahead and not self._waiting)
+            has_use_for_one = self._has_room or (self._may_draw_ahead and not self._waiting)
             if has_use_for_one and self._may_draw_more and not (self._is_asking or self._is_cut_short):
                 self._is_asking = True
-                self._sampler.submit(self._search.ask, self._on_drawn, self._on_sampler_error)
+                self._draw()
             if self._slots.last_lost and not (self._has_slots() or self._is_waiting_for_hosts):
                 self._is_waiting_for_hosts = True
                 then = partial(self._after_waiting_for_hosts, self._slots.last_lost)
                 self._cluster.wait_for_hosts(self._has_slots, self._display.say, then)
         self._slots.want(not self._is_cut_short and bool(self._waiting or self._is_asking or self._may_draw_more))
         if not self._running and (self._is_cut_short or not has_work):
-            self._is_ending = True
-            self._sampler.submit(lambda: None, lambda _: self._wait_for_database())  # After the last `tell`.
-            if self._is_cut_short:
-                self._hurry(self.stop_request or Stop(_BY_ITS_SWEEP))
+            self._on_idle()
+
+    def _on_idle(self) -> None:
+        """Begin to end, now that no trial runs and none is to start."""
+        self._is_ending = True
+        self._sampler.submit(lambda: None, lambda _: self._wait_for_database())  # After the last `tell`.
+        if self._is_cut_short:
+            self._hurry(self.stop_request or Stop(BY_ITS_SWEEP))
+
+    def _draw(self) -> None:
+        self._sampler.submit(self._search.ask, self._on_drawn, self._on_sampler_error)
 
     def _on_drawn(self, drawn: tuple[int, dict[str, Any]] | None) -> None:
         self._is_asking = False
@@ -282,11 +307,15 @@ class SweepLoop(Controller):
     def _add_trials(self, entries: Sequence[JournalEntry]) -> None:
         for entry in entries:
             self._record({"event": "trial-asked", "record": entry.record})
-            self._waiting.append(_WaitingTrial(entry))
+            self._waiting.append(WaitingTrial(entry))
+
+    @property
+    def _points_in_all(self) -> int | None:
+        points = self._planner.points_drawn if self._is_exhausted else self._search.size
+        return min((each for each in (points, self._most_points) if each is not None), default=None)
 
     def _update_progress(self) -> None:
-        points = self._planner.points_drawn if self._is_exhausted else self._search.size
-        points = min((each for each in (points, self._most_points) if each is not None), default=None)
+        points = self._points_in_all
         self._progress.total = None if points is None else self._planner.trials_in_all(points)
         if (best := self._planner.best) and len(self._spec.directions) == 1:
             self._progress.best = as_trial(best.entries[next(iter(best.scores))], self.folder, best.means)
@@ -309,7 +338,7 @@ class SweepLoop(Controller):
         if not (self._has_slots() or self.is_stopping):
             self._abort(last_lost.failure(last_lost.agent))
 
-    def _start_trial(self, drawn: _WaitingTrial) -> None:
+    def _start_trial(self, drawn: WaitingTrial) -> None:
         number, folder, slot = drawn.number, trial_folder(self.folder, drawn.number), self._slots.free[0]
         try:
             record, environment = drawn.entry.record, self._cluster.prepared.environment
@@ -348,7 +377,7 @@ class SweepLoop(Controller):
         self._progress.active[number] = Active(folder.name, drawn.params, devices)
         self._record({"event": "trial-started", "number": number, "slot": slot, "host": hosts, "devices": devices})
 
-    def _new_objective(self, drawn: _WaitingTrial) -> Objective:
+    def _new_objective(self, drawn: WaitingTrial) -> Objective:
         on_value, earlier = partial(self._on_value, drawn.number), drawn.entry.reports
         if self._metric_finder:
             return Objective(
@@ -427,6 +456,9 @@ class SweepLoop(Controller):
                 self._search.report_late(trial.point, reports)
                 for step, value in reports.items():
                     self._record({"event": "trial-report", "number": trial.number, "step": step, "value": value})
+        self._follow(name)
+
+    def _follow(self, name: str) -> None:
         # A trial is pruned only within a call of `hostler.log`, so these answers are not acted on.
         for number, running in self._running.items():
             for step, value in running.objective.follow(name):
@@ -445,7 +477,7 @@ class SweepLoop(Controller):
     def _conclude_trial(self, number: int, outcome: Outcome) -> Outcome:
         """Journal a trial's end, and return the outcome for its own folder. `resume` trusts the journal."""
         trial, failure = self._running[number], outcome.failure
-        if should_rerun_trial(failure, trial.drawn.reruns):
+        if self._should_rerun(failure, trial.drawn):
             self._waiting.appendleft(dataclasses.replace(trial.drawn, reruns=trial.drawn.reruns + 1))
             return dataclasses.replace(outcome, status="stopped")
         if failure and failure.type == WRONG_FILE:  # No other trial would fare better.
@@ -462,10 +494,10 @@ class SweepLoop(Controller):
                 "if it depends on the parameters, put them in its name",
             )
         # Refused arguments mean that the sweep is wrong, unless another trial's were accepted or still may be.
-        if failure and _is_refusal(outcome) and len(self._running) == 1 and not self._has_any_begun():
+        if failure and _is_refusal(outcome) and self._trials_running == 1 and not self._has_any_begun():
             self._abort(failure)
             return outcome
-        if failure is None and outcome.stop and outcome.stop.reason == _BY_ITS_SWEEP:
+        if failure is None and outcome.stop and outcome.stop.reason == BY_ITS_SWEEP:
             return outcome
         if failure and self._spec.options.pass_as in (None, "flags") and self._spec.command is None:
             outcome = dataclasses.replace(outcome, failure=with_switches_hint(failure, trial.drawn.params))
@@ -482,6 +514,9 @@ class SweepLoop(Controller):
             self._look_for_pruning_metric(self._metric_finder, finished)
         self._tell(trial, outcome, values)
         return outcome
+
+    def _should_rerun(self, failure: Failure | None, drawn: WaitingTrial) -> bool:
+        return should_rerun_trial(failure, drawn.reruns)
 
     def _mistake_shown_by(self, trial: _RunningTrial, outcome: Outcome, values: list[float] | None) -> str | None:
         """Return why no trial of this sweep would give a right score, if this one has shown that."""
@@ -549,19 +584,24 @@ class SweepLoop(Controller):
             "seconds": round(outcome.seconds, 3),
             "metrics": to_json(trial.objective.last_printed | trial.state.metrics),
         }
+        if trial.evidence.changed:
+            event["changed"] = to_json({name: value for name, (value, _) in trial.evidence.changed.items()})
         self._record(event)
-        if (result := self._planner.end_trial(event)) and not result.is_final:
-            self._tell_sampler(result)
-        self._has_scores |= bool(values)
+        self._take_ending(event)
         self._add_trials(self._planner.missing_trials())
-        self._progress.add(entry.status, outcome.seconds)
         self._update_progress()
         self._display.trial_ended(self._progress, as_trial(entry, self.folder), entry.note())
         # Refused arguments fail at once, so five such failures do not end a sweep while a trial still trains.
         if outcome.failure and not self._has_gone_well and not (_is_refusal(outcome) and self._has_any_begun()):
             self._early_failures.setdefault(entry.point, outcome.failure)
-            if len(self._early_failures) == _GIVE_UP_AFTER:
+            if len(self._early_failures) >= _GIVE_UP_AFTER:
                 self._abort(next(iter(self._early_failures.values())))
+
+    def _take_ending(self, event: TrialEndedEvent) -> None:
+        if (result := self._planner.end_trial(event)) and not result.is_final:
+            self._tell_sampler(result)
+        self._has_scores |= bool(event["values"])
+        self._progress.add(event["status"], event["seconds"])
 
     def _tell_sampler(self, result: Result) -> None:
         ranks, directions = self._planner.mean_ranks(), self._spec.directions

@@ -70,6 +70,23 @@ class Planner:
         self.points_drawn += 1
         return self._add_trials(self._begin(Result(point["number"], False, self._seeds, tasks=self._tasks)), point)
 
+    def take_trial(self, entry: JournalEntry) -> bool:
+        """Add a trial that another process has planned. Return whether it is the first of a newly drawn point."""
+        number, is_final = entry.record["number"], bool(entry.record.get("finalist"))
+        known = self._open.get((entry.point, is_final))
+        result = known or self._begin(Result(entry.point, is_final, self._seeds, tasks=self._tasks))
+        result.entries[number], self._result_of[number] = entry, result
+        self._next_number, self._trials_added = number + 1, self._trials_added + 1
+        self.points_drawn += (is_drawn := not (known or is_final))
+        return is_drawn
+
+    def trials_at_hand(self, points: int | None) -> int | None:
+        """Return how many trials could run at once with so many points in all. None stands for any number."""
+        if points is None:
+            return None
+        of_a_point = 1 if self._prunes else len(self._seeds.of_stage(False)) * len(self._tasks.values)
+        return len(self._result_of) + max(points - self.points_drawn, 0) * of_a_point
+
     def missing_trials(self) -> list[JournalEntry]:
         """Return new trials for the seeds that are due and have none, as after a first seed that was not pruned."""
         return [entry for result in self._open.values() for entry in self._add_trials(result, result.record)]

@@ -51,6 +51,7 @@ class JournalEntry:
     seconds: float | None = None
     reports: dict[int, float] = field(default_factory=dict)
     metrics: dict[str, Any] | None = None  # None where only the trial's own folder has them.
+    changed: dict[str, Any] = field(default_factory=dict)  # What its program made of parameters that it changed.
     is_elsewhere: bool = False  # It ran in an earlier sweep's folder.
 
     @property
@@ -64,7 +65,7 @@ class JournalEntry:
     def end(self, event: TrialEndedEvent) -> None:
         self.has_ended, self.status, self.values = True, event["status"], event["values"]
         self.error, self.reason, self.seconds = event["error"], event["reason"], event["seconds"]
-        self.metrics = event.get("metrics")
+        self.metrics, self.changed = event.get("metrics"), event.get("changed", {})
 
     def note(self) -> str:
         """Return why the trial has no score, if it failed or was pruned; or why its score does not count."""

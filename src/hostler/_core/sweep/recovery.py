@@ -11,7 +11,7 @@ from hostler._core.protocol.events import Event
 from hostler._core.store.events import append_event, ended_event
 from hostler._core.store.files import shown_path
 from hostler._core.store.folder import Folder
-from hostler._core.store.state import read_status
+from hostler._core.store.state import has_ended
 from hostler._core.sweep.journal import SweepState
 from hostler._core.sweep.points import TrialRecord, trial_folder
 
@@ -58,5 +58,5 @@ def _repair_trial_folders(state: SweepState) -> None:
         folder = trial_folder(state.folder, number)
         if not entry.has_ended:
             folder.checkpoints.discard_drafts()
-        elif entry.status not in ("pending", "running", "lost") and folder.exists() and read_status(folder) == "lost":
+        elif entry.status not in ("pending", "running", "lost") and folder.exists() and not has_ended(folder):
             append_event(folder.events, ended_event(entry.status, entry.reason, entry.error))

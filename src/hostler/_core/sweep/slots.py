@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from hostler._core.backends.base import ResourceRequest
+from hostler._core.backends.base import ResourceRequest, Split
 from hostler._core.backends.options import GpuNodeOptions, read_options
 from hostler._core.errors import UsageError
 from hostler._core.job.hardware import Gpu, Hardware, share_cpus, usable_fraction
@@ -42,6 +42,17 @@ class Slot:
 
 def sweep_request(job: Job, limits: SweepLimits, root: Path) -> ResourceRequest:
     """Return what a sweep asks of its back end."""
+    whole = _request(job, limits, root)
+    if limits.parallel is None:
+        return whole
+    gpus, workers = read_options(GpuNodeOptions, job.settings).gpus_per_node, job.settings.least_workers
+    share = _gpus_per_trial(limits, workers, gpus or 0)
+    room = _room(job, limits, gpus or math.ceil(share), None, 1)
+    per_job = min(max(room, 1), limits.parallel)
+    return replace(whole, split=Split(_request(job, replace(limits, parallel=per_job), root), per_job, limits.parallel))
+
+
+def _request(job: Job, limits: SweepLimits, root: Path) -> ResourceRequest:
     problem = STRATEGIES[job.settings.strategy].why_not_parallel_trials
     if problem and (limits.parallel or 1) > 1:
         raise UsageError(f"{problem}: leave out -j")
@@ -56,7 +67,12 @@ def sweep_request(job: Job, limits: SweepLimits, root: Path) -> ResourceRequest:
         slots = math.ceil(limits.parallel * each)
     else:
         slots = None if asked.nodes or (asked.gpus_per_node or 0) >= each else one.slots
-    return replace(one, slots=slots, trial_slots=on_one_host)
+        slots = slots and max(slots, on_one_host)
+    gpus = 0
+    if limits.gpus_per_trial:
+        on_fullest_host = math.ceil((limits.parallel or 1) / (asked.nodes or 1))
+        gpus = on_one_host if on_one_host < each else math.ceil(on_fullest_host * each)
+    return replace(one, slots=slots, trial_slots=on_one_host, gpus_per_host=gpus)
 
 
 def spread(job: Job, limits: SweepLimits, hosts: Sequence[tuple[Hardware, int | None]]) -> list[Slot]:

@@ -30,6 +30,7 @@ from hostler._core.sweep.spaces.relations import count_points
 if TYPE_CHECKING:
     import optuna
 
+    from hostler._core.sweep.optuna.database_copy import DatabaseCopy
     from hostler._core.sweep.optuna.in_memory_study import InMemoryStudy
     from hostler._core.sweep.settings import SweepLimits
     from hostler._core.sweep.spec import SweepSpec
@@ -79,7 +80,7 @@ class Search:
         _silence_optuna()
         from optuna.samplers import BaseSampler
 
-        from hostler._core.sweep.optuna import auto, database_copy, distributions, drawing, pruners, samplers
+        from hostler._core.sweep.optuna import auto, distributions, drawing, pruners, samplers
 
         self._directions = _checked(directions)
         objectives = len(self._directions)
@@ -88,6 +89,7 @@ class Search:
         self._warmup, self._may_repeat, self._warn = warmup, may_repeat, warn
         self.prunes = self._pruner is not None
         self.compares_trials = self._pruner is not None and pruners.compares_trials(self._pruner)
+        self._is_pruner_stateful = self._pruner is not None and pruners.is_stateful(self._pruner)
         self._sampler_for = samplers.sampler_for_trial
         self._own_sampler = sampler if isinstance(sampler, BaseSampler) else None
         self.sampler = (
@@ -127,10 +129,16 @@ class Search:
         self._restore(earlier)
         done = {trial.record.get("enqueued") for trial in earlier}
         self._enqueued = deque(text for text in dict.fromkeys(enqueued) if text not in done)
-        self._database: database_copy.DatabaseCopy | None = None
+        self._database: DatabaseCopy | None = None
         if storage is not None:
-            shown = [self._converter.for_display(trial) for trial in earlier]
-            self._database = database_copy.DatabaseCopy(storage, name, self._directions, shown, warn)
+            self.open_database(storage, name, earlier)
+
+    def open_database(self, url: str, name: str, history: Sequence[TrialHistory]) -> None:
+        """Copy the search to a database from now on, after the trials so far. No draw may be under way."""
+        from hostler._core.sweep.optuna.database_copy import DatabaseCopy
+
+        shown = [self._converter.for_display(trial) for trial in history]
+        self._database = DatabaseCopy(url, name, self._directions, shown, self._warn)
 
     def defer_slow_work(self, for_sampler: Defer, for_database: Defer) -> None:
         """From now on, give what may be slow to two queues that keep its order. `ask` must run in the first."""
@@ -169,6 +177,14 @@ class Search:
             self._for_database(partial(self._database.add, self._converter.for_display(self._running[number])))
         return number, params_of(record)
 
+    def take_drawn(self, record: TrialRecord) -> None:
+        """Add a running trial that another process has drawn. No draw may be under way in this one."""
+        self._restore([trial := TrialHistory(record)])
+        if record.get("enqueued") in self._enqueued:
+            self._enqueued.remove(record["enqueued"])
+        if self._database:
+            self._for_database(partial(self._database.add, self._converter.for_display(trial)))
+
     def record(self, number: int) -> TrialRecord:
         """Return a running trial's record, which the caller must write to the journal before the next `ask`."""
         return self._running[number].record
@@ -177,8 +193,11 @@ class Search:
         """Return the trials that were asked for and not yet told. After a resume, these are the ones to run again."""
         return [(number, params_of(trial.record)) for number, trial in self._running.copy().items()]
 
-    def report(self, number: int, step: int, value: object) -> bool:
-        """Record a running trial's metric at a step, and return whether to prune the trial."""
+    def report(self, number: int, step: int, value: object, *, is_elsewhere: bool = False) -> bool:
+        """Record a running trial's metric at a step, and return whether to prune the trial.
+
+        Of a trial that `is_elsewhere`, another process decides that.
+        """
         usable = score(value, 1)
         if usable is None or step < 0 or number not in self._running:
             return False
@@ -191,7 +210,7 @@ class Search:
         if self._study is None or self._pruner is None:
             return False
         self._study.report(number, step, usable[0])
-        return self._study.should_prune(number, step)
+        return (self._is_pruner_stateful or not is_elsewhere) and self._study.should_prune(number, step)
 
     def report_late(self, number: int, reports: Mapping[int, float]) -> None:
         """Give the pruner the reports of a point whose first trial has ended since this search was made."""
@@ -321,6 +340,7 @@ def open_search(
     state: SweepState,
     say: Callable[[str], None],
     with_storage: bool = True,
+    default_seed: int | None = None,
 ) -> Search:
     """Return a sweep's search, where its trials so far have left it."""
     options = spec.options
@@ -329,7 +349,7 @@ def open_search(
         sampler=options.sampler,
         pruner=options.pruner,
         directions=spec.directions,
-        seed=job.settings.seed,
+        seed=default_seed if job.settings.seed is None else job.settings.seed,
         history=state.histories(),
         warmup=options.pruner_warmup,
         enqueued=limits.enqueue,

@@ -35,6 +35,7 @@ from hostler._core.sweep.earlier.inheriting import EarlierSweep
 from hostler._core.sweep.earlier.trials import earlier_trials
 from hostler._core.sweep.journal import SweepState, has_any_trial_begun, read_sweep
 from hostler._core.sweep.loop import SweepLoop
+from hostler._core.sweep.planner import Planner
 from hostler._core.sweep.progress import Display
 from hostler._core.sweep.queued_slots import QueuedSlotPool, most_trials, placements_of_trial, slots_on
 from hostler._core.sweep.recovery import recover
@@ -90,7 +91,9 @@ class SweepWorkload(Workload):
         return cls(job, stored_spec(folder), limits, display)
 
     def resources(self, root: Path, stdin: bool) -> ResourceRequest:
-        return sweep_request(self.job, self._limits, root)
+        request = sweep_request(self.job, self._limits, root)
+        split = request.split and dataclasses.replace(request.split, trials_at_hand=self._trials_at_hand)
+        return dataclasses.replace(request, split=split)
 
     def plan(self, context: LaunchContext) -> None:
         if not context.cluster and _without_password(self._limits) != vars(self._limits):
@@ -104,7 +107,7 @@ class SweepWorkload(Workload):
             _allow_open_files(self._slots, context.cluster.is_local)
         elif context.cluster:
             nodes, seeds = context.cluster.nodes, self._spec.seeds(self.job)
-            self._slots = spread(self._trials_job(context.prepared), self._limits, _capacities(nodes))
+            self._slots = spread(self._trials_job(context.prepared), self._limits_here, _capacities(nodes))
             most = seeds.trials_for(self._limits.trials + len(self._limits.enqueue)) if self._limits.trials else None
             most = most and most * len(self._spec.tasks.values)
             _allow_open_files(self._slots[:most], context.cluster.is_local)
@@ -145,7 +148,7 @@ class SweepWorkload(Workload):
         return Manifest.read(snapshot).write(folder.code)
 
     def record(self) -> dict[str, Any]:
-        record = {"kind": "sweep", "search": self._spec.to_json(self.job), "budget": _without_password(self._limits)}
+        record = {"kind": "sweep", "search": self._spec.to_json(self.job), "budget": self._budget}
         return record | ({"git": self.source_folder.record().get("git")} if self.source_folder else {})
 
     def values_that_name_paths(self) -> list[Any]:
@@ -178,7 +181,7 @@ class SweepWorkload(Workload):
         else:  # The templates import while Optuna is imported here.
             slots = SlotPool(cluster, self._prepare_slots(cluster, folder, cluster.nodes, self._slots))
         state = read_sweep(folder, with_secrets=True)
-        state.take({"event": "budget", "budget": _without_password(self._limits)})
+        state.take({"event": "budget", "budget": self._budget})
         recover(state, self._display.say)
 
         def say_later(text: str) -> None:
@@ -195,6 +198,24 @@ class SweepWorkload(Workload):
 
     def has_results(self, folder: Folder, outcome: Outcome) -> bool:
         return read_sweep(folder).has_results or has_any_trial_begun(folder)
+
+    @property
+    def _budget(self) -> dict[str, Any]:
+        return _without_password(self._limits)
+
+    @property
+    def _limits_here(self) -> SweepLimits:
+        """The limits by which this launcher's own nodes are divided."""
+        return self._limits
+
+    def _trials_at_hand(self, folder: Folder) -> int | None:
+        """Return how many trials could run at once if the sweep began now, or None for any number."""
+        state = read_sweep(folder, with_secrets=True)
+        state.take({"event": "budget", "budget": self._budget})
+        search = open_search(self.job, self._spec, self._limits, state, lambda _: None, with_storage=False)
+        points = min((each for each in (search.size, self._limits.trials) if each is not None), default=None)
+        count = Planner(state, search.prunes).trials_at_hand(points)
+        return None if count is None else count + search.enqueued_left
 
     def _trials_job(self, prepared: PreparedJob) -> Job:
         seeds = self._spec.seeds(self.job)

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from hostler._core.backends.base import ResourceRequest
+from hostler._core.backends.base import JobGroup, ResourceRequest
 from hostler._core.cluster.cluster import Cluster, Node
 from hostler._core.cluster.prepared_job import PreparedJob
 from hostler._core.errors import UsageError
@@ -37,6 +37,7 @@ class LaunchContext:
     is_deferred: bool  # It starts later than its command, or in another process.
     cluster: Cluster | None = None  # None if the job is to be submitted.
     keeps_agent: bool = False
+    job_group: JobGroup | None = None  # In one of a sweep's several jobs.
 
     @property
     def travels(self) -> bool:

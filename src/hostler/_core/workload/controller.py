@@ -60,6 +60,10 @@ class Controller(ABC):
         self._set_timer("poll", 0, self._poll)
         self._wait_to_begin()
 
+    def once_in_charge(self, callback: Callable[[], object]) -> None:
+        """Call back when this launcher is to do what only one may do for the folder. Most are its only one."""
+        callback()
+
     def note_waiting(self, reason: str) -> None:
         """Make the folder pending until the next event. The user is told if that takes a while."""
         self._record({"event": "waiting", "reason": reason})

@@ -152,7 +152,7 @@ class InMemoryStudy:
         self._pruners_view.with_late_reports[own_number] = ended
 
     def tell(self, number: int, state: TrialState, values: list[float] | None) -> None:
-        trial_id = self._running.pop(number)
+        trial_id = self._ended[number] = self._running.pop(number)
         trial = self._storage.get_trial(trial_id)
         self._samplers_view.shown, self._told[number] = None, trial.number
         if self._history and trial.number not in self._samplers_view.hidden:
