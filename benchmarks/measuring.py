@@ -90,12 +90,12 @@ def table(rows: Iterable[Row]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
-def main(about: str, *all_parts: Callable[[int], Iterable[Row]]) -> None:
+def main(about: str, *all_parts: Callable[[int], Iterable[Row]], repeats: int = 5) -> None:
     """Run the parts that the command line names. Each takes the number of repeats."""
     parts = {part.__name__: part for part in all_parts}
     parser = argparse.ArgumentParser(description=about, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)}; all if none is given")
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=repeats)
     options = parser.parse_args()
     if unknown := set(options.parts) - set(parts):
         parser.error(f"there is no part {min(unknown)}")

@@ -100,16 +100,9 @@ def kill(project, jobs, part=""):
             process.kill()
 
 
-def hold_gpus(slurm, count):
-    words = "--parsable", "--gpus=1", "-o/dev/null", "--wrap=exec sleep 600"
-    jobs = [slurm.run("home", "sbatch", *words).strip() for _ in range(count)]
-    wait_for(lambda: all(slurm.jobs().get(job) == "RUNNING" for job in jobs))
-    return jobs
-
-
 def test_it_begins_on_the_one_free_gpu_grows_and_gives_back_what_it_has_no_use_for(project, slurm, gate):
     project.write("train.py", GATED.replace('"go"', 'f"go-{x:g}"'))
-    others = hold_gpus(slurm, 3)
+    others = slurm.hold_gpus(3)
     words = "-j3", "--gpus-per-trial=1", "--sbatch=cpus-per-gpu=1", "--storage=sqlite:///copy.db"
     follower = sweep(project, *words, "--on-end=echo >> ended")
     first = job_with(project, 0)
@@ -226,9 +219,10 @@ def test_a_limit_on_submitted_jobs_slows_it_and_no_more(project, slurm, gate):
 
 @pytest.mark.release
 def test_jobs_that_cannot_run_trials_are_not_replaced_for_ever(project, slurm, gate):
-    err = sweep(project, "-j2", "--python=/nowhere/python").communicate(timeout=240)[1]
+    follower = sweep(project, "-j2", "--python=/nowhere/python")
+    err = follower.communicate(timeout=180)[1]
     assert "cannot run the job" in err.splitlines()[-2] + err.splitlines()[-1]
-    assert (project.json("show", "a")["status"], slurm.jobs()) == ("failed", {})
+    assert (follower.returncode, slurm.jobs()) == (2, {})
 
 
 @pytest.mark.release
@@ -275,9 +269,8 @@ def test_a_pruner_seeds_and_an_earlier_sweep_work_across_jobs(project, slurm):
 def test_it_is_one_sweep_through_a_login_node(project, on):
     on("via-slurm")
     project.write("train.py", "def fit(x: int):\n print('x is', x)\n return x * x")
-    summary = project.json(
-        "sweep", "--name=a", "--via=h1", "--on=slurm", "-j2", "train.py:fit", "x=1,2,3", "--sampler=grid"
-    )
+    words = "--name=a", "--via=h1", "--on=slurm", "-j2", "--sampler=grid"
+    summary = project.json("sweep", *words, "train.py:fit", "x=1,2,3")
     assert (scores(summary), bool(project.events("a", "job-joined"))) == (squares(1, 2, 3), True)
     assert project.hostler("logs", "a/0002").stdout == "x is 3\n"
 
@@ -287,7 +280,7 @@ def test_it_is_one_sweep_through_a_login_node(project, on):
 def test_no_trial_is_lost_or_run_twice_at_once_whenever_jobs_die(project, slurm, gate, seed):
     chance, values = random.Random(seed), range(12)
     project.write("train.py", GATED.replace("steps: int = 1", "steps: int = 25"))
-    others = hold_gpus(slurm, 1)
+    others = slurm.hold_gpus(1)
     (gate / "go").touch()
     space = "x=" + ",".join(map(str, values))
     follower = sweep(project, "-j4", "--gpus-per-trial=1", "--sbatch=cpus-per-gpu=1", space=space)

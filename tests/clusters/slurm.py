@@ -71,6 +71,13 @@ class SlurmCluster(Cluster):
         """Return the state of each job that has not ended, by its number."""
         return dict(line.split() for line in self.run("home", "squeue", "-h", "-o%i %T").splitlines())
 
+    def hold_gpus(self, count):
+        """Start other people's jobs, with one GPU each, and return their numbers."""
+        words = "--parsable", "--gpus=1", "-o/dev/null", "--wrap=exec sleep 600"
+        jobs = [self.run("home", "sbatch", *words).strip() for _ in range(count)]
+        wait_for(lambda: all(self.jobs().get(job) == "RUNNING" for job in jobs))
+        return jobs
+
     def hasten(self, job):
         """Slurm holds a requeued job for two minutes, so that no late word of its last run is taken for the next."""
         wait_for(lambda: self.jobs().get(job) == "PENDING", 120)
