@@ -61,6 +61,7 @@ class Simulation:
         self.current = None
         self.saved, self.alive = Counter(), {}  # By trial: its step, and the job that has processes of it.
         self.kills_at_a_write = 0.0  # The chance of one.
+        self.longest_draw = 0.002
         self.counts, self.cpu = Counter(), Counter()
         self.said, self.outcomes, self.most_at_once = [], [], 0
         self._agenda, self._order, self._ids = [], itertools.count(), itertools.count(1)
@@ -258,12 +259,17 @@ class SimulatedJob:
             return
         except UsageError as error:
             result, then = error, on_error
-        self.world.cpu[getattr(work, "__name__", "other")] += time.process_time() - began
-        tasks.popleft()
-        if then:
-            self.call_later(self.world.chance.uniform(0, 0.002), lambda: then(result))
-        if tasks:
-            self.post(lambda: self._work(tasks))
+        name = getattr(work, "__name__", "other")
+        self.world.cpu[name] += time.process_time() - began
+
+        def finish():
+            tasks.popleft()
+            if tasks:
+                self.post(lambda: self._work(tasks))
+            if then:
+                then(result)
+
+        self.call_later(self.world.chance.uniform(0, self.world.longest_draw if name == "ask" else 0.002), finish)
 
     # The `JobGroup`.
 

@@ -27,6 +27,18 @@ KINDS = {
     "finalists": ("--sampler=random --seeds=3 --finalists=2 --metric=loss", "x=0.0..1.0", 8),
     "tasks": ("--sampler=qmc --across=data", "x=0.0..1.0 data=a,b", 6),
 }
+OTHER_KINDS = {
+    "cmaes halving": ("--sampler=cmaes --pruner=halving", "x=0.0..1.0 data=0.0..1.0", 16),
+    "gp hyperband": ("--sampler=gp --pruner=hyperband", "x=0.0..1.0", 14),
+    "auto": ("--pruner=auto", "x=0.0..1.0", 16),
+    "ablation": ("--sampler=ablation", "x=1,2,3,4,5", 5),
+}
+WITH_A_TARGET = """
+program: train.py
+method: random
+metric: {name: loss, goal: minimize, target: 0.2}
+parameters: {x: {min: 0.0, max: 1.0}}
+"""
 
 
 @pytest.fixture(scope="module")
@@ -34,12 +46,18 @@ def new_sweep(tmp_path_factory):
     """Gives the folder of a sweep with `-j 4` that has not begun."""
     top = tmp_path_factory.mktemp("sweeps")
     (top / "train.py").write_text("def fit(x, data=None): ...")
+    (top / "sweep.yaml").write_text(WITH_A_TARGET)
+
+    def arguments_of(kind):
+        if kind == "target":
+            return "--seeds=2", "--finalists=1", "--trials=100", "sweep.yaml"
+        options, spaces, points = (KINDS | OTHER_KINDS)[kind]
+        trials = [] if kind in ("grid", "ablation") else [f"--trials={points}"]
+        return *options.split(), *trials, "train.py:fit", *spaces.split()
 
     def make(kind):
-        options, spaces, points = KINDS[kind]
         if not (first := top / "runs" / kind.split()[0]).exists():
-            words = [*options.split(), *([] if kind == "grid" else [f"--trials={points}"])]
-            submit_to_nowhere(top, first.name, "-j4", *words, "train.py:fit", *spaces.split())
+            submit_to_nowhere(top, first.name, "-j4", *arguments_of(kind))
         return shutil.copytree(first, tmp_path_factory.mktemp("runs") / "a")
 
     return make
@@ -50,16 +68,16 @@ def events_of(world, kind):
     return [event for event in map(json.loads, lines) if event["event"] == kind]
 
 
-def play(path, kind, seed):
+def play(path, kind, seed, longest_draw=0.002):
     world = Simulation(path, gpus=3 + seed % 3, seed=seed, slots=1 + seed % 2, restarts=100)
-    world.kills_at_a_write = 0.02
+    world.kills_at_a_write, world.longest_draw = 0.02, longest_draw
     world.later(1, lambda: world.strike(every=5))
     state = world.run(first_jobs=4)
     assert (state.status, len(events_of(world, "ended"))) == ("succeeded", 1), world.said
     assert [outcome.status for outcome in world.outcomes if outcome.status != "pending"] == ["succeeded"]
     assert sorted(event["number"] for event in events_of(world, "trial-ended")) == list(range(len(state.entries)))
     points = state.points()
-    assert len({point.record["params"]["x"] for point in points}) == len(points) == KINDS[kind][2]
+    assert len({point.record["params"]["x"] for point in points}) == len(points) == (KINDS | OTHER_KINDS)[kind][2]
     assert not any(result.missing for result in state.results())
     for number, entry in state.entries.items():
         assert entry.status == read_status(state.folder_of(number))
@@ -85,7 +103,28 @@ def test_each_trial_ends_once_whenever_jobs_die(new_sweep, kind):
 def test_each_trial_ends_once_under_many_more_seeds(new_sweep, kind):
     for seed in range(3, 150):
         print("seed", seed)
-        play(new_sweep(kind), kind, seed)
+        play(new_sweep(kind), kind, seed, longest_draw=2 if seed % 4 > 1 else 0.002)
+
+
+@pytest.mark.slow
+@pytest.mark.release
+@pytest.mark.parametrize("kind", OTHER_KINDS)
+def test_every_sampler_and_pruner_outlives_its_jobs(new_sweep, kind):
+    for seed in range(2):
+        play(new_sweep(kind), kind, seed, longest_draw=1)
+
+
+def test_a_search_that_reaches_its_target_waits_for_another_jobs_draw(new_sweep):
+    for seed in range(4):
+        world = Simulation(new_sweep("target"), gpus=4, seed=seed, steps=1, step_seconds=0.5)
+        world.longest_draw = 3
+        state = world.run(first_jobs=4)
+        assert (state.status, list(state.counts())) == ("succeeded", ["succeeded"])
+        best = min(state.points(), key=lambda point: point.record["params"]["x"]).record["params"]["x"]
+        finalists = [each.record["params"]["x"] for each in state.entries.values() if "finalist" in each.record]
+        assert finalists == [best] * 2
+        asked = [event["record"] for event in events_of(world, "trial-asked")]
+        assert "finalist" in asked[-1]
 
 
 def test_the_pruner_learns_from_trials_of_all_jobs(new_sweep):

@@ -147,7 +147,6 @@ def _named(handle: JobHandle) -> list[str]:
 
 
 def _rows(handle: JobHandle, *options: str) -> list[_Row]:
-
     owner = [f"--user={handle['user']}"]  # Else the controller sends every job that it has.
     lines = ask_slurm(["squeue", *_named(handle), *owner, "--all", *options, "-h", "--format=%i|%T|%E|%r"]).splitlines()
     return [_Row(*line.strip().split("|", 3)) for line in lines if line.count("|") >= 3]

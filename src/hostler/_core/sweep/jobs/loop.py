@@ -289,9 +289,17 @@ class SweepJobLoop(SweepLoop):
         with self._turn():
             if not self._is_cut_short:
                 self._add_trials(self._planner.missing_trials())  # A job may have died between two seeds' lines.
+                if self._waits_for_a_last_draw():
+                    return  # The next poll comes back here.
             super()._fill()
             if not (self._running or self._is_asking or self._is_ending or self._has_room) and self._slots.free:
                 self._on_idle()  # The other jobs have all that `-j` allows.
+
+    def _waits_for_a_last_draw(self) -> bool:
+        """Tell whether the search has reached its target while another job draws a point, which will still be run."""
+        if self._spec.goal is None or self._is_asking or self._may_draw_more or not self._planner.is_idle:
+            return False
+        return lock.is_held(self._journal.lock_path("draw"))
 
     def _draw(self) -> None:
         path = self._journal.lock_path("draw")
