@@ -11,7 +11,8 @@ import optuna
 import psutil
 import pytest
 
-from support import wait_for
+from start.receiver import receiving_on
+from support import REPOSITORY, wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("slurm")]
 
@@ -267,12 +268,57 @@ def test_a_pruner_seeds_and_an_earlier_sweep_work_across_jobs(project, slurm):
 
 @pytest.mark.release
 def test_it_is_one_sweep_through_a_login_node(project, on):
-    on("via-slurm")
-    project.write("train.py", "def fit(x: int):\n print('x is', x)\n return x * x")
-    words = "--name=a", "--via=h1", "--on=slurm", "-j2", "--sampler=grid"
-    summary = project.json("sweep", *words, "train.py:fit", "x=1,2,3")
-    assert (scores(summary), bool(project.events("a", "job-joined"))) == (squares(1, 2, 3), True)
+    cluster = on("via-slurm")
+    code = """
+        import time, hostler
+
+        def fit(x: int):
+            if x == 1 and not hostler.restore():
+                hostler.checkpoint(True, step=1)
+                while not hostler.should_stop():
+                    time.sleep(0.1)
+            print("x is", x)
+            return x * x
+    """
+    project.write("train.py", code)
+    with receiving_on(cluster, "h1") as (port, messages):
+        notify = f"--notify=json://127.0.0.1:{port}"
+        words = "--name=a", "--detach", "--via=h1", "--on=slurm", "-j2", "--sampler=grid", notify
+        project.hostler("sweep", *words, "train.py:fit", "x=1,2,3")
+        wait_for(lambda: project.json("show", "a")["counts"] == {"running": 1, "succeeded": 2}, 120)
+        project.hostler("stop", "a")
+        assert project.json("show", "a")["status"] == "stopped"
+        project.hostler("resume", "--detach", notify, "a")
+        project.hostler("wait", "a")
+        assert [each["title"] for each in messages()] == ["a stopped", "a succeeded"]
+    assert (scores(project.json("show", "a")), len(project.events("a", "job-joined"))) == (squares(1, 2, 3), 3)
     assert project.hostler("logs", "a/0002").stdout == "x is 3\n"
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("command", ["run", "sweep"])
+def test_a_script_without_checkpoint_code_ends_in_a_later_job_as_if_unbroken(project, slurm, gate, command):
+    step = "        optimizer.step()\n"
+    pause = f"{step}        time.sleep(0 if os.path.exists(os.environ['GATE'] + '/go') else 0.05)\n"
+    script = (REPOSITORY / "examples/plain_torch.py").read_text().replace(step, pause)
+    project.write("plain.py", script.replace("import argparse", "import argparse, os, time"))
+    words, name = ["--name=a", "--on=slurm", "--resumable", "--save-checkpoints-steps=20"], "a"
+    if command == "sweep":
+        words, name = [*words, "-j1", "--sampler=grid", "--metric=val_loss", "plain.py", "lr=0.02,0.03"], "a/0000"
+    else:
+        words.append("plain.py")
+    follower = project.start(command, "--json", *words)
+    wait_for(lambda: project.events(name, "checkpoint"), 120)
+    (job,) = (job for job, state in slurm.jobs().items() if state == "RUNNING")
+    slurm.run("home", "scancel", "--batch", "--signal=URG", job)
+    slurm.hasten(job)
+    (gate / "go").touch()
+    assert ending_of(follower)["status"] == "succeeded"
+    assert [event["status"] for event in project.events(name, "ended")] == ["stopped", "succeeded"]
+    unbroken = project.hostler("run", "--name=b", "--env=OMP_NUM_THREADS=1", "plain.py").stdout
+    printed = (project / "runs" / name / "logs/worker-0.log").read_text()
+    assert "resumed at step" in printed + (project / "runs/a/launcher.err").read_text()
+    assert [line for line in printed.splitlines() if line.startswith("val_loss")] == unbroken.splitlines()
 
 
 @pytest.mark.stress

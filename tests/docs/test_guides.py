@@ -131,6 +131,16 @@ def test_the_paper_and_all_that_it_prints(project, offline):
 
 
 @pytest.mark.release
+@pytest.mark.xdist_group("slurm")
+def test_the_slurm_guide(project, on):
+    slurm = on("slurm")
+    shutil.copytree(REPOSITORY / "examples", project / "examples")
+    project.hostler("-exc", "".join(blocks(PAGES["slurm.md"], "sh")), program="sh")
+    assert len(project.json("show", "wide")["results"]) == 4
+    assert (project.json("show", "long")["counts"], slurm.jobs()) == ({"succeeded": 8}, {})
+
+
+@pytest.mark.release
 def test_a_model_from_the_hub_is_fine_tuned_on_two_workers(project):
     shutil.copy(REPOSITORY / "examples/finetune_transformers.py", project / "tune.py")
     quiet = {"HF_HUB_DISABLE_TELEMETRY": "1"}

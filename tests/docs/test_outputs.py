@@ -33,7 +33,7 @@ TRAIN = """
         while not hostler.should_stop():
             time.sleep(0.05)
 """
-# Other tests check these, since they need a library, a restart, an edit or another trial's file.
+# Other tests check these, since they need a library, a restart, an edit, another trial's file or Slurm.
 EVENTS_TESTED_ELSEWHERE = (
     "parser",
     "config",
@@ -44,6 +44,7 @@ EVENTS_TESTED_ELSEWHERE = (
     "saved",
     "files-changed",
     "discarded",
+    "job-joined",
 )
 
 

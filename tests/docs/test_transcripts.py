@@ -16,7 +16,6 @@ from support import REPOSITORY, wait_for
 
 # Tests of their own follow these pages from start to end.
 FOLLOWED_ELSEWHERE = (
-    "slurm.md",
     "tutorial.md",
     "week.md",
     "paper.md",
@@ -82,6 +81,8 @@ def test_a_transcript_is_true(project, request, page):
         offline.attach(project)
         if page in ("ssh.md", "via.md"):
             request.getfixturevalue("on")("via")
+        elif page == "slurm.md":
+            request.getfixturevalue("on")("slurm")
         elif page == "queue.md":
             project.env |= {"LD_LIBRARY_PATH": str(request.getfixturevalue("driver")), "STAND_IN_GPUS": "1"}
             del project.env["CUDA_VISIBLE_DEVICES"]
