@@ -146,6 +146,16 @@ def test_the_flag_excludes_the_scripts_own_way(project):
 
 
 @pytest.mark.slow
+def test_a_while_loop_that_trains_only_in_some_passes_is_resumed(project):
+    project.env["INTERRUPT"] = "kill:6"
+    code = "moves = steps = 0\nwhile moves < 30:\n    moves += 1\n    if moves % 10 == 0:\n"
+    killed(project, code + "        for _ in range(5): train(); steps += 1\nprint(moves, steps)")
+    done = project.hostler("resume", "a")
+    assert "resumed at step 5" in done.stderr
+    assert done.stdout == "30 15\n"
+
+
+@pytest.mark.slow
 def test_a_binary_log_keeps_what_another_run_has_appended(project):
     killed(project, "log = open('log', 'ab', 0)\nfor step in range(12):\n    train(); log.write(b'%d ' % step)")
     with open(project / "log", "ab") as file:

@@ -14,7 +14,7 @@ from hostler._core.integrations import generators
 from hostler._core.integrations.loop import steps as curve
 from hostler._core.resumable import clocks, libraries, places, rewriting
 from hostler._core.resumable.checkpoints import Level, OutdatedError, Progress, Save, python_version
-from hostler._core.resumable.loops import Loop
+from hostler._core.resumable.loops import NOTHING, Loop
 from hostler._core.resumable.ranks import Ranks
 from hostler._core.resumable.record import Record
 from hostler._core.resumable.state import loaders, streams
@@ -80,6 +80,8 @@ class Training:
             self._agree(lambda: self._capture(loops, False), loops)
         if self._due is None or (loop.depth > self._due[0] and steps <= self._due[1]):
             return None
+        if any(each.iterator is NOTHING and not each.is_watched for each in loops[:-1]):
+            return None  # This pass of an outer `while` began unseen, so a resume could not set its counters.
         if loop.can_return is None:
             loop.can_return = places.can_return_to(loops)
         return self._save(loops, step, has_ended=False) if loop.can_return else None
