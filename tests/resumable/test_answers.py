@@ -185,7 +185,10 @@ def test_what_is_cut_off_a_log_with_unseen_writes_is_kept(project, code):
 
 
 @pytest.mark.slow
-def test_a_log_of_arrays_has_each_once(project):
+@pytest.mark.parametrize("is_there_before", [False, True])
+def test_a_log_of_arrays_has_each_once(project, is_there_before):
+    if is_there_before:
+        project.write("log", "")
     code = "import numpy\nlog = open('log', 'ab')\nfor step in range(12):\n    train(); numpy.save(log, [step])\n"
     killed(project, code + "with open('log', 'rb') as file:\n    print(*(numpy.load(file)[0] for _ in range(12)))")
     assert project.hostler("resume", "a").stdout.split() == list(map(str, range(12)))

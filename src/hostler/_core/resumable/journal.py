@@ -32,13 +32,12 @@ from hostler._core.resumable import output, tensorboard
 from hostler._core.resumable.state import streams
 from hostler._core.resumable.state.nodes import UnsavableError
 from hostler._core.store.files import link_or_copy, replace_file, shown_path
-from hostler._core.store.layout import LIBRARY_CHECKPOINTS
+from hostler._core.store.layout import CUT_FROM_LOGS, LIBRARY_CHECKPOINTS
 from hostler._core.worker.control_file import identity_of
 
 Entry = list[Any]  # Its kind, a name as `name_of` gives it, and more values.
 
 _NAME = "journal.jsonl"
-_CUT_ENDS = "cut-from-logs"  # In the run folder: see `_keep_unknown_ends`.
 _HIGH_DESCRIPTOR = 200
 _MADE = ("new", "log", "folder")  # The kinds of entry for a path that did not exist.
 # Tools that keep their own files in order.
@@ -65,7 +64,7 @@ class Journal:
         self._touched: set[str] = set()  # Since the latest checkpoint.
         self._grown: set[str] = set()  # Since then too, without an entry.
         self._logs: set[str] = set()  # Those that it appends to, as others may.
-        self._raw_logs: set[str] = set()  # Those of them that it has begun, and whose descriptor the code has.
+        self._raw_logs: set[str] = set()  # The binary ones of them whose descriptor the code has.
         self._descriptors: dict[int, tuple[str, object]] = {}  # From `os.open`, with each one's path and identity.
         self._database = ""
         self._hidden: dict[str, int] = {}  # With the stage that made each.
@@ -137,8 +136,10 @@ class Journal:
                     self.outputs[self.name_of(path)] = fingerprint(path)
             self._touched, self._grown = set(), set(still_open)
             self._add("mark", "", label)
-            for path in filter(os.path.exists, [*event_files, *self._raw_logs]):
+            for path in filter(os.path.exists, event_files):
                 self._add("length", original_of(path), os.path.getsize(path))
+            for path in filter(os.path.exists, self._raw_logs):
+                self._add("log length", path, os.path.getsize(path))
             for path, mode in still_open.items():
                 if "+" in mode and "a" not in mode:
                     self._touch(path)
@@ -224,7 +225,7 @@ class Journal:
         """`opened` is a file, or a descriptor."""
         if (path := self._followed(file)) is None:
             return
-        is_binary_log = "a" in mode and "b" in mode and self._has_begun_log(self.name_of(path))
+        is_binary_log = "a" in mode and "b" in mode
         if isinstance(opened, int) and is_binary_log:
             self._note_raw_log(path)
         if isinstance(opened, int) and is_users_code(_caller()):
@@ -239,9 +240,6 @@ class Journal:
             if is_binary_log:
                 raw.fileno = functools.partial(self._fileno, weakref.ref(raw), reference)
 
-    def _has_begun_log(self, name: str) -> bool:
-        return any(each[0] == "log" and each[1] == name for each in self._entries)
-
     def _fileno(self, raw: weakref.ref[Any], file: weakref.ref[Any]) -> int:
         descriptor: int = type(raw()).fileno(raw())  # type: ignore[union-attr]
         is_for_the_code = sys._getframe(1).f_globals.get("__name__") != streams.__name__
@@ -254,7 +252,7 @@ class Journal:
         with self._working():
             if path not in self._raw_logs and os.path.exists(path):
                 self._raw_logs.add(path)
-                self._add("length", path, os.path.getsize(path))
+                self._add("log length", path, os.path.getsize(path))
 
     def note_database(self, path: Any = "", *_: Any, **__: Any) -> None:
         if self.stage % 2 and is_users_code(_caller()) and path not in ("", ":memory:"):
@@ -367,14 +365,14 @@ class Journal:
 
     def _keep_unknown_ends(self, undone: list[Entry]) -> None:
         """Copy the end of each log that is about to be cut by its length, if another run may have written there."""
-        lengths = {each[1]: each[2] for each in reversed(undone) if each[0] == "length"}
+        lengths = {each[1]: each[2] for each in reversed(undone) if each[0] == "log length"}
         for name, length in lengths.items():
-            if not (self._has_begun_log(name) and os.path.isfile(path := self.path_of(name))):
+            if not os.path.isfile(path := self.path_of(name)):
                 continue
             ours = sum(each[3] for each in undone if each[:2] == ["appended", name] and each[2] >= length)
             if os.path.getsize(path) <= length + ours:
                 continue
-            copy = self._run_folder / _CUT_ENDS / f"{os.urandom(4).hex()}-{os.path.basename(path)}"
+            copy = self._run_folder / CUT_FROM_LOGS / f"{os.urandom(4).hex()}-{os.path.basename(path)}"
             copy.parent.mkdir(exist_ok=True)
             with open(path, "rb") as log, copy.open("wb") as end:
                 log.seek(length)
@@ -395,7 +393,7 @@ class Journal:
             os.makedirs(os.path.dirname(path), exist_ok=True)
             with suppress(shutil.SameFileError):
                 shutil.copy2(copy, path)
-        elif kind == "length" and os.path.isfile(path) and os.path.getsize(path) > values[0]:
+        elif kind in ("length", "log length") and os.path.isfile(path) and os.path.getsize(path) > values[0]:
             os.truncate(path, values[0])
 
     def differing(self, saved: dict[str, Fingerprint]) -> tuple[list[str], list[str]]:

@@ -19,6 +19,7 @@ EARLIER_TRIALS = "earlier-trials.json"  # In a sweep: the trials of `--from`, as
 LIBRARY_CHECKPOINTS = (
     "library-checkpoints"  # In a run: what Trainer, Lightning, Keras or `--resumable` has saved for us.
 )
+CUT_FROM_LOGS = "cut-from-logs"  # In a run: the ends that `--resumable` has cut off logs, which may be another run's.
 WANDB_CONFIG = "wandb-config.yaml"
 TAGS = ".tags"  # A folder with an empty file for each tag.
 STACKS_REQUEST, STACKS_REPLY = ".stacks-request", ".stacks.json"  # Of `show --stacks`.
