@@ -1,3 +1,4 @@
+import json
 import random
 import signal
 import time
@@ -92,6 +93,45 @@ def test_interrupted_trials_go_on_from_their_checkpoints(project, how):
     (project / "hold").unlink()
     assert [trial["value"] for trial in project.json("resume", "s")["trials"]] == [1, 2, 3]
     assert len(steps(project)) == len(set(steps(project))) == 12
+
+
+@pytest.mark.slow
+def test_what_an_interrupted_trial_saves_and_reads_back_is_not_shared_as_a_download(project):
+    code = """
+        import os, pathlib, signal, sys, time
+        x, saved = sys.argv[-1].removeprefix("--x="), pathlib.Path("state.txt")
+        if saved.exists():
+            x = saved.read_text()
+        elif x == "1":
+            signal.signal(signal.SIGTERM, lambda *_: sys.exit(not saved.write_text(x)))
+            print("training", flush=True)
+            time.sleep(600)
+        print("loss:", x)
+    """
+    project.write("a.py", code)
+    launcher = project.start("sweep", "--name=s", "-j1", "--metric=loss", "a.py", "x=1,2")
+    log = project / "runs/s/0000/logs/worker-0.log"
+    wait_for(lambda: log.exists() and "training" in log.read_text())
+    launcher.terminate()
+    launcher.wait()
+    assert [trial["value"] for trial in project.json("resume", "s")["trials"]] == [1, 2]
+
+
+@pytest.mark.slow
+def test_a_trials_time_limit_counts_its_time_up_to_its_last_checkpoint(project):
+    launcher = hold_two_trials(project, "--trial-time-limit=1h")
+    launcher.terminate()
+    launcher.wait()
+    for trial, kind in (("0000", "checkpoint"), ("0001", "ended")):  # Each has taken two hours to get there.
+        events = project.events(f"s/{trial}")
+        late = max(index for index, event in enumerate(events) if event["event"] == kind)
+        events[late:] = [event | {"time": event["time"] + 7200} for event in events[late:]]
+        (project / f"runs/s/{trial}/events.jsonl").write_text("".join(json.dumps(each) + "\n" for each in events))
+    resumed = project.start("resume", "--json", "s")
+    wait_for(lambda: project.events("s", "trial-ended"))
+    (project / "hold").unlink()
+    assert [trial["value"] for trial in json.loads(resumed.communicate()[0])["trials"]][1:] == [2, 3]
+    assert project.events("s/0000", "stopping")[-1]["reason"] == "its time limit"
 
 
 def test_a_second_ctrl_c_kills_the_trials(project):

@@ -7,19 +7,22 @@ import json
 import re
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
 from hostler._core.cluster.failures import Failure
 from hostler._core.cluster.launch_spec import LaunchSpec
+from hostler._core.files.claims import Claims
 from hostler._core.job.arguments import is_config, values_in
 from hostler._core.job.job import Job
 from hostler._core.job.values import to_json
 from hostler._core.job.variables import HASH_SEED, WANDB_PARAMS_VARIABLE, names_hash_seed
 from hostler._core.options.redaction import redacted, stand_ins_for
+from hostler._core.protocol.events import Event
+from hostler._core.store.events import read_events
 from hostler._core.store.folder import Folder
-from hostler._core.store.layout import LIBRARY_CHECKPOINTS
+from hostler._core.store.layout import CLAIMS, LIBRARY_CHECKPOINTS
 from hostler._core.store.lock import Lock
 from hostler._core.sweep.journal import params_of
 from hostler._core.sweep.points import TrialRecord
@@ -107,6 +110,35 @@ def open_trial(folder: Folder, spec: LaunchSpec, sweep: SweepSpec, draw: TrialRe
         lock.release()
         raise
     return lock
+
+
+def continued(spec: LaunchSpec, folder: Folder) -> LaunchSpec:
+    """Prepare an interrupted trial to go on, and return its spec with the time that it has left.
+
+    A file that a trial reads back before it trains counts as a download, which all trials share. What this one reads
+    back now may be its own checkpoint, so it is marked as training from its start.
+    """
+    job = spec.plan.job
+    Claims(str(folder.outermost.path / CLAIMS), str(spec.top), folder.path.name).note_training()
+    if job.settings.time_limit is None:
+        return spec
+    left = max(job.settings.time_limit - _seconds_saved(read_events(folder.events)), 0)
+    return dataclasses.replace(spec, plan=dataclasses.replace(spec.plan, job=job.with_settings(time_limit=left)))
+
+
+def _seconds_saved(events: Iterable[Event]) -> float:
+    """Return for how long a trial had run at its last checkpoint. What came after that is done again."""
+    seconds, since = 0.0, None
+    for event in events:
+        if event["event"] == "launched":
+            since = None
+        elif event["event"] == "worker-started" and since is None:
+            since = event["time"]
+        elif event["event"] == "checkpoint" and since is not None:
+            seconds, since = seconds + event["time"] - since, event["time"]
+        elif event["event"] == "discarded":
+            seconds = 0.0
+    return seconds
 
 
 def delete_checkpoints(folder: Folder) -> None:
