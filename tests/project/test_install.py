@@ -2,16 +2,19 @@
 
 import codecs
 import json
+import time
 import zipfile
 from pathlib import Path
 
 import pytest
 
+from hostler._core.agent.environments import _unpack
 from hostler._core.errors import UsageError
 from hostler._core.job.job import Job
 from hostler._core.job.target import Target
 from hostler._core.project.environment_spec import find_environment
 from project.wheels import make_wheel, offline, repack
+from support import require
 
 slow = pytest.mark.slow
 SCRIPT = """
@@ -129,6 +132,26 @@ def test_a_file_with_a_byte_order_mark_and_crlf_gives_the_same_environment(proje
     assert environment_of(project.path).texts == clean
     assert "tiny==1" in clean[name]
     assert "hostler" not in clean[name]
+
+
+def test_a_host_builds_from_files_that_are_tracked_and_can_be_put_in_a_wheel(project):
+    require("git")
+    project.write("mine/data.yaml", "")
+    project.write("pyproject.toml", PROJECT)
+    archive = environment_of(project.path).archive
+    _unpack(archive, copy := project / "copy")
+    assert time.gmtime((copy / "pyproject.toml").stat().st_mtime).tm_year > 1980  # As flit needs it.
+    tracked = project.hostler("ls-files", program="git", cwd=copy).stdout.split()  # As setuptools-scm asks.
+    assert tracked == ["mine/data.yaml", "pyproject.toml"]
+
+
+@pytest.mark.parametrize("name", ["requirements.txt", "needs/base.txt"])
+def test_dynamic_dependencies_are_the_projects_and_an_edit_of_them_counts(project, name):
+    dynamic = f'dynamic = ["dependencies"]\n[tool.setuptools.dynamic]\ndependencies.file = "{name}"'
+    project.write("pyproject.toml", PROJECT.replace('dependencies = ["tiny==1"]', dynamic))
+    project.write(name, "tiny\nhostler\n")
+    found = environment_of(project.path)
+    assert (found.kind, found.texts[name].split(), name in found.spec["deciding"]) == ("project", ["tiny"], True)
 
 
 def test_hostler_and_its_settings_are_taken_out_of_the_project(project):

@@ -111,10 +111,10 @@ def _unpack(archive: bytes, copy: Path) -> None:
     with tarfile.open(fileobj=io.BytesIO(archive)) as files:
         files.extraction_filter = lambda member, _: member  # It is the user's own, and may have links to anywhere.
         files.extractall(copy)
-    # setuptools-scm and its like build nothing outside a repository.
+    # setuptools-scm and its like build nothing outside a repository, and put only tracked files in a package.
     author = ["-c", "user.name=hostler", "-c", "user.email=hostler@localhost"]
     variables = {"PATH": os.environ.get("PATH", os.defpath), "GIT_CONFIG_NOSYSTEM": "1"}
-    for arguments in (["init"], [*author, "commit", "--allow-empty", "--message=snapshot"]):
+    for arguments in (["init"], ["add", "--all", "--force"], [*author, "commit", "--allow-empty", "--message=snapshot"]):
         with suppress(OSError):
             subprocess.run(["git", *arguments], cwd=copy, env=variables, stdin=subprocess.DEVNULL, capture_output=True)
 

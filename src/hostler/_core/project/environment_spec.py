@@ -28,6 +28,7 @@ Kind = Literal["script", "project", "requirements"]
 
 _OPENING, _CLOSING = "# /// script", "# ///"
 _PROJECT, _LOCK, _LISTED = "pyproject.toml", "uv.lock", "requirements.txt"
+_FILE_TIME = 946_684_800  # In 2000. A wheel is a ZIP file, which can hold no time before 1980.
 # uv reads these whether or not git ignores them.
 _SETTINGS = (_PROJECT, _LOCK, "uv.toml", ".python-version", ".python-versions")
 # A change in one of these needs a new environment: they name packages, are packages, or are compiled into one.
@@ -75,6 +76,7 @@ class Environment:
         with tarfile.open(fileobj=data, mode="w:gz", compresslevel=1) as archive:
             for name in self.spec["digests"]:
                 entry, content = tarfile.TarInfo(name), self._content(name)
+                entry.mtime = _FILE_TIME
                 if self._is_link(name):
                     entry.type, entry.linkname = tarfile.SYMTYPE, os.fsdecode(content)
                 else:
@@ -112,7 +114,7 @@ def find_environment(job: Job, top: Path, snapshot: Path | None = None) -> Envir
         kind, source = _choose(script, start, base, job.settings.extra)
         if kind == "project" and not snapshot:
             _check_workspace(source.parent, top)
-        inputs = included_files(source) if kind == "requirements" else [source]
+        inputs = included_files(source) if kind == "requirements" else [source, *_dependency_files(source)]
         if outside := next((each for each in inputs if not each.is_relative_to(base)), None):
             raise UsageError(f"{outside} is outside the project, and only {top} is sent: move it there")
         if snapshot:
@@ -152,7 +154,8 @@ def _choose(script: Path | None, start: Path, top: Path, extras: Sequence[str]) 
         if has_lock and not document:
             raise UsageError(f"{folder / _LOCK} needs its pyproject.toml beside it; restore that")
         is_workspace = "workspace" in _table(document, "tool", "uv")
-        if has_lock or is_workspace or project.get("dependencies") or (extras and project):
+        has_dependencies = project.get("dependencies") or "dependencies" in _strings(project.get("dynamic"))
+        if has_lock or is_workspace or has_dependencies or (extras and project):
             return "project", folder / _PROJECT
         if (folder / _LISTED).is_file():
             if extras:
@@ -164,6 +167,15 @@ def _choose(script: Path | None, start: Path, top: Path, extras: Sequence[str]) 
         f"there is no pyproject.toml with a [project] or requirements.txt in {start}, "
         "and no inline metadata in a script: write one of them"
     )
+
+
+def _dependency_files(source: Path) -> list[Path]:
+    """Return the files from which setuptools reads a project's dynamic dependencies."""
+    dynamic = _table(read_document(source), "tool", "setuptools", "dynamic") if source.name == _PROJECT else {}
+    extras = _table(dynamic, "optional-dependencies")
+    tables = [_table(dynamic, "dependencies"), *(_table(extras, name) for name in extras)]
+    paths = (Path(os.path.normpath(source.parent / name)) for table in tables for name in _strings(table.get("file")))
+    return [path for path in paths if os.path.isfile(path)]
 
 
 def _check_workspace(member: Path, top: Path) -> None:
@@ -185,7 +197,7 @@ def _check_workspace(member: Path, top: Path) -> None:
 def _texts(kind: Kind, inputs: Sequence[str], files: Mapping[str, Path]) -> dict[str, str]:
     """Return the files that must not stay as they are. None may ask for Hostler, which comes with each run."""
     texts = {}
-    for name in inputs if kind == "requirements" else ():
+    for name in inputs if kind == "requirements" else inputs[1:]:
         if name in files:
             texts[name] = lines_without_hostler(files[name])
     if kind == "script":  # Only its metadata, so that an edit of its code needs no new environment.
@@ -229,6 +241,10 @@ def _inline_metadata(script: Path) -> dict[str, Any] | None:
     except (ValueError, RecursionError) as error:
         raise UsageError(f"the metadata of {script.name} is no TOML: {error}") from None
     return metadata
+
+
+def _strings(value: object) -> list[str]:
+    return [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, str)]
 
 
 def _table(document: Mapping[str, Any], *keys: str) -> dict[str, Any]:
