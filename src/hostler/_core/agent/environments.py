@@ -114,7 +114,11 @@ def _unpack(archive: bytes, copy: Path) -> None:
     # setuptools-scm and its like build nothing outside a repository, and put only tracked files in a package.
     author = ["-c", "user.name=hostler", "-c", "user.email=hostler@localhost"]
     variables = {"PATH": os.environ.get("PATH", os.defpath), "GIT_CONFIG_NOSYSTEM": "1"}
-    for arguments in (["init"], ["add", "--all", "--force"], [*author, "commit", "--allow-empty", "--message=snapshot"]):
+    for arguments in (
+        ["init"],
+        ["add", "--all", "--force"],
+        [*author, "commit", "--allow-empty", "--message=snapshot"],
+    ):
         with suppress(OSError):
             subprocess.run(["git", *arguments], cwd=copy, env=variables, stdin=subprocess.DEVNULL, capture_output=True)
 

@@ -12,6 +12,8 @@ import time
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 
+from hostler._core.errors import UsageError
+
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _PF_EXITING = 0x4
 _C_LIBRARY = ctypes.CDLL(None)
@@ -154,6 +156,15 @@ def descriptors_needed(workers: int) -> int:
     # For each: both ends of its connection and of two streams, its stdin, its control file, its port, and the
     # socket for its subprocesses.
     return 10 * workers + 64
+
+
+def require_open_files(needed: int, who: str, option: str) -> None:
+    """Raise a `UsageError` if the hard limit on open files is too low. `option` is the one that lowers the need."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= most < needed:
+        raise UsageError(
+            f"{who} need {needed} open files, and `ulimit -Hn` allows {most}: lower {option}, or raise that"
+        )
 
 
 def allow_workers(count: int) -> None:

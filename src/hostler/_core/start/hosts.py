@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import resource
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -14,8 +13,7 @@ from hostler._core.cluster.cluster import Cluster
 from hostler._core.cluster.event_loop import EventLoop
 from hostler._core.errors import UsageError
 from hostler._core.job.plan import check, plan
-from hostler._core.job.settings import Settings
-from hostler._core.machine.processes import allow_workers, descriptors_needed
+from hostler._core.machine.processes import allow_workers, descriptors_needed, require_open_files
 from hostler._core.project.sources import is_users_module
 from hostler._core.protocol import messages
 from hostler._core.start.request import LaunchRequest
@@ -37,8 +35,6 @@ def set_up(request: LaunchRequest, context: LaunchContext) -> Iterator[tuple[Lau
         yield context, Relay(job.settings, context.console.say, notifies=bool(invocation.notify))
         return
     backend = backend_for(resources)
-    if request.origin == "sweep-job":
-        context = dataclasses.replace(context, job_group=request.job_group())
     scheduler = backend.scheduler() if backend.must_submit() else None
     if scheduler is None:
         check_tracker(job.settings)
@@ -46,7 +42,11 @@ def set_up(request: LaunchRequest, context: LaunchContext) -> Iterator[tuple[Lau
     if starts_later and not backend.can_detach:
         raise UsageError("a job under mpirun or srun ends with them: leave out --detach and --after")
     expected_hosts = backend.expected_hosts()
-    _allow_open_files(job.settings, len(expected_hosts))
+    processes = (job.settings.workers if isinstance(job.settings.workers, int) else 1) + (job.settings.ps or 0)
+    if expected_hosts:
+        allow_workers(max(len(expected_hosts), processes))
+    else:
+        require_open_files(descriptors_needed(processes), f"{processes} workers", "-n")
     built = backend.prepare(lambda: prepared.base, context.console.say)
     prepared.job = dataclasses.replace(built, target=prepared.job.target)
     # A mistake is refused now, rather than in the background or after hours in a queue.
@@ -101,12 +101,3 @@ def _acquiring(backend: Backend, context: LaunchContext, cache: AgentCache | Non
             if not (isinstance(error, UsageError) and agents.connections):
                 cache = None  # The loop may have been left in the middle of something.
             raise
-
-
-def _allow_open_files(settings: Settings, hosts: int) -> None:
-    processes = (settings.workers if isinstance(settings.workers, int) else 1) + (settings.ps or 0)
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if hosts:
-        allow_workers(max(hosts, processes))
-    elif 0 <= most_files < descriptors_needed(processes):
-        raise UsageError(f"{processes} workers need more open files than `ulimit -Hn` allows: lower -n, or raise that")

@@ -7,7 +7,7 @@ import os
 import sys
 from contextlib import redirect_stderr, suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import Literal, NoReturn
 
 from hostler._core.job.job import Job
 from hostler._core.protocol.endings import RUN_AGAIN
@@ -21,11 +21,11 @@ from hostler._core.worker.control_file import read_payload
 from hostler._core.workload.base import Workload
 
 
-def main(origin: Origin, path: str, name: str, *descriptors: str) -> NoReturn:
+def main(origin: Origin | Literal["sweep-job"], path: str, name: str, *descriptors: str) -> NoReturn:
     """Take over the folder at `path`, and exit when the launch has ended.
 
     The descriptors are those of a `LauncherSpec` and of the folder's locks. A scheduler's job inherits none, and reads
-    the submission in the folder.
+    the submission in the folder. A `sweep-job` is a scheduler's too, but one of several that share a sweep.
     """
     folder = Folder(Path(path), name)
     if not folder.exists() and origin in ("scheduler", "sweep-job"):
@@ -49,14 +49,16 @@ def _be_sweep_job(folder: Folder) -> NoReturn:
     from hostler._core.sweep.jobs.journal import SharedLog
 
     with redirect_stderr(SharedLog(folder.launcher_log(2))):
-        request = _read_request("sweep-job", folder, [])
-        if not (request and request.job_group().is_current):
+        request = _read_request("scheduler", folder, [], is_shared=True)
+        if not (request and request.job_group and request.job_group.is_current):
             sys.exit(0)
         sys.exit(1 if perform(request)[1].failure else 0)
 
 
-def _read_request(origin: Origin, folder: Folder, descriptors: list[int]) -> LaunchRequest | None:
-    """Return None if the job has been withdrawn."""
+def _read_request(
+    origin: Origin, folder: Folder, descriptors: list[int], is_shared: bool = False
+) -> LaunchRequest | None:
+    """Return None if the job has been withdrawn. The folder `is_shared` among a sweep's several jobs."""
     spec: LauncherSpec | None
     if descriptors:
         spec, locks = json.loads(read_payload(descriptors[0])), list(map(lock.Lock, descriptors[1:]))
@@ -64,7 +66,7 @@ def _read_request(origin: Origin, folder: Folder, descriptors: list[int]) -> Lau
         from hostler._core.start.requeueing import submitted_spec
 
         # Whoever submitted the job holds it until the submission is written.
-        held = lock.wait_for(folder.path / "lock", is_shared=origin == "sweep-job")
+        held = lock.wait_for(folder.path / "lock", is_shared=is_shared)
         spec, locks = submitted_spec(folder), [held]
     if spec is None:
         return None
@@ -78,10 +80,11 @@ def _read_request(origin: Origin, folder: Folder, descriptors: list[int]) -> Lau
         os.chdir(job.cwd)
     for descriptor in descriptors:  # Only now, since `job_on_host` may have started this process again.
         os.set_inheritable(descriptor, False)
-    return LaunchRequest.received(_stored_workload(folder, job, spec, origin), folder, origin, locks)
+    request = LaunchRequest.received(_stored_workload(folder, job, spec, is_shared), folder, origin, locks)
+    return request.with_job_group() if is_shared else request
 
 
-def _stored_workload(folder: Folder, job: Job, spec: LauncherSpec, origin: Origin) -> Workload:
+def _stored_workload(folder: Folder, job: Job, spec: LauncherSpec, is_shared: bool) -> Workload:
     if folder.record()["kind"] != "sweep":
         return RunWorkload.stored(folder, job)
     from hostler._core.sweep.jobs.workload import SweepJobWorkload
@@ -90,5 +93,5 @@ def _stored_workload(folder: Folder, job: Job, spec: LauncherSpec, origin: Origi
     from hostler._core.sweep.workload import SweepWorkload
     from hostler._core.views.sweep_progress import PlainLines
 
-    kind = SweepJobWorkload if origin == "sweep-job" else SweepWorkload
+    kind = SweepJobWorkload if is_shared else SweepWorkload
     return kind(job, stored_spec(folder), SweepLimits(**spec["limits"] or {}), PlainLines())

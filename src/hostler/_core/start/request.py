@@ -29,8 +29,7 @@ from hostler._core.worker.control_file import write_payload
 from hostler._core.workload.base import Workload
 
 # Who has started the launcher: the user's command or Python call, `--detach`, a scheduler, or the host of `--via`.
-# A `sweep-job` is a scheduler's too, but one of several that share a sweep.
-Origin = Literal["command", "background", "scheduler", "sweep-job", "via"]
+Origin = Literal["command", "background", "scheduler", "via"]
 
 # Notices go to the next launcher in a variable and never in a file, since their URLs hold secrets.
 _VARIABLE = "HOSTLER_LAUNCH_OPTIONS"
@@ -48,6 +47,7 @@ class LaunchRequest:
     inputs_come_later: bool = False  # `--init-from` and `--from` are looked up only after the wait for other runs.
     place: Place = field(default_factory=Place)  # Its arrival time and its ticket, for `--queue`.
     agent_cache: AgentCache | None = None
+    job_group: JobGroup | None = None  # In one of a sweep's several jobs: all of them.
 
     @classmethod
     def received(cls, workload: Workload, folder: Folder, origin: Origin, locks: Sequence[Lock]) -> LaunchRequest:
@@ -65,16 +65,22 @@ class LaunchRequest:
         return self.folder.outermost.path.parent if self.folder else Path(self.invocation.root)
 
     @property
+    def is_the_only_job(self) -> bool:
+        """Whether a scheduler has started the launcher, and no other job shares its workload."""
+        return self.origin == "scheduler" and self.job_group is None
+
+    @property
     def must_wait(self) -> bool:
         """Whether it has a reason to wait before it gets its hosts."""
         return bool(self.invocation.after) or self.inputs_come_later
 
-    def job_group(self) -> JobGroup:
-        """In a `sweep-job`: return the jobs of its sweep."""
+    def with_job_group(self) -> LaunchRequest:
+        """Return the request of one of a sweep's several jobs."""
         assert self.folder
         submission = read_submission(self.folder)
         backend = backend_for(self.workload.resources(self.root, stdin=False))
-        return backend.job_group(self.folder, submission.handle if submission else {}, self.variables(with_place=False))
+        handle, variables = submission.handle if submission else {}, self.variables(with_place=False)
+        return dataclasses.replace(self, job_group=backend.job_group(self.folder, handle, variables))
 
     def with_runs_to_wait_for(self, after: tuple[str, ...], inputs_come_later: bool) -> LaunchRequest:
         invocation = dataclasses.replace(self.invocation, after=after)

@@ -91,8 +91,8 @@ def end_sweep_job(request: LaunchRequest, outcome: Outcome, say: Callable[[str],
     """End one of a sweep's several jobs while trials remain. Return the sweep's outcome if it cannot go on."""
     from hostler._core.sweep.jobs.roster import record_job_failure
 
-    assert request.folder
-    group = request.job_group()
+    group = request.job_group
+    assert request.folder and group
     if outcome.failure:
         say(f"warning: job {group.own_id} cannot run trials: {outcome.failure.message}")
         if ending := record_job_failure(request.folder, outcome.failure):

@@ -103,7 +103,7 @@ class Launch:
         prepared = PreparedJob(
             self.workload.job, (request.folder or self.workload.source_folder) if is_stored else None
         )
-        context = LaunchContext(prepared, self.console, request.place, self.is_deferred)
+        context = LaunchContext(prepared, self.console, request.place, self.is_deferred, job_group=request.job_group)
         self.context, self.submitter = self.while_on_hosts.enter_context(hosts.set_up(request, context))
 
     def lock_model(self) -> None:
@@ -273,7 +273,7 @@ class TakenOver(State):
 
     def step(self, launch: Launch) -> State:
         launch.is_deferred = True
-        if launch.request.origin == "scheduler":
+        if launch.request.is_the_only_job:
             from hostler._core.start.requeueing import progress
 
             launch.progress_before = progress(launch.folder)
@@ -353,7 +353,7 @@ class WaitingForDevices(State):
         controller, loop, prepared = self.controller, launch.cluster.loop, launch.context.prepared
         # The tracker is left after the signal handlers, so that a Ctrl-C can cut short the wait for it.
         tracker = launch.while_running.enter_context(ExitStack())
-        under_scheduler = launch.request.origin in ("scheduler", "sweep-job")
+        under_scheduler = launch.request.origin == "scheduler"
         launch.while_running.enter_context(self.signals.catching(under_scheduler))
         launch.console.on_closed = partial(loop.post, partial(controller.stop, CLOSED_OUTPUT))
         controller.has_files_elsewhere = lambda: any(node.scratch for node in launch.cluster.nodes)
@@ -411,12 +411,12 @@ class Ending(State):
 
     def step(self, launch: Launch) -> Outcome:
         outcome, invocation, say = self.outcome, launch.request.invocation, launch.console.say
-        if launch.request.origin == "sweep-job" and outcome.status == "pending":
+        if launch.request.job_group and outcome.status == "pending":
             from hostler._core.start.requeueing import end_sweep_job
 
             if (outcome := end_sweep_job(launch.request, outcome, say)).status == "pending":
                 return outcome
-        if launch.request.origin == "scheduler":
+        if launch.request.is_the_only_job:
             from hostler._core.start.requeueing import requeue_if_due
 
             try:
@@ -427,7 +427,7 @@ class Ending(State):
         if invocation.wants_notices:
             from hostler._core.notices.sending import send_notices
 
-            if launch.request.origin == "scheduler":
+            if launch.request.is_the_only_job:
                 from hostler._core.start.requeueing import final_outcome
 
                 outcome = final_outcome(launch.folder, outcome)
@@ -453,7 +453,7 @@ def _advance(launch: Launch, state: State) -> State | Outcome:
         launch.while_on_hosts.close()
         if state.is_preparation and isinstance(error, UnavailableError) and launch.workload.job.settings.queue:
             return WaitingForHosts()
-        if launch.request.origin == "sweep-job":  # It may be this job's alone.
+        if launch.request.job_group:  # It may be this job's alone.
             return Ending(Outcome("pending", failure=failure_of(error)))
         return Ending(record_failure(launch.folder, error))
 

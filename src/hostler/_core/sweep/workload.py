@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import resource
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -22,7 +21,7 @@ from hostler._core.gpu_queue.client.placements import Placement
 from hostler._core.gpu_queue.client.queued_run import likely_parts
 from hostler._core.job.hardware import Hardware
 from hostler._core.job.job import Job
-from hostler._core.machine.processes import allow_workers, descriptors_needed
+from hostler._core.machine.processes import allow_workers, descriptors_needed, require_open_files
 from hostler._core.options.fields import options_of, pick
 from hostler._core.options.redaction import has_password
 from hostler._core.project.snapshot import Manifest, link_snapshot
@@ -286,12 +285,7 @@ def _allow_open_files(slots: Sequence[Slot], is_local: bool) -> None:
     # The launcher holds each trial's lock, events and TensorBoard file, and each worker's log. An agent needs
     # more, and only a local one is known to have our limit.
     needed = descriptors_needed(workers) if is_local else descriptors_needed(0) + 3 * len(slots) + workers
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= most_files < needed:
-        raise UsageError(
-            f"{len(slots)} trials at a time need {needed} open files, and `ulimit -Hn` allows {most_files}: "
-            "lower -j, or raise that"
-        )
+    require_open_files(needed, f"{len(slots)} trials at a time", "-j")
     allow_workers(workers)
 
 
