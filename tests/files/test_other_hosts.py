@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -66,3 +67,15 @@ def test_trials_there_keep_their_own_models(project, there):
     trials = project.json("sweep", "--name=s", "--metric=value", "-j1", there, "t.py", "x=1,2,3")["trials"]
     outputs = [project.json("show", trial["label"])["outputs"] for trial in trials]
     assert [[Path(path).read_text() for path in paths] for paths in outputs] == [["1"], ["2"], ["3"]]
+
+
+def test_a_run_that_lists_a_folder_of_which_only_the_small_files_were_sent_fails(project, there):
+    project.write("shards/a.txt", "a")
+    project.write("shards/b.txt", "b" * (2 << 20))
+    project.write("t.py", "import glob\nprint(len(glob.glob('shards/*.txt')))")
+    project.write("job.sh", f"{sys.executable} t.py")
+    for command in (["t.py"], ["sh", "job.sh"]):
+        failed = project.hostler("run", there, *command, status=2).stderr
+        assert "shards/b.txt was too large to be sent" in failed
+        assert ("does not get large data, such as shards/b.txt" in failed) == ("via" in there)
+    assert project.hostler("run", there, "--include=shards", "t.py").stdout == "2\n"

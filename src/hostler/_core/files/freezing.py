@@ -11,6 +11,7 @@ from typing import Any
 from hostler._core.files.record import RootWrites
 from hostler._core.job.job import Job
 from hostler._core.job.target import Target, is_users_code
+from hostler._core.job.text import some_of
 from hostler._core.project import selection, snapshot
 from hostler._core.project.paths import (
     files_below,
@@ -19,6 +20,7 @@ from hostler._core.project.paths import (
     name_of,
     paths_named_by,
     shell_script_in,
+    with_parents,
 )
 from hostler._core.project.selection import MOST_TRACKED_BYTES, MOST_UNTRACKED_BYTES, Selection
 from hostler._core.project.snapshot import FileStore, Manifest
@@ -72,6 +74,12 @@ def take_snapshot(
             f"note: {len(chosen.over_limit):,} files of {top} are beyond the snapshot's {selection.MOST_FILES:,} files "
             f"and {selection.MOST_BYTES >> 20} MiB; the run fails if it reads one that has changed"
         )
+    unsent = _unsent(chosen, top, links, writes)
+    if unsent and job.settings.via:
+        say(
+            f"note: {job.settings.via} does not get large data, such as {some_of(unsent)}: "
+            "if the run needs it, give --include PATH, or an absolute path there"
+        )
     return Manifest(
         taken,
         top,
@@ -82,7 +90,22 @@ def take_snapshot(
         named=[path for path in named if not is_within(path, top)],
         too_large=too_large,
         earlier_outputs=earlier_outputs,
+        unsent=unsent,
     )
+
+
+def _unsent(chosen: Selection, top: str, links: Sequence[str], writes: RootWrites) -> list[str]:
+    """Return the `unsent` of a manifest. Outputs of earlier runs are not among them."""
+    if not (paths := chosen.data_left_out(top)):
+        return []
+    taken = {top, *(each for folder in set(map(os.path.dirname, chosen.files)) for each in with_parents(folder))}
+    found: dict[str, str] = {}
+    for path in paths:
+        entry = next(each for each in with_parents(path) if os.path.dirname(each) in taken)
+        key = entry if os.path.dirname(entry) == top else f"{os.path.dirname(entry)}/"
+        if not (key in found or entry in taken or path in writes or any(is_within(path, each) for each in links)):
+            found[key] = name_of(entry, top)
+    return list(found.values())[:_MOST_NAMED]
 
 
 def _named_by_scripts(paths: Sequence[str], cwd: str) -> list[str]:

@@ -158,6 +158,7 @@ class ProcessFiles:
             os.mkdir(place.in_copy, mode)
 
     def names_in(self, place: Place) -> list[str] | None:
+        self.view.check_listing(place.path)
         return None if place.in_copy else self.without_copies(place.path, self.view.names_in(place.path))
 
     def without_copies(self, folder: str, names: list[str] | None) -> list[str] | None:

@@ -11,6 +11,7 @@ import os
 import re
 import shutil
 import stat
+import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Collection
@@ -20,9 +21,9 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 from hostler._core.files.claims import Claims
 from hostler._core.files.fingerprints import FILES_OF_A_FOLDER, FIRST_FILES, MOST_FILES, compare, fingerprint
 from hostler._core.files.frozen import FrozenFiles
-from hostler._core.files.paths import LivePaths, is_device
+from hostler._core.files.paths import LivePaths, is_device, original_of
 from hostler._core.files.record import FileRecord
-from hostler._core.project.paths import is_private_name, is_within, name_in_copy, name_of, with_parents
+from hostler._core.project.paths import is_private_name, is_within, name_in_copy, name_of, path_of, with_parents
 from hostler._core.store.layout import CLAIMS, FILE_RECORDS, OWN_OUTPUTS, WORKING_COPY
 
 if TYPE_CHECKING:
@@ -146,6 +147,26 @@ class View:
         added = {name for name in self.frozen.added_among(folder, names) if not self.live.is_given(f"{folder}/{name}")}
         gone = [name for name in frozen.keys() - names if self.find(f"{folder}/{name}") != f"{folder}/{name}"]
         return [name for name in names if name not in added] + sorted(gone)
+
+    def check_listing(self, folder: str) -> None:
+        """Refuse to list a folder of which this host has only a part, since the code would take that for all of it.
+
+        A folder that is missing altogether is allowed: the code may be about to download it. So are those in which
+        libraries search for packages.
+        """
+        if not self.spec["unsent"] or folder in (self.top, self.spec["cwd"]):
+            return
+        name = name_of(folder, self.top)
+        unsent = next((each for each in self.spec["unsent"] if os.path.dirname(each) == name), None)
+        if not unsent or os.path.lexists(self.find(path := path_of(unsent, self.top)) or ""):
+            return
+        self.record.refresh()
+        if self.record.has_written(path) or folder in (original_of(os.path.realpath(each)) for each in sys.path):
+            return
+        self.refuse(
+            f"the code lists {name}, but {unsent} was too large to be sent to this host: give `--include {name}`, "
+            "or put the folder on the host and give its absolute path; to run without that part, add it to .gitignore"
+        )
 
     def for_writing(self, path: str, how: Writing) -> str:
         """Return the path to write, rename or remove."""

@@ -32,6 +32,7 @@ class Selection:
     files: dict[str, os.stat_result] = field(default_factory=dict)
     private: set[str] = field(default_factory=set)  # Ignored by git, or named like credentials.
     over_limit: dict[str, os.stat_result] = field(default_factory=dict)
+    _data: list[str] = field(default_factory=list)  # Files and folders that were passed over for their size.
     _size: int = 0
     _entered: set[str] = field(default_factory=set)
     _listed_paths: set[str] = field(default_factory=set)
@@ -46,7 +47,15 @@ class Selection:
         self._hide(unlisted, top)
         inside = cwd.rstrip("/") + "/"
         for path in sorted(found, key=lambda path: not path.startswith(inside)):
-            self._add(path, found[path])
+            if not self._add(path, found[path]) and path not in self.files and os.path.isfile(path):
+                self._data.append(path)
+
+    def data_left_out(self, top: str) -> list[str]:
+        """Return the project's files and folders that git does not ignore, and that were too large or too many."""
+        paths = [path for path in dict.fromkeys(self._data) if path not in self.files and is_within(path, top)]
+        folders = [path for path in paths if path not in self._listed_paths]
+        ignored = (folders and _ignored_by_git(top, folders)) or ()
+        return sorted(path for path in paths if path not in ignored and path != top and not self._is_in_a_run(path))
 
     def add_named(self, paths: Iterable[str], top: str, most_bytes: int) -> None:
         """Take the files that arguments name, unless they are large, hidden or named like credentials."""
@@ -139,6 +148,7 @@ class Selection:
                 found[f"{top}/" + line.partition("\t")[2]] = MOST_TRACKED_BYTES
         ignored = (below and _ignored_by_git(top, below)) or ()
         untracked = [path for paths in beside.values() if len(paths) <= DATA_FILES for path in paths]
+        self._data += [paths[0] for paths in beside.values() if len(paths) > DATA_FILES]
         untracked += [path for path in below if path not in ignored]
         return found | {path: MOST_UNTRACKED_BYTES for path in untracked if not self._is_in_a_run(path)}
 
@@ -149,7 +159,9 @@ class Selection:
         """Return the files below a folder, but for those of data sets. With `rules`, each `.gitignore` is read."""
         if is_within(os.path.realpath(os.path.expanduser("~")), folder):
             return []
-        return self._walk(folder, rules, is_top) or []
+        if (files := self._walk(folder, rules, is_top)) is None:
+            self._data.append(folder)
+        return files or []
 
     def _walk(self, folder: str, rules: list[Any] | None, is_top: bool = False) -> list[str] | None:
         """Return None if the folder is data."""
@@ -177,7 +189,8 @@ class Selection:
         # A folder with modules of its own holds code, whatever lies below it.
         holds_code, data_folders = is_top or any(path.endswith(".py") for path in files), 0
         for path in inner:
-            below = self._walk(path, rules)
+            if (below := self._walk(path, rules)) is None:
+                self._data.append(path)
             files += below or ()
             data_folders += below is None
             if not holds_code and (len(files) > DATA_FILES or data_folders > _MOST_DATA_FOLDERS):

@@ -39,6 +39,9 @@ class Manifest:
     # Paths that arguments name, and of which another host lacks some or all: for their size, or as runs' outputs.
     too_large: list[str] = field(default_factory=list)
     earlier_outputs: list[str] = field(default_factory=list)
+    # Files and folders that git does not ignore, and that were left out for their size. Each lies in a folder of the
+    # snapshot. Below the top, only the first of each folder is listed.
+    unsent: list[str] = field(default_factory=list)
 
     @staticmethod
     def path_for(snapshot: Path) -> Path:

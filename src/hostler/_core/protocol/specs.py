@@ -68,6 +68,7 @@ class FilesSpec(TypedDict):
     named: Sequence[str]
     too_large: Sequence[str]
     earlier_outputs: Sequence[str]
+    unsent: Sequence[str]
     links: Sequence[str]  # Those of `--link`.
     root: str
     own_folder: str  # That of the run, or of its sweep or model.

@@ -111,6 +111,7 @@ class SharedFiles:
             "named": [] if is_at_home else manifest.named,
             "too_large": [] if is_at_home else manifest.too_large,
             "earlier_outputs": [] if is_at_home else manifest.earlier_outputs,
+            "unsent": [] if is_at_home else manifest.unsent,
             "links": [path if is_at_home else path_of(name_of(path, origin), top) for path in links],
             "root": str(scratch) if scratch else os.path.dirname(own),
             "own_folder": own,
