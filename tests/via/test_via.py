@@ -114,6 +114,7 @@ def test_a_large_checkpoint_stays_on_the_host_until_it_is_asked_for_or_needed(pr
     shown = project.hostler("show", "big").stdout
     assert f"h1:{on_host(via, 'big')}" in shown
     assert "40 MB in checkpoints; `hostler fetch big`" in shown
+    assert "still on its host: 40 MB" in project.hostler("wait", "big", status=1).stderr
     assert project.json("run", "--via=h1", "--name=there", "--init-from=big", "train.py:fit")["result"] == 1
     assert project.json("resume", "--via=none", "big")["result"] == 1
     project.hostler("fetch", "there")

@@ -215,3 +215,11 @@ def test_a_note_names_a_trial_that_its_time_limit_cut_short(project):
     assert (
         "Stopped early, and counted with what had been logged by then: s/0000." in project.hostler("table", "s").stdout
     )
+
+
+def test_a_sweep_whose_trials_all_failed_says_so_and_names_an_error_without_a_message(project):
+    project.write("t.py", "import sys\nassert not sys.argv[1]")
+    swept = project.hostler("sweep", "--name=s", "--metric=loss", "t.py", "x=1,2", status=1).stderr
+    assert "x=1  AssertionError  [" in swept
+    said = project.hostler("table", "s", status=2).stderr
+    assert said.startswith("error: these runs have all failed, with no metric; `hostler show s/0000`")

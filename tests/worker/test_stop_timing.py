@@ -94,6 +94,15 @@ def test_an_interrupt_that_a_finaliser_swallows_comes_again(project, number):
     assert "OSError: still shown" in err
 
 
+def test_the_log_says_that_the_traceback_of_a_stop_is_not_an_error(project):
+    project.write("a.py", "import time\nopen('ready', 'w').close()\ntime.sleep(60)")
+    process = project.start("run", "--name=a", "a.py")
+    wait_for((project / "ready").exists)
+    process.send_signal(signal.SIGTERM)
+    process.communicate()
+    assert "which is not an error:\nTraceback" in project.hostler("logs", "a").stdout
+
+
 @pytest.mark.parametrize(("link", "status", "outcome"), [("from error", 143, "stopped"), ("", 1, "failed")])
 def test_an_interrupt_in_wrapping_is_a_stop_but_a_new_error_is_not(project, link, status, outcome):
     project.write(

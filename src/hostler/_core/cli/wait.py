@@ -65,6 +65,7 @@ def _wait_for(waiting: list[Folder], seconds: float | None, until_finding: bool)
         while True:
             for folder in list(waiting):
                 if status := final_status(folder) if folder.exists() else "removed":
+                    _note_files_on_host(folder)
                     say(f"{folder.name}: {status}{_failed_trials(folder)}")
                     statuses.add(status)
                     waiting.remove(folder)
@@ -77,6 +78,13 @@ def _wait_for(waiting: list[Folder], seconds: float | None, until_finding: bool)
             if seconds is not None and time.monotonic() - began >= seconds:
                 raise TimeoutError
             time.sleep(_LOOK_SECONDS)
+
+
+def _note_files_on_host(folder: Folder) -> None:
+    from hostler._core.views.runs import left_on_host_text
+
+    if folder.exists() and (left := left_on_host_text(folder)):
+        say(f"note: still on its host: {left}")
 
 
 def _failed_trials(folder: Folder) -> str:

@@ -56,5 +56,5 @@ def describe_status(status: int) -> str:
 
 
 def error_line(error: Mapping[str, Any]) -> str:
-    kind = f"{error['type']}: " if error.get("traceback") else ""
-    return f"{kind}{error['message'] or '?'}".splitlines()[0][:160]
+    parts = [error["type"] if error.get("traceback") else "", error["message"]]
+    return (": ".join(filter(None, parts)) or "?").splitlines()[0][:160]

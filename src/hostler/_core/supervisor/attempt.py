@@ -151,7 +151,9 @@ class Attempt:
             case messages.WorkerOutput():
                 self._outputs[message.rank].feed(message.stream, message.data)
             case messages.TargetRaised() if message.error["type"] != "SystemExit":
-                self._outputs[message.rank].log_only(message.error["traceback"].encode(errors="replace"))
+                is_stop = message.error["type"] == "KeyboardInterrupt" and self.gang.was_stopped
+                heading = "hostler: the stop ended the code here, which is not an error:\n" if is_stop else ""
+                self._outputs[message.rank].log_only((heading + message.error["traceback"]).encode(errors="replace"))
             case messages.WorkerGone():
                 self._outputs[message.rank].close()
 

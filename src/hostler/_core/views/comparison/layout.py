@@ -286,7 +286,8 @@ def _mixed(layout: Layout, apart_from: str | None) -> list[str]:
 def _metrics(members: Sequence[Member], sources: Sequence[Source], request: Request) -> list[Metric]:
     scored = list(dict.fromkeys(name for member in members for name in member.objectives))
     with naming("--metric"):
-        names = [_metric_name(name, members, scored) for name in request.metric] or scored or _main_metric(members)
+        names = [_metric_name(name, members, scored) for name in request.metric]
+    names = names or scored or _main_metric(members)
     metrics = []
     for name in dict.fromkeys(names):
         own = [source for source in sources if name in source.objectives and name in scored]
@@ -326,6 +327,8 @@ def _main_metric(members: Sequence[Member]) -> list[str]:
     for member in members:
         member.add_returned_values()
     if not (found := main_metrics(rows)):
+        if rows and all(row.status == "failed" for row in rows):
+            raise UsageError(f"these runs have all failed, with no metric; `hostler show {rows[0].name}` says why")
         raise UsageError(
             "these runs have no metric or result yet; one that is only printed needs --metric when it runs"
         )
