@@ -31,7 +31,7 @@ from sweep_peers import PARALLEL
 
 HERE = Path(__file__).resolve().parent
 # The least gain over a process per trial, and the most loss to plain loops.
-TARGETS = {"torch": (9, 1.3), "tensorflow": (4, 1.3), "jax": (4, 2)}
+TARGETS = {"torch": (9, 1.1), "tensorflow": (4, 1.1), "jax": (4, 1.1)}
 CONTENDERS = {
     "hostler": "Hostler",
     "loops": "two plain loops",

@@ -55,7 +55,7 @@ def trials(repeats: int) -> Iterator[Row]:
 
     measures = {"ours": lambda: seconds(with_hostler), "loops": lambda: seconds(with_loops)}
     taken = medians(measures, repeats, warm_up=False)
-    yield Row("24 Trainer trials", taken["ours"], "s", "two plain loops", taken["loops"], at_most=1.2)
+    yield Row("24 Trainer trials", taken["ours"], "s", "two plain loops", taken["loops"], at_most=1.1)
 
 
 if __name__ == "__main__":
