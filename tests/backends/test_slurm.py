@@ -148,6 +148,29 @@ def test_a_preempted_job_saves_and_goes_on(project, slurm, partition):
     assert after[0] == before[1] > 0
 
 
+@pytest.mark.parametrize("words", ["run a.py:fit --x=1", "sweep a.py:fit x=1,2"])
+def test_code_that_ends_just_before_the_launcher_gets_slurms_sigterm_has_not_succeeded(project, slurm, words):
+    code = """
+        import atexit, json, os, signal, time
+
+        def signal_the_launcher():
+            time.sleep(0.5)
+            events = map(json.loads, open("runs/a/events.jsonl"))
+            os.kill([event["pid"] for event in events if event["event"] == "launched"][-1], signal.SIGTERM)
+            time.sleep(0.5)
+
+        def fit(x: int):
+            atexit.register(signal_the_launcher)
+            return 79
+    """
+    project.write("a.py", code)
+    command, *rest = words.split()
+    project.hostler(command, "--name=a", "--detach", "--on=slurm", "--nodes=1", *rest)
+    ended = wait_for(lambda: project.events("a" if command == "run" else "a/0000", "ended"))
+    assert ended[0]["status"] == "stopped"
+    project.hostler("stop", "a", status=None)
+
+
 def test_at_the_wall_time_warning_it_saves_and_is_queued_again(project, slurm):
     project.write("train.py", COUNTING)
     project.hostler("run", "--name=a", "--detach", *slurm.options, "--wall-time=2m", "train.py:fit")

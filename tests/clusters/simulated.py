@@ -60,7 +60,6 @@ class Simulation:
         self.jobs = {}  # Those that are not over, by id.
         self.current = None
         self.saved, self.alive = Counter(), {}  # By trial: its step, and the job that has processes of it.
-        self.exits_at_sigterm = False  # Trials then return, unfinished, before their launcher can stop them.
         self.kills_at_a_write = 0.0  # The chance of one.
         self.longest_draw = 0.002
         self.counts, self.cpu = Counter(), Counter()
@@ -159,7 +158,7 @@ class Simulation:
             "hostler._core.sweep.jobs.journal.SharedJournal.write": write_or_die,
             "hostler._core.sweep.jobs.journal.SharedJournal.turn": timed_turn,
             "hostler._core.sweep.loop.open_trial": open_trial,
-            "hostler._core.sweep.loop.continued": lambda spec, _: spec,
+            "hostler._core.sweep.loop.with_time_left": lambda spec, _: spec,
             "hostler._core.sweep.loop.trial_spec": lambda *given: SimpleNamespace(allocations=[], record=given[3]),
             "hostler._core.sweep.loop.Supervisor": lambda *given: SimulatedTrial(self.current, *given[1:3], given[-1]),
         }
@@ -187,8 +186,7 @@ class SimulatedJob:
         world, record = self.world, self.world.folder.record()
         job = Job.from_json(record["job"]).with_settings(restarts=world.restarts)
         workload = SweepJobWorkload(job, stored_spec(world.folder), SweepLimits(**record["budget"]), self)
-        node = SimpleNamespace(signals_workers=True, agent=SimpleNamespace(loss=None))
-        slot = SimpleNamespace(nodes=[node], plan=SimpleNamespace(notes=[]))
+        slot = SimpleNamespace(nodes=[], plan=SimpleNamespace(notes=[]))
         workload._prepare_slots = lambda *_: [slot] * world.slots
         prepared = SimpleNamespace(job=job, environment={})
         cluster = SimpleNamespace(loop=self, agents=None, nodes=[], prepared=prepared)
@@ -351,7 +349,5 @@ class SimulatedTrial:
         del world.alive[name]
         stop = self.stop_request
         outcome = Outcome(end_status(stop, None), stop, None, True, self.x, [self.x], seconds)
-        if stop and stop.signal == 15 and world.exits_at_sigterm:
-            outcome = Outcome("succeeded", None, None, True, -1.0, [-1.0], seconds)
         append_event(self.folder.events, self.observer.conclude(outcome).event())
         self.observer.on_end()

@@ -114,15 +114,6 @@ def test_every_sampler_and_pruner_outlives_its_jobs(new_sweep, kind):
         play(new_sweep(kind), kind, seed, longest_draw=1)
 
 
-def test_a_trial_that_exits_at_the_schedulers_sigterm_is_not_scored(new_sweep):
-    world = Simulation(new_sweep("grid"), gpus=4, steps=10)
-    world.exits_at_sigterm = True
-    world.later(6, lambda: [job.terminate() for job in list(world.jobs.values()) if job.phase == "running"])
-    state = world.run(first_jobs=4)
-    assert len(events_of(world, "trial-started")) > 12
-    assert sorted(entry.values for entry in state.entries.values()) == [[x] for x in range(1, 13)]
-
-
 def test_a_search_that_reaches_its_target_waits_for_another_jobs_draw(new_sweep):
     for seed in range(4):
         world = Simulation(new_sweep("target"), gpus=4, seed=seed, steps=1, step_seconds=0.5)

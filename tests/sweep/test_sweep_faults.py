@@ -117,6 +117,21 @@ def test_what_an_interrupted_trial_saves_and_reads_back_is_not_shared_as_a_downl
     assert [trial["value"] for trial in project.json("resume", "s")["trials"]] == [1, 2]
 
 
+def test_what_a_restarted_trial_reads_back_is_not_shared_as_a_download(project):
+    code = """
+        import pathlib, sys
+        x, saved = sys.argv[-1].removeprefix("--x="), pathlib.Path("state.txt")
+        if saved.exists():
+            x = saved.read_text()
+        elif x == "1":
+            sys.exit(saved.write_text(x))
+        print("loss:", x)
+    """
+    project.write("a.py", code)
+    trials = project.json("sweep", "-j1", "--restarts=1", "--metric=loss", "a.py", "x=1,2")["trials"]
+    assert [trial["value"] for trial in trials] == [1, 2]
+
+
 @pytest.mark.slow
 def test_a_trials_time_limit_counts_its_time_up_to_its_last_checkpoint(project):
     launcher = hold_two_trials(project, "--trial-time-limit=1h")

@@ -25,9 +25,9 @@ class Claims:
     began to train. Anything else is a result, which no other trial may use.
     """
 
-    def __init__(self, folder: str, top: str, trial: str) -> None:
+    def __init__(self, folder: str, top: str, trial: str, is_continued: bool = False) -> None:
         self._folder, self._top, self.trial = folder, top, trial
-        self._has_trained = False
+        self._has_trained = is_continued  # What it reads back in a later attempt may be its own checkpoint.
 
     def owner(self, path: str) -> str | None:
         try:

@@ -300,7 +300,7 @@ class TrialView(IsolatedView):
 
     def __init__(self, spec: FilesSpec) -> None:
         super().__init__(spec)
-        self.claims = Claims(spec["claims"], self.top, os.path.basename(spec["run_dir"]))
+        self.claims = Claims(spec["claims"], self.top, os.path.basename(spec["run_dir"]), not spec["is_first"])
         self._inputs_read: dict[str, str] = {}  # Other trials' files, by `pattern_of`.
         self._seen: dict[str, str] = {}  # Likewise their results, which the code has only found to be there.
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import signal
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -43,6 +44,7 @@ from hostler._core.workload.controller import Controller, Outcome, end_status
 
 _EVENTS_PER_SUMMARY = 5000
 _EVENTS_WORTH_A_SUMMARY = 30  # At the end, so that `ls` need not read them.
+_SIGTERM_SECONDS = 0.05  # How much later than a worker we may hear of a scheduler's SIGTERM.
 _INITIAL_IS_UNREAD = (
     "the code never read the checkpoint of --init-from, and so did not start from it. hostler.restore() reads only "
     "what hostler.checkpoint saved, context().latest_checkpoint also a checkpoint_folder, and Trainer, Lightning and "
@@ -250,7 +252,7 @@ class Supervisor(Controller):
         if self._restarts and self._settings.resume_args:
             event["resume_args"] = self._settings.resume_args
         self._record(event)
-        self._attempt = Attempt(self._run, self._spec, self._restarts, self._on_attempt_ended)
+        self._attempt = Attempt(self._run, self._spec, self._restarts, self._on_workers_gone)
         self._attempt.start()
         self.files.keep_updated(partial(self.loop.post, partial(self._end_void_attempt, self._attempt)))
         if self._restarts and starts_over(self._spec.plan.job, self.folder, self._run.integration_states):
@@ -275,6 +277,24 @@ class Supervisor(Controller):
         """On a reader thread: look for the metrics of `--metric` in what the chief printed."""
         for step, values in printed_metrics(self._scrapers, lines):
             self.loop.post(partial(self._on_metrics, Metrics(0, step, values, "printed")))
+
+    def _on_workers_gone(self, result: AttemptResult) -> None:
+        if self.is_stopping or not any(node.signals_workers for node in self._spec.nodes):
+            self._on_attempt_ended(result)
+        else:
+            self.loop.call_later(_SIGTERM_SECONDS, partial(self._end_attempt_under_scheduler, result))
+
+    def _end_attempt_under_scheduler(self, result: AttemptResult) -> None:
+        """Count an attempt as stopped if the scheduler's SIGTERM may have ended it.
+
+        A scheduler signals a job's processes one by one, so code with its own handler can exit, with any status, before
+        the launcher has heard. To continue a finished run is less harm than to call an unfinished one a success.
+        """
+        if (request := self.stop_request or self._late_stop) and request.signal == signal.SIGTERM:
+            if not self.is_stopping:
+                self._note_stop(request)
+            result = dataclasses.replace(result, failure=None)
+        self._on_attempt_ended(result)
 
     def _on_attempt_ended(self, result: AttemptResult) -> None:
         self._attempt, self._last_result = None, result

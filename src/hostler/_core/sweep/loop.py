@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import signal
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -42,7 +41,7 @@ from hostler._core.sweep.slot_pool import SlotPool
 from hostler._core.sweep.spaces import swept_names
 from hostler._core.sweep.spec import SweepSpec
 from hostler._core.sweep.study import Search, describe_search
-from hostler._core.sweep.trials import continued, delete_checkpoints, open_trial, trial_spec, with_switches_hint
+from hostler._core.sweep.trials import delete_checkpoints, open_trial, trial_spec, with_switches_hint, with_time_left
 from hostler._core.workload.controller import Controller, Outcome, end_status
 
 PRUNED = Stop("the pruner", status="pruned")
@@ -347,7 +346,7 @@ class SweepLoop(Controller):
             earlier = read_state(folder) if folder.exists() else RunState(folder, "pending")
             lock = open_trial(folder, spec, self._spec, record)
             if earlier.attempts:
-                spec = continued(spec, folder)
+                spec = with_time_left(spec, folder)
             objective, evidence = self._new_objective(drawn), TrialEvidence()
             objective.remember(earlier.metrics)
             observer = Observer(
@@ -490,8 +489,6 @@ class SweepLoop(Controller):
             self._fresh_starts.add(number)
             trial.supervisor.note_discarded()
             return dataclasses.replace(outcome, status="stopped", failure=None, stop=_TO_RUN_AGAIN)
-        if not outcome.stop and self._may_have_had_sigterm(trial):
-            return dataclasses.replace(outcome, status="stopped", failure=None, stop=Stop(BY_ITS_SWEEP, signal.SIGTERM))
         for name in trial.supervisor.files.inputs_from_trials:
             self._say_once(
                 f"input {name}",
@@ -519,15 +516,6 @@ class SweepLoop(Controller):
             self._look_for_pruning_metric(self._metric_finder, finished)
         self._tell(trial, outcome, values)
         return outcome
-
-    def _may_have_had_sigterm(self, trial: _RunningTrial) -> bool:
-        """Tell whether a trial that seems to have ended by itself may have been ended by the scheduler.
-
-        A scheduler signals a job's processes one by one, so code with its own handler can exit, with any status, before
-        the launcher has heard. To run a finished trial again is the lesser harm than to score an unfinished one.
-        """
-        nodes = self._slots.specs[trial.slot].nodes
-        return self.stop_request == Stop.by_signal(signal.SIGTERM) and any(node.signals_workers for node in nodes)
 
     def _should_rerun(self, failure: Failure | None, drawn: WaitingTrial) -> bool:
         return should_rerun_trial(failure, drawn.reruns)

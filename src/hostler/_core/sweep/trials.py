@@ -13,7 +13,6 @@ from typing import Any
 
 from hostler._core.cluster.failures import Failure
 from hostler._core.cluster.launch_spec import LaunchSpec
-from hostler._core.files.claims import Claims
 from hostler._core.job.arguments import is_config, values_in
 from hostler._core.job.job import Job
 from hostler._core.job.values import to_json
@@ -22,7 +21,7 @@ from hostler._core.options.redaction import redacted, stand_ins_for
 from hostler._core.protocol.events import Event
 from hostler._core.store.events import read_events
 from hostler._core.store.folder import Folder
-from hostler._core.store.layout import CLAIMS, LIBRARY_CHECKPOINTS
+from hostler._core.store.layout import LIBRARY_CHECKPOINTS
 from hostler._core.store.lock import Lock
 from hostler._core.sweep.journal import params_of
 from hostler._core.sweep.points import TrialRecord
@@ -112,14 +111,9 @@ def open_trial(folder: Folder, spec: LaunchSpec, sweep: SweepSpec, draw: TrialRe
     return lock
 
 
-def continued(spec: LaunchSpec, folder: Folder) -> LaunchSpec:
-    """Prepare an interrupted trial to go on, and return its spec with the time that it has left.
-
-    A file that a trial reads back before it trains counts as a download, which all trials share. What this one reads
-    back now may be its own checkpoint, so it is marked as training from its start.
-    """
+def with_time_left(spec: LaunchSpec, folder: Folder) -> LaunchSpec:
+    """Return an interrupted trial's spec with what it has left of its time limit."""
     job = spec.plan.job
-    Claims(str(folder.outermost.path / CLAIMS), str(spec.top), folder.path.name).note_training()
     if job.settings.time_limit is None:
         return spec
     left = max(job.settings.time_limit - _seconds_saved(read_events(folder.events)), 0)
