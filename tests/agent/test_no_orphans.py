@@ -106,3 +106,20 @@ def test_two_ctrl_cs_end_a_run_whose_agent_or_template_is_stopped(project, victi
     assert launcher.wait(60) == 130
     assert project.processes() == []
     assert project.json("show", "a")["status"] == "stopped"
+
+
+def test_an_agent_waits_for_a_suspended_launcher_whatever_follows_the_announcement(project):
+    code = """
+        import os
+        from hostler._core.agent.agent import Agent
+        from hostler._core.protocol.messages import Continue, Ping, Suspend
+
+        agent = Agent(*os.pipe())
+        for sent in ([Suspend(), Ping()], [Continue()]):
+            for message in sent:
+                agent._on_message(message)
+            for _ in range(100):
+                agent._ping()
+            print(agent._running)
+    """
+    assert project.python(project.write("a.py", code)).stdout.split() == ["True", "False"]

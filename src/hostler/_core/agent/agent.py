@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import math
 import os
 import signal
 from collections.abc import Sequence
@@ -63,6 +62,7 @@ class Agent:
         self._reservations: dict[int, PortReservation] = {}
         self._got_sigterm = False
         self._silent_seconds: float = 0
+        self._is_launcher_suspended = False  # Its other threads may still send something after `Suspend`.
         self._running = True
         self._next_python: tuple[Path, messages.Reply] | None = None  # Under `--install`, with the reply that is due.
 
@@ -102,9 +102,10 @@ class Agent:
             case messages.Ping():
                 pass
             case messages.Suspend():
-                self._silent_seconds = -math.inf
+                self._is_launcher_suspended = True
                 self._leases.suspend()
             case messages.Continue():
+                self._is_launcher_suspended = False
                 self._leases.resume()
             case messages.PrepareTemplate():
                 self._templates.prepare(message.template)
@@ -233,7 +234,7 @@ class Agent:
     def _ping(self) -> None:
         self._launcher.send(messages.Ping())
         self._silent_seconds += PING_SECONDS
-        if self._launcher.has_received and self._silent_seconds > 0:
+        if self._launcher.has_received or self._is_launcher_suspended:
             self._silent_seconds = 0
         self._launcher.has_received = False
         if self._silent_seconds >= SILENCE_SECONDS:
