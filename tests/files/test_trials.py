@@ -293,3 +293,27 @@ def test_a_trial_that_only_writes_another_trials_path_runs_once(project):
     project.write("t.py", START + "hostler.log(value=x)\n    open('model', 'w').write(str(x))")
     sweep(project, "t.py")
     assert (models(project), [len(project.events(f"s/000{n}", "attempt")) for n in range(3)]) == (OWN, [1, 1, 1])
+
+
+def test_an_output_beside_the_project_outlives_an_update_that_began_before_it(project):
+    code = """
+        import os
+        from hostler._core.files import hooks, isolated, working_copy
+
+        spec, path = hooks.files.view.spec, os.path.dirname(hooks.files.view.top) + "/models/m.txt"
+        updater = working_copy.WorkingCopy(hooks.unhooked(isolated.view_of, spec), spec["copy"])
+        with open("../models/m.txt", "w") as file:
+            file.write("new")
+        assert hooks.unhooked(os.path.islink, updater.path + path)
+        hooks.unhooked(lambda: updater._send_entry(path, os.lstat(updater.path + path)))
+        print("loss: 1")
+        """
+    project.write("inner/old.py", "import os\ndef f(x): os.mkdir('../models'); open('../models/m.txt', 'w'); return x")
+    project.hostler("sweep", "--trials=1", "old.py:f", "x=1,2", cwd=project / "inner")
+    project.write("models/m.txt", "old")
+    project.write("inner/t.py", code)
+    project.write("inner/job.sh", "#!/bin/sh\npython t.py\n").chmod(0o755)
+    project.hostler("sweep", "--name=a", "--metric=loss", "job.sh", "x=1,2", cwd=project / "inner")
+    outputs = project.json("show", "a/0000", cwd=project / "inner")["outputs"]
+    assert [Path(each).read_text() for each in outputs] == ["new"]
+    assert (project / "models/m.txt").read_text() == "old"

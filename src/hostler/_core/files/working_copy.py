@@ -371,6 +371,7 @@ class WorkingCopy:
                 view.make_folder(path, status.st_mode & 0o777 | 0o700)
         elif stat.S_ISLNK(status.st_mode):
             target = original_of(os.readlink(copy))
+            view.record.refresh()  # A worker may just have pointed the link at its own copy, which it must not replace.
             if target not in (path, view.record.own_copy_of(path)) and not path.endswith(".part"):
                 with replacing(Path(view.for_writing(path, "replace"))) as draft:
                     draft.symlink_to(target)
