@@ -129,3 +129,9 @@ def test_a_last_number_that_has_grown_is_a_change(tmp_path, before, added, chang
     earlier = fingerprint(str(path))
     path.write_bytes(before + added)
     assert compare(str(path), earlier) == change
+
+
+def test_data_that_is_touched_and_read_is_no_output_but_a_result_with_the_same_bytes_is(project, data):
+    script = "touch data/b*; touch -a -d tomorrow data/b*; echo 1 > result.txt; sleep 0.02; cat result.txt"
+    for _ in range(2):
+        assert list(map(os.path.basename, project.json("run", "sh", "-c", script)["outputs"])) == ["result.txt"]

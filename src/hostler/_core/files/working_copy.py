@@ -297,9 +297,13 @@ class WorkingCopy:
             return False
         if size <= _SMALL_BYTES:
             return True
+        return size <= _MOST_OUTPUT_BYTES and self._is_an_output(path) and not view.is_anothers(path)
+
+    def _is_an_output(self, path: str) -> bool:
+        """Tell whether some run of the root has written the file."""
         if self._outputs is None:
-            self._outputs = {each for _, kind, each in RootWrites(view.spec["root"]).read_on() if kind == "wrote"}
-        return size <= _MOST_OUTPUT_BYTES and path in self._outputs and not view.is_anothers(path)
+            self._outputs = {each for _, kind, each in RootWrites(self._view.spec["root"]).read_on() if kind == "wrote"}
+        return path in self._outputs
 
     def _bring_changes(self) -> bool:
         has_changed = False
@@ -375,12 +379,19 @@ class WorkingCopy:
             if target not in (path, view.record.own_copy_of(path)) and not path.endswith(".part"):
                 with replacing(Path(view.for_writing(path, "replace"))) as draft:
                     draft.symlink_to(target)
-        elif status.st_atime_ns == status.st_mtime_ns and self._checksums.get(path, -1) == _checksum(copy, status):
-            return  # It has only been touched, perhaps by the user.
+        elif self._is_only_touched(path, status):
+            return
         elif stat.S_ISREG(status.st_mode) and not self._send_appended(path, status):
             if isinstance(view, IsolatedView) and not view.record.own_copy_of(path):
                 self._check_overwriting(view, path, status)
             _place(copy, view.for_writing(path, "replace"))
+
+    def _is_only_touched(self, path: str, status: os.stat_result) -> bool:
+        """Tell a touch, perhaps by the user, from a write of the same bytes. After a read, both look alike."""
+        if status.st_atime_ns < status.st_mtime_ns or path not in self._checksums:
+            return False
+        is_same_content = self._checksums[path] == _checksum(self.path + path, status)
+        return is_same_content and (status.st_atime_ns == status.st_mtime_ns or not self._is_an_output(path))
 
     def _check_overwriting(self, view: IsolatedView, path: str, status: os.stat_result) -> None:
         known = self._known.get(path)
