@@ -195,7 +195,7 @@ def test_a_sweep_stays_warm_without_a_late_import_that_starts_cuda(host):
     env = {"PYTHONPATH": str(host / "site-packages")}
     host.hostler("sweep", "--name=s", "-j1", "--no-integrations", "a.py:fit", "x=1,2,3", env=env)
     assert host.json("show", "s/0002")["result"] == [["first", "last"], 0]
-    assert host.events("s/0002", "worker-mode")[0]["warm"]
+    assert host.events("s/0002", "worker-mode")[-1]["warm"]
 
 
 def test_nccl_is_set_up_as_torchrun_and_its_own_files_have_it(host):

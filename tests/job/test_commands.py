@@ -233,5 +233,5 @@ def tool(project):
 def test_a_console_script_starts_warm_and_its_project_is_in_the_snapshot(project, tool):
     summary = json.loads(tool("sweep", "--json", "--root=../runs", "--name=s", "--metric=loss", "tool", "x=3,2").stdout)
     assert summary["best"]["value"] == 2
-    assert project.events("s/0001", "worker-mode")[0]["warm"]
+    assert project.events("s/0001", "worker-mode")[-1]["warm"]
     assert (project / "runs/s/code/src/tool_lib/cli.py").exists()

@@ -36,7 +36,7 @@ def test_a_grid_runs_each_point_once_as_an_ordinary_run(project):
     assert {"config.yaml", "logs", "events.jsonl"} <= {
         path.name for path in (project / "runs" / best["name"]).iterdir()
     }
-    assert project.events("s/0005", "worker-mode")[0]["warm"]
+    assert project.events("s/0005", "worker-mode")[-1]["warm"]
     assert len(project.json("ls", "s")) == 6
     assert "is in use" in project.refuses("sweep", "--name", "s", "a.py:fit", "x=1,2")
 

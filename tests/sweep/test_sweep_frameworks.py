@@ -76,7 +76,7 @@ def test_a_warm_trial_gives_the_bits_of_a_cold_one(project, framework):
     warm, cold = sweep_digits(project, framework, "warm"), sweep_digits(project, framework, "cold", "--cold")
     assert warm[0]["value"] != warm[1]["value"]
     for ours, theirs in zip(warm, cold, strict=True):
-        assert [project.events(trial["label"], "worker-mode")[0]["warm"] for trial in (ours, theirs)] == [True, False]
+        assert [project.events(trial["label"], "worker-mode")[-1]["warm"] for trial in (ours, theirs)] == [True, False]
         assert sum("loss" in values for values in logged(project, ours)) == 2
         assert (ours["value"], logged(project, ours)) == (theirs["value"], logged(project, theirs))
 

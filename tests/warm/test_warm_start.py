@@ -166,6 +166,14 @@ def test_variables_that_an_import_writes_reach_the_worker_beside_its_own(project
     assert run_both(project, *options, "train.py") == (["here 2"], set())
 
 
+def test_trials_stay_warm_with_a_library_that_reads_and_sets_a_variable(project):
+    options = install(project, "library", "import os\nos.environ['LIBRARY_MODE'] = os.getenv('LIBRARY_MODE', 'on')")
+    install(project, "catboost", "")  # A trial that imports a library of this name works in a copy of the project.
+    project.write("train.py", "import library, catboost\ndef fit(x: int): return x")
+    trials = project.json("sweep", *options, "train.py:fit", "x=1,2")["trials"]
+    assert [project.events(trial["label"], "worker-mode")[-1]["warm"] for trial in trials] == [True, True]
+
+
 def test_a_library_off_the_allow_list_reads_its_own_rank(project):
     install(project, "deepspeed", "import os\nRANK = os.environ['RANK']")
     project.write("train.py", "import numpy, deepspeed, hostler\nprint(int(deepspeed.RANK) == hostler.context().rank)")
