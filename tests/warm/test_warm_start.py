@@ -167,7 +167,7 @@ def test_variables_that_an_import_writes_reach_the_worker_beside_its_own(project
 
 
 def test_trials_stay_warm_with_a_library_that_reads_and_sets_a_variable(project):
-    options = install(project, "library", "import os\nos.environ['LIBRARY_MODE'] = os.getenv('LIBRARY_MODE', 'on')")
+    options = install(project, "library", "import os\nos.environ['MODE'] = os.getenv('MODE', os.getenv('PATH'))")
     install(project, "catboost", "")  # A trial that imports a library of this name works in a copy of the project.
     project.write("train.py", "import library, catboost\ndef fit(x: int): return x")
     trials = project.json("sweep", *options, "train.py:fit", "x=1,2")["trials"]

@@ -77,6 +77,10 @@ class StalenessGuard:
         if self._waiting:
             self._watch_imports()
 
+    def forget_writes(self) -> None:
+        """Take the variables that have been set so far for Hostler's own, and not the code's."""
+        self._written.clear()
+
     def late_imports(self) -> list[str]:
         """Return the modules that the template could import too, for the workers to come."""
         if self._difference(self._preloaded.replayed):

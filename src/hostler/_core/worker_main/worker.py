@@ -185,8 +185,9 @@ class WorkerProcess:
             from hostler._core.worker_main.debugger import read_terminal_in_debugger
 
             read_terminal_in_debugger(self._spec["debugger_input"])
-        # Only those that differ: `StalenessGuard` takes every variable that is written here for one of the code's.
-        os.environ.update(self._variables_for_subprocesses(os.environ).items() - os.environ.items())
+        os.environ.update(self._variables_for_subprocesses(os.environ))
+        if self._guard:
+            self._guard.forget_writes()
         loading.new_main_module()
         if target.binds_arguments or target.kind == "notebook":
             stand_in.offer(job, self._spec["call_file"], self._replacements())
