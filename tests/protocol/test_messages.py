@@ -1,5 +1,6 @@
 import importlib
 import re
+import tracemalloc
 import typing
 
 import pytest
@@ -52,6 +53,18 @@ def test_messages_survive_any_cutting_of_their_stream(contents, size):
     stream, decoder = b"".join(map(messages.encode, sent)), messages.Decoder()
     received = [each for start in range(0, len(stream), size) for each in decoder.feed(stream[start : start + size])]
     assert [(type(each), vars(each)) for each in received] == [(type(each), vars(each)) for each in sent]
+
+
+def test_a_decoder_does_not_keep_the_memory_of_a_long_message():
+    long, decoder = messages.encode(messages.AppendToFile(path="a", data=bytes(2**25))), messages.Decoder()
+    ping = messages.encode(messages.Ping())
+    tracemalloc.start()
+    try:
+        assert [len(each.data) for each in decoder.feed(long + ping[:5])] == [2**25]
+        assert [type(each) for each in decoder.feed(ping[5:])] == [messages.Ping]
+        assert tracemalloc.get_traced_memory()[0] < 2**22
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("value", [b"", b"\xff", None, 0, {"a": [1]}])

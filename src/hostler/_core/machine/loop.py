@@ -6,12 +6,16 @@ import math
 import os
 import selectors
 import time
+from collections import deque
 from collections.abc import Callable
+from itertools import islice
 from typing import Generic, TypeVar
 
 from hostler._core.protocol.messages import Decoder, Message, encode
 
 CHUNK = 256 * 1024
+
+_MOST_AT_ONCE = 512  # Messages in one write. The system's limit is 1,024.
 
 Callback = Callable[[], object]
 Received = TypeVar("Received")
@@ -37,16 +41,17 @@ class Loop:
         self._update(descriptor)
 
     def write(self, descriptor: int, callback: Callback | None) -> None:
+        was_watched = self._writers.pop(descriptor, None) is not None
         if callback:
             self._writers[descriptor] = callback
-        else:
-            self._writers.pop(descriptor, None)
-        self._update(descriptor)
+        if was_watched != bool(callback):
+            self._update(descriptor)
 
     def forget(self, descriptor: int) -> None:
         self._readers.pop(descriptor, None)
+        self._writers.pop(descriptor, None)
         self._pausable.discard(descriptor)
-        self.write(descriptor, None)
+        self._update(descriptor)
 
     def every(self, seconds: float, callback: Callback) -> None:
         self._repeats[callback] = seconds, time.monotonic() + seconds
@@ -105,12 +110,9 @@ class Connection(Generic[Received, Sent]):
         self.has_received = False
         self._on_message, self._on_end = on_message, on_end
         self._decoder = Decoder[Received]()
-        self._unsent = bytearray()
+        self._unsent: deque[bytes | memoryview] = deque()
+        self.backlog = 0  # Their bytes.
         loop.read(descriptor, self.receive, pausable)
-
-    @property
-    def backlog(self) -> int:
-        return len(self._unsent)
 
     def hand_over(self, last: Sent) -> list[int] | None:
         """Send a last message, and return the descriptors for the next program. Not in the middle of a message."""
@@ -129,9 +131,9 @@ class Connection(Generic[Received, Sent]):
         self.send_encoded(encode(message))
 
     def send_encoded(self, data: bytes) -> None:
-        was_idle = not self._unsent
-        self._unsent += data
-        if was_idle:
+        self._unsent.append(data)
+        self.backlog += len(data)
+        if len(self._unsent) == 1:
             self._flush()
 
     def receive(self) -> bool:
@@ -156,9 +158,14 @@ class Connection(Generic[Received, Sent]):
 
     def _flush(self) -> None:
         try:
-            del self._unsent[: os.write(self._writing, self._unsent)]
+            written = os.writev(self._writing, list(islice(self._unsent, _MOST_AT_ONCE)))
         except BlockingIOError:
-            pass
+            written = 0
         except OSError:
-            self._unsent.clear()  # The reading side notices the end.
+            written = self.backlog  # The reading side notices the end.
+        self.backlog -= written
+        while self._unsent and len(self._unsent[0]) <= written:
+            written -= len(self._unsent.popleft())
+        if written:
+            self._unsent[0] = memoryview(self._unsent[0])[written:]
         self._loop.write(self._writing, self._flush if self._unsent else None)

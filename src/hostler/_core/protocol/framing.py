@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 PING_SECONDS, SILENCE_SECONDS = 2, 20
 
 _LENGTHS = struct.Struct("!IQ")
+_KEPT_BYTES = 3 * 1024 * 1024  # Of a decoder's buffer. New memory for each piece of a file costs more than its copies.
 _ENCODER, _DECODER = json.JSONEncoder(separators=(",", ":")), json.JSONDecoder()
 
 
@@ -29,23 +30,28 @@ class FrameDecoder:
 
     def __init__(self) -> None:
         self._buffer = bytearray()
+        self._start = self._end = 0  # Of what is yet to be decoded.
 
     @property
     def is_mid_frame(self) -> bool:
-        return bool(self._buffer)
+        return self._start < self._end
 
     def feed(self, received: bytes) -> Iterator[tuple[dict[str, Any], bytes]]:
-        self._buffer += received
-        while len(self._buffer) >= _LENGTHS.size:
-            text_length, data_length = _LENGTHS.unpack_from(self._buffer)
-            data_start = _LENGTHS.size + text_length
-            end = data_start + data_length
-            if len(self._buffer) < end:
+        buffer = self._buffer
+        if self._start:
+            self._end -= self._start
+            buffer[: self._end], self._start = buffer[self._start : self._start + self._end], 0
+            del buffer[max(self._end, _KEPT_BYTES) :]
+        buffer[self._end : self._end + len(received)] = received
+        self._end += len(received)
+        while (text_start := self._start + _LENGTHS.size) <= self._end:
+            text_length, data_length = _LENGTHS.unpack_from(buffer, self._start)
+            data_start = text_start + text_length
+            if self._end < (end := data_start + data_length):
                 return
-            text = self._buffer[_LENGTHS.size : data_start].decode()
-            data = bytes(memoryview(self._buffer)[data_start:end]) if data_length else b""
-            del self._buffer[:end]
-            yield _DECODER.raw_decode(text)[0], data
+            self._start = end
+            data = bytes(memoryview(buffer)[data_start:end]) if data_length else b""
+            yield _DECODER.raw_decode(buffer[text_start:data_start].decode())[0], data
 
 
 class Reader:
