@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from hostler._core.files.paths import database_of, is_database
 from hostler._core.files.record import RootWrites
 from hostler._core.project.paths import is_same, is_within, name_in_copy, name_of, path_of, suffix_of, with_parents
 from hostler._core.store.layout import FILE_RECORDS, OUTSIDE_CODE
@@ -73,7 +74,13 @@ class FrozenFiles:
         if not self._spec["is_at_home"] and not is_within(folder, self._top):  # What the host has is the host's.
             hosts = [path for path in self._spec["named"] if os.path.lexists(path)]
             names = [name for name in names if not any(is_within(f"{folder}/{name}", each) for each in hosts)]
-        return {name: f"{copy}/{name}" for name in names}
+        return {name: f"{copy}/{name}" for name in names if not self._is_shared_database(f"{folder}/{name}")}
+
+    def _is_shared_database(self, path: str) -> bool:
+        """A database is used in its place. The snapshot's copy is only for a host that lacks it."""
+        return is_database(database := database_of(path) or path) and (
+            self._spec["is_at_home"] or os.path.lexists(database)
+        )
 
     def copy_of(self, path: str) -> str | None:
         folder, _, name = path.rpartition("/")

@@ -98,9 +98,22 @@ def _path(file: Any, use: _Use, mode: Any) -> Any:
         return hooks.through_view(file, _own_folder)
     if use == "read" or (use == "h5py" and mode in (None, "r")):
         return hooks.for_reading(file)
-    if use == "update" and os.path.exists(file):  # A database is shared, whatever its name.
-        return hooks.for_looking(file)
+    if use == "update" and os.path.exists(file):
+        return hooks.through_view(file, _existing_database)
     return hooks.for_writing(file, "replace" if use in ("write", "save") or mode == "w" else "update")
+
+
+def _existing_database(files: ProcessFiles, place: Place) -> str:
+    """It is shared whatever its name, unless that name has put it into the snapshot."""
+    view, path = files.view, place.path
+    if view.frozen.copy_of(path) and os.path.lexists(path):
+        return files.for_writing(place, "update")
+    actual = files.for_looking(place)
+    if view.record.has_written(path) or not (os.path.exists(path) and os.path.samefile(actual, path)):
+        return actual  # It is the run's own.
+    if not view.is_live(path):
+        view.note_temporary(path)  # So that its changes do not count as this run's output.
+    return path  # Not a second name in a working copy, which would have a second journal.
 
 
 def _own_folder(files: ProcessFiles, place: Place) -> str:

@@ -25,7 +25,9 @@ _FOLDER = re.compile(
     re.IGNORECASE,
 )
 _DATABASE = r".*\.(db|sqlite3?|duckdb)"
-_FILE = re.compile(rf"{_DATABASE}(-\w+)?|.*\.(lock|pyc|cache)|\.nfs.*", re.IGNORECASE)
+_DATABASE_NAME = re.compile(_DATABASE, re.IGNORECASE)
+_JOURNAL_SUFFIXES = ("-journal", "-wal", "-shm", ".wal")
+_FILE = re.compile(rf"{_DATABASE}(-\w+|\.wal)?|.*\.(lock|pyc|cache)|\.nfs.*", re.IGNORECASE)
 _OUR_CODE = os.path.dirname(os.path.dirname(os.path.dirname(os.path.realpath(__file__))))
 
 
@@ -70,7 +72,12 @@ class LivePaths:
 
 
 def is_database(path: str) -> bool:
-    return bool(re.fullmatch(_DATABASE, path, re.IGNORECASE))
+    return bool(_DATABASE_NAME.fullmatch(path))
+
+
+def database_of(journal: str) -> str:
+    """Return the database that a file of this name would be the journal of, or else an empty text."""
+    return next((journal.removesuffix(suffix) for suffix in _JOURNAL_SUFFIXES if journal.endswith(suffix)), "")
 
 
 def is_device(path: str) -> bool:

@@ -36,6 +36,7 @@ class FileRecord:
         self.used: set[str] = set()  # The files of the snapshot that a trial has read.
         self.unseen: set[str] = set()  # What a trial has written where no hook saw it.
         self.own_copies: dict[str, str] = {}  # Where a trial or a rerun has a path of its own.
+        self.apart: set[str] = set()  # Its new databases, whose places another run has taken meanwhile.
         self.kept: dict[str, Fingerprint] = {}  # Its outputs as they were when an attempt ended.
         self.changed: set[str] = set()  # Data that was added, appended to or changed after the command.
         self.lacked: dict[str, str] = {}  # Folders that it has read on a host which lacks their files, and why.
@@ -95,7 +96,7 @@ class FileRecord:
                 self.appended.setdefault(path, values[0])
             case "folder":
                 self.folders[path] = self.folders.get(path, False) or values[0]
-            case "named" | "seen" | "temporary" | "unseen" | "changed" | "borrowed" | "used":
+            case "named" | "seen" | "temporary" | "unseen" | "changed" | "borrowed" | "used" | "apart":
                 getattr(self, kind).add(path)
             case "own":
                 self.own_copies[path] = path_of(values[0], self._run_dir)

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 from hostler._core.files.claims import Claims
 from hostler._core.files.fingerprints import FILES_OF_A_FOLDER, FIRST_FILES, MOST_FILES, compare, fingerprint
 from hostler._core.files.frozen import FrozenFiles
-from hostler._core.files.paths import LivePaths, is_device, original_of
+from hostler._core.files.paths import LivePaths, database_of, is_device, original_of
 from hostler._core.files.record import FileRecord
 from hostler._core.project.paths import is_private_name, is_within, name_in_copy, name_of, path_of, with_parents
 from hostler._core.store.layout import CLAIMS, FILE_RECORDS, OWN_OUTPUTS, WORKING_COPY
@@ -91,7 +91,7 @@ class View:
 
     def is_live(self, path: str) -> bool:
         """A file of the snapshot is frozen even in a folder that is named like a cache."""
-        if self.record.temporary and any(each in self.record.temporary for each in with_parents(path)):
+        if self.record.temporary and not self.record.temporary.isdisjoint((*with_parents(path), database_of(path))):
             return True
         return path in self.live and (self.live.is_given(path) or self.frozen.copy_of(path) is None)
 

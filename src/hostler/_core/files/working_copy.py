@@ -22,8 +22,9 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from hostler._core.files.databases import destination_of, is_part_of_database
 from hostler._core.files.isolated import IsolatedView, TrialView
-from hostler._core.files.paths import original_of
+from hostler._core.files.paths import database_of, is_database, original_of
 from hostler._core.files.record import RootWrites
 from hostler._core.files.view import View, VoidAttempt
 from hostler._core.project.paths import files_below, is_same, is_within, shell_script_in, with_parents
@@ -87,6 +88,7 @@ class WorkingCopy:
         self._lock, self._has_ended = threading.RLock(), False
         self._outputs: set[str] | None = None
         self._is_in_use = False
+        self._programs: list[Callable[[], bool]] = []  # Each tells whether one is still running here.
         self._checksums: dict[str, int] = {}  # Of the small files that are linked.
 
     def fill(self, folders: Iterable[str], command: str = "") -> None:
@@ -124,6 +126,8 @@ class WorkingCopy:
 
     def keep_updated(self, is_running: Callable[[], bool], call: Callable[[Callable[[], None]], Any]) -> None:
         """Update on a thread, by `call`, so that outputs show in the project while the program runs."""
+        with self._lock:
+            self._programs = [*(each for each in self._programs if each()), is_running]
 
         def loop() -> None:
             pause, began = _QUICKEST, time.monotonic()
@@ -203,7 +207,7 @@ class WorkingCopy:
     def _bring(self, path: str, links_only: bool) -> bool:
         """Make one entry. Return whether it is a folder whose entries are still to be made."""
         view, copy = self._view, self.path + path
-        if (actual := view.find(path)) is None:
+        if (actual := view.find(path)) is None or self._has_own_database(database_of(path)):
             return False
         status, is_frozen = os.lstat(actual), view.frozen.copy_of(path) and not view.live.is_given(path)
         if stat.S_ISDIR(status.st_mode) and not self._is_linked_whole(path, actual, bool(is_frozen), links_only):
@@ -236,6 +240,11 @@ class WorkingCopy:
                 self._checksums[path] = checksum
         self._known[path] = _stamp(os.lstat(copy))
         return False
+
+    def _has_own_database(self, path: str) -> bool:
+        """Tell whether a program has made this one here. The project's journal of that name is then another's."""
+        copy = self.path + path
+        return is_database(path) and os.path.isfile(copy) and not os.path.islink(copy)
 
     def _bring_file(self, path: str, source: str, status: os.stat_result, copy: Callable[[str, str], object]) -> bool:
         """Copy a file, but never over one that the program has written meanwhile."""
@@ -351,10 +360,14 @@ class WorkingCopy:
         # A file that was renamed is placed under its new name first, so that it always has one.
         for path in (path for path in gone if path in found or path.rpartition("/")[0] in replaced):
             self._send_removal(path)
-        for path, status in changed.items():
+        may_be_open = any(is_running() for is_running in self._programs)
+        for path, status in sorted(changed.items()):  # A database comes before its journal.
             try:
-                self._send_entry(path, status)
-                self._known[path] = _stamp(status)
+                if not (stat.S_ISREG(status.st_mode) and is_part_of_database(path, found)):
+                    self._send_entry(path, status)
+                    self._known[path] = _stamp(status)
+                elif not may_be_open:
+                    self._send_database(path, status, is_last)
             except FileNotFoundError:
                 if is_last and os.path.lexists(self.path + path):
                     raise
@@ -368,8 +381,7 @@ class WorkingCopy:
 
     def _send_entry(self, path: str, status: os.stat_result) -> None:
         view, copy = self._view, self.path + path
-        if not os.path.isdir(view.find(parent := path.rpartition("/")[0] or "/") or ""):
-            self._send_entry(parent, os.stat(self.path + parent))  # The user has deleted it.
+        self._send_parent(path)
         if stat.S_ISDIR(status.st_mode):
             with suppress(FileExistsError):
                 view.make_folder(path, status.st_mode & 0o777 | 0o700)
@@ -386,6 +398,22 @@ class WorkingCopy:
                 self._check_overwriting(view, path, status)
             _place(copy, view.for_writing(path, "replace"))
 
+    def _send_parent(self, path: str) -> None:
+        if not os.path.isdir(self._view.find(parent := path.rpartition("/")[0] or "/") or ""):
+            self._send_entry(parent, os.stat(self.path + parent))  # The user has deleted it.
+
+    def _send_database(self, path: str, status: os.stat_result, is_last: bool) -> None:
+        """Pass on a database or its journal. Later programs get a link, and so use the journal that all others do."""
+        self._send_parent(path)
+        if self._view.is_live(path):
+            _place(copy := self.path + path, destination_of(self._view, path, copy, is_new=path not in self._known))
+        else:
+            self._send_entry(path, status)
+        self._known[path] = _stamp(status)
+        if not is_last:
+            self._drop(path)
+            self._bring(path, links_only=False)
+
     def _is_only_touched(self, path: str, status: os.stat_result) -> bool:
         """Tell a touch, perhaps by the user, from a write of the same bytes. After a read, both look alike."""
         if status.st_atime_ns < status.st_mtime_ns or path not in self._checksums:
@@ -397,7 +425,7 @@ class WorkingCopy:
         known = self._known.get(path)
         is_linked = os.path.exists(path) and os.path.samestat(os.stat(path), status)
         if view.is_live(path):
-            if not (known or is_linked) and os.path.lexists(path):  # Another run has made such a database meanwhile.
+            if not (known or is_linked) and os.path.lexists(path):  # Another run has made such a file meanwhile.
                 view.take(path, keeps_content=False)
         elif known and is_linked and known[0] == status.st_ino and not view.is_mine(path):
             view.refuse(

@@ -167,6 +167,7 @@ class RunFiles:
         self.specs: list[FilesSpec] = []  # Of the latest attempt, by node.
         self.changed: list[str] = []  # The names of the data that has been added or changed since the command.
         self.has_seen_another_trial = False
+        self.databases_apart: list[str] = []  # Those that it has made while another run made them too.
         self.inputs_from_trials: list[str] = []  # What it has read that another trial had made, such as a download.
         self._copy: WorkingCopy | None = None
         self._expected: ExpectedData = {"files": {}, "folders": {}}  # Before the latest attempt.
@@ -261,6 +262,7 @@ class RunFiles:
         record = FileRecord(str(self._folder.path), shared.top)
         self.changed = sorted(name_of(path, shared.top) for path in record.changed)
         self.has_seen_another_trial = began in record.sightings
+        self.databases_apart = sorted(name_of(path, shared.top) for path in record.apart)
         self.inputs_from_trials = sorted(name_of(path, shared.top) for path in record.borrowed)
         if self._launch.is_trial and record.unseen and not shared.record.unseen:
             shared.record.add("unseen", min(record.unseen))

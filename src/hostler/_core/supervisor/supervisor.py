@@ -272,6 +272,8 @@ class Supervisor(Controller):
             self._record({"event": "files-changed", "files": files})
             self._say(f"note: it has read {some_of(files)}, which changed after the command")
             self._observer.on_files_changed(files)
+        for name in self.files.databases_apart:
+            self._say(f"note: {name} was made by another program meanwhile, so this run's is in its project-outputs/")
 
     def _scrape(self, lines: bytes) -> None:
         """On a reader thread: look for the metrics of `--metric` in what the chief printed."""

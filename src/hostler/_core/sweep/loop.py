@@ -495,6 +495,12 @@ class SweepLoop(Controller):
                 f"note: trials share {name}, which one of them has made, as if it were a download; "
                 "if it depends on the parameters, put them in its name",
             )
+        for name in trial.supervisor.files.databases_apart:
+            self._say_once(
+                f"database {name}",
+                f"note: trials have made {name} at the same time, so some have their own in project-outputs/; "
+                "to have them share one, create it before the sweep",
+            )
         # Refused arguments mean that the sweep is wrong, unless another trial's were accepted or still may be.
         if failure and _is_refusal(outcome) and self._trials_running == 1 and not self._has_any_begun():
             self._abort(failure)
