@@ -69,6 +69,7 @@ CHECK = """
 @pytest.mark.parametrize(
     "module", [name if name in WITHOUT_FRAMEWORK else pytest.param(name, marks=pytest.mark.slow) for name in IMPORTS]
 )
+@pytest.mark.release_with("hostler.keras", "hostler.tpu")
 def test_each_public_name_is_described_and_its_example_runs(project, module):
     project.write("check.py", CHECK.replace("MODULE", module).replace("IMPORTS", IMPORTS[module]))
     printed = project.python("check.py").stdout

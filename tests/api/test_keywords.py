@@ -62,6 +62,7 @@ def test_an_alias_works_and_none_is_not_given(project):
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_mypy_checks_the_keywords(project):
     calls = """
         import hostler

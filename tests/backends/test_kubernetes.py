@@ -136,6 +136,7 @@ def test_mistakes_are_refused_and_leave_nothing(project, cluster):
 
 
 @pytest.mark.parametrize(("index", "store"), [(1, None), (0, "bucket"), (0, "volume")])
+@pytest.mark.release_with("volume")
 def test_an_evicted_pod_saves_and_its_successor_goes_on(project, cluster, index, store):
     project.write("train.py", COUNTING)
     words = [f"--artifacts={cluster.bucket()}"] if store == "bucket" else []
@@ -170,6 +171,7 @@ def test_a_job_that_is_suspended_as_kueue_does_it_saves_and_goes_on(project, clu
     assert after[0] == before[1] > 0
 
 
+@pytest.mark.release
 def test_without_artifacts_the_launchers_eviction_ends_the_run(project, cluster):
     project.write("train.py", COUNTING)
     follower = project.start("run", "--name=a", "--on=kubernetes", "train.py:fit")

@@ -77,7 +77,7 @@ def preempt(kind, cluster, command):
         command.terminate()
 
 
-# Every change is tested with one program on each back end, and with each program on one.
+# Every change is tested with one program on each real back end, and with Trainer on one.
 @pytest.mark.parametrize(
     ("kind", "program"),
     [
@@ -86,6 +86,7 @@ def preempt(kind, cluster, command):
         for program in PROGRAMS
     ],
 )
+@pytest.mark.release_with("lightning", "kubernetes", "vertex")
 def test_it_saves_where_it_was(project, on, kind, program):
     cluster = on(kind)
     project.write("data.py", DATA)

@@ -171,6 +171,7 @@ def test_code_that_ends_just_before_the_launcher_gets_slurms_sigterm_has_not_suc
     project.hostler("stop", "a", status=None)
 
 
+@pytest.mark.release
 def test_at_the_wall_time_warning_it_saves_and_is_queued_again(project, slurm):
     project.write("train.py", COUNTING)
     project.hostler("run", "--name=a", "--detach", *slurm.options, "--wall-time=2m", "train.py:fit")

@@ -53,6 +53,7 @@ def test_a_worker_finds_the_programs_of_its_environment(project, ssh):
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_a_torchrun_on_each_host_finds_the_other_and_its_metrics_arrive(project, ssh):
     for name in ("with_ddp.py", "faults.py"):
         project.write(name, (REPOSITORY / "tests/integrations/programs" / name).read_text())
@@ -225,6 +226,7 @@ def test_a_host_that_is_cut_off_is_named_and_ends_its_own_workers(project, ssh):
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_ctrl_z_is_no_silence(project, ssh):
     project.write("train.py", COUNTING)
     launcher = project.start("run", "--name=a", *ssh.options, "train.py:fit")

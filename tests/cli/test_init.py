@@ -22,7 +22,7 @@ def test_a_framework_goes_by_its_other_names(project, word, base):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("framework", ["torch", "keras", "jax"])
-@pytest.mark.release_with("torch", "keras")
+@pytest.mark.release
 def test_the_project_learns_on_two_workers_and_is_swept_by_the_commands_that_init_prints(project, framework):
     train, sweep, _ = (
         shlex.split(line) for line in project.hostler("init", "--framework", framework).stdout.splitlines()

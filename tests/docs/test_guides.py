@@ -61,6 +61,7 @@ def follow(project, page, adapt=at_home):
     return [url.split("/")[-2] for url in (project / "opened").read_text().splitlines()]
 
 
+@pytest.mark.release
 def test_the_readme(project, offline):
     shutil.copytree(REPOSITORY / "examples", project / "examples")
     project.write("torchrun_script.py", TORCHRUN_SCRIPT)
@@ -70,6 +71,7 @@ def test_the_readme(project, offline):
     assert {run["status"] for run in project.json("ls")} == {"succeeded"}
 
 
+@pytest.mark.release
 def test_the_tutorial(project, offline):
     assert follow(project, "docs/guides/tutorial.md") == ["slow", "search", "first"]
     assert project.json("show", "fast")["result"] < project.json("show", "slow")["result"]
@@ -78,6 +80,7 @@ def test_the_tutorial(project, offline):
     assert project.json("show", "two", cwd=project / "stripes")["metrics"]["eval_accuracy"] > 0.9
 
 
+@pytest.mark.release
 def test_the_shared_box(project, driver):
     class Box(SshCluster):
         """It has two GPUs, a folder of wheels for its index, and a Python without our packages."""

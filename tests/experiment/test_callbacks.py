@@ -13,6 +13,7 @@ from experiment.remote import assert_same
         pytest.param("keras-torch", keras_fit, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.release_with("keras-jax", "keras-torch")
 def test_a_callback_reports_stops_and_resumes(remotes, tmp_path, name, fit):
     whole, logged = remotes(name).call(in_a_run, fit, tmp_path / "whole")
     assert [step for step, _ in logged] == [0, 1, 2, 3]

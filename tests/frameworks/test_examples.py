@@ -22,7 +22,7 @@ def test_two_warm_workers_pass_95_percent(project, framework):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("framework", STRATEGY)
-@pytest.mark.release_with("torch", "tensorflow")
+@pytest.mark.release
 def test_an_example_launches_itself_without_a_strategy_and_resumes_after_a_stop(project, framework):
     path = example(project, framework)
     job = project.start(path, "--name", "r", "--epochs", 100_000, program="python")

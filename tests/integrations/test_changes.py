@@ -13,6 +13,7 @@ def killed_at(step):
     return {"env": {"BREAKS": json.dumps({step: ["kill", 0]})}, "status": 1}
 
 
+@pytest.mark.release
 def test_a_later_stage_starts_over_when_what_it_builds_on_has_changed(project):
     project.hostler("run", "--name=a", "two_stages.py", env={"SIGKILL_AT": "second-7"}, status=1)
     before = (project / "second/checkpoint-6/model.safetensors").read_bytes()

@@ -72,6 +72,7 @@ def test_two_workers_share_the_folder_of_backup_and_restore(project):
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_trials_that_back_up_to_one_folder_in_the_code_train_as_they_would_alone(project):
     words = ("--name=s", "-j2", "--seed=0", "--metric=val_loss", "with_keras.py", "lr=0.1,0.01", "--backup")
     value = project.json("sweep", *words)["trials"][1]["value"]

@@ -39,6 +39,7 @@ def test_lightning_is_recorded_and_goes_on_after_a_kill_and_ctrl_c(project):
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_the_ranks_that_lightning_starts_stop_and_resume_together(project):
     trainer = json.dumps({"devices": 2, "strategy": "ddp", "logger": False})
     assert "stopped at step" in interrupt(project, "a", "with_lightning.py", "--trainer", trainer, at=9)
@@ -48,6 +49,7 @@ def test_the_ranks_that_lightning_starts_stop_and_resume_together(project):
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_the_best_checkpoint_outlives_a_restart_into_another_folder(project):
     highest_loss = 'callbacks=L.callbacks.ModelCheckpoint(monitor="val_loss", mode="max"), **settings'
     text = (project / "with_lightning.py").read_text().replace("**settings", highest_loss)
@@ -75,6 +77,7 @@ def test_a_trial_that_gets_sigterm_is_run_again(project):
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_steps_that_print_and_log_nothing_are_progress(project):
     (project / "done-pause").touch()  # Each step sleeps, for 20 s in all.
     trainer = json.dumps({"logger": False, "max_epochs": 25, "limit_val_batches": 0, "log_every_n_steps": 0})
@@ -86,6 +89,7 @@ def test_steps_that_print_and_log_nothing_are_progress(project):
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_lightning_goes_on_from_another_runs_checkpoint(project):
     interrupt(project, "a", "with_lightning.py", at=13)
     assert "by --init-from" in said(project.hostler("run", "--name=b", "--init-from=a", "with_lightning.py"))

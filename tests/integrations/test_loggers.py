@@ -25,6 +25,7 @@ def test_each_name_is_recorded_once_with_the_librarys_steps(project, mode, libra
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_a_sweep_of_wandb_is_pruned(project):
     check_pruned_sweep(project, "loss", "with_loggers.py", f"lr={RATES}", "--to", "wandb")
 

@@ -192,6 +192,7 @@ def test_time_that_goes_to_data_and_to_a_slow_rank_is_named(project):
 @pytest.mark.release_with("accelerate", "sh", "spawn")
 @pytest.mark.parametrize("launcher", ["torchrun", "accelerate", "sh", "spawn"])
 @pytest.mark.parametrize("how", ["raises", "killed"])
+@pytest.mark.release
 def test_under_a_launcher_the_failure_is_the_ranks_own(project, launcher, how):
     summary = project.json("run", *two_ranks(launcher, how), status=1)
     expected = {"raises": "ValueError", "killed": "SIGKILL"}[how]
@@ -228,6 +229,7 @@ def test_a_hang_is_named_while_the_run_goes_on(project):
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_the_hooks_add_no_graph_and_no_break(project):
     code = """
         import torch

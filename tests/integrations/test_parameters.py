@@ -239,6 +239,7 @@ def test_a_trainer_has_its_files_values_gets_seeds_and_cannot_win_with_nan(proje
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_lightnings_hyperparameters_and_mlflows_params_are_recorded(project, without_tensorflow):
     code = """
         import argparse, lightning, mlflow, torch

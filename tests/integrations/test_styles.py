@@ -46,6 +46,7 @@ def test_a_pruned_sweep_records_what_the_library_does_in_each_trials_own_folder(
         check_equals_cold(project, metric, *command)
 
 
+@pytest.mark.release
 def test_each_torchrun_within_a_shell_script_finds_the_others(project):
     out = project.hostler("run", "--name=a", "-n2", "with_torchrun.sh").stdout
     assert all(f"rank {rank} of 4" in out for rank in range(4))

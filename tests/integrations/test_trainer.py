@@ -68,6 +68,7 @@ def test_the_ranks_of_a_torchrun_stop_together_and_resume(project):
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_a_sweep_of_a_trainer_is_pruned(project):
     check_pruned_sweep(project, "eval_loss", "with_trainer.py", f"lr={RATES}", "--output_dir", "out")
     check_equals_cold(project, "eval_loss", "with_trainer.py", f"lr={RATES}", "--output_dir", "out")

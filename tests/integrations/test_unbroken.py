@@ -39,7 +39,7 @@ CASES = [
     case("trainer-stream", "--save-checkpoints-steps=1", TRAINER, "--noise=stream"),
     case("trainer-fsdp", *TWO, TRAINER, "--sharded=fsdp"),
     case("trainer-deepspeed", *TWO, "--env=DS_ACCELERATOR=cpu", TRAINER, "--sharded=deepspeed"),
-    case("lightning", LIGHTNING, "--resumes", is_release=False),
+    case("lightning", LIGHTNING, "--resumes"),
     case("lightning-2-ranks", *TWO, LIGHTNING),
     case("lightning-workers", LIGHTNING, "--loader", '{"shuffle": true, "num_workers": 1, "persistent_workers": true}'),
     case(
@@ -47,7 +47,7 @@ CASES = [
     ),
     case("lightning-stream", "--save-checkpoints-secs=0", LIGHTNING, "--noise=stream", "--loader={}"),
     case("lightning-fsdp", *TWO, LIGHTNING, "--sharded"),
-    case("keras", KERAS, "--resumes", is_release=False),
+    case("keras", KERAS, "--resumes"),
     case("keras-2-ranks", *TWO, *ON_TENSORFLOW, KERAS, "--data=tf.data"),
     case("keras-tensorflow", "--save-checkpoints-steps=1", *ON_TENSORFLOW, KERAS),
     case("keras-torch-generator", "--save-checkpoints-steps=2", *ON_TORCH, KERAS, "--data=generator"),

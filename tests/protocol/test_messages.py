@@ -99,6 +99,7 @@ def test_every_process_that_boot_names_has_a_main():
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_mypy_finds_misspelt_kinds_and_fields_and_a_missing_handler(project):
     lines = project.write("mistakes.py", MISTAKES).read_text().splitlines()
     report = project.python("-m", "mypy", f"--config-file={REPOSITORY}/pyproject.toml", "mistakes.py", status=1).stdout

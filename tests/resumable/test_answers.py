@@ -173,6 +173,7 @@ def test_a_binary_log_keeps_what_another_run_has_appended(project):
         "    os.write(log, b'%d ' % step); os.close(log)",
     ],
 )
+@pytest.mark.release
 def test_what_is_cut_off_a_log_with_unseen_writes_is_kept(project, code):
     killed(project, code)
     with open(project / "log", "ab") as file:
@@ -186,6 +187,7 @@ def test_what_is_cut_off_a_log_with_unseen_writes_is_kept(project, code):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("is_there_before", [False, True])
+@pytest.mark.release
 def test_a_log_of_arrays_has_each_once(project, is_there_before):
     if is_there_before:
         project.write("log", "")

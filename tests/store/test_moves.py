@@ -154,6 +154,7 @@ def test_a_models_later_action_inherits_its_secret_and_the_copys_paths(project, 
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_a_trainer_that_a_command_starts_with_a_whole_path_resumes_after_a_move(project, old):
     source = (SAMPLES / "trainer/project/train.py").read_text()
     (old / "train.py").write_text(source.replace('Path("paused").touch()', "raise SystemExit(3)"))

@@ -92,6 +92,7 @@ def test_the_wrapped_functions_can_be_pickled(project):
     ],
     ids=["torch", "numpy", "joblib", "safetensors", "keras"],
 )
+@pytest.mark.release_with("x.save('o.keras')")
 def test_a_script_that_saves_all_the_time_leaves_a_complete_file(project, launcher, setup, save, load):
     project.write("t.py", f"{setup}\nwhile True:\n    {save}\n    open('saving', 'w').close()")
     stop_while_saving(project, *launcher, "t.py")

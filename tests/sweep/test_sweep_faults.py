@@ -181,7 +181,9 @@ def test_without_a_budget_it_runs_until_its_time_limit(project):
     assert summary["best"]["value"] == min(t["value"] for t in summary["trials"] if t["value"] is not None)
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 4))])
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(seed, marks=[pytest.mark.slow, pytest.mark.release]) for seed in range(1, 4))]
+)
 def test_nothing_is_lost_or_repeated_over_many_kills(project, seed):
     chance, is_grid, count = random.Random(seed), seed % 2 == 0, 60
     project.write("a.py", RESUMABLE)

@@ -69,6 +69,7 @@ def test_exec_shows_the_scripts_traceback_alone(project):
     assert trace.endswith("KeyError: 'TPUClusterResolver'\n")
 
 
+@pytest.mark.release
 def test_the_shell_is_connected(site, port):
     typed = "x = tf.constant(np.arange(4)) * 2\nprint('sum', x.numpy().sum(), x.device, resolver.master())\n"
     out = site.hostler("tpu", "shell", env={"TPU_NAME": NODE}, input=typed).stdout
@@ -192,6 +193,7 @@ def test_a_keras_experiments_steps_become_tpu_graphs(site):
     assert site.json("run", "-s", "tpu", "--tpu", NODE, "a.py:trace")["result"] == [2, 2]
 
 
+@pytest.mark.release
 def test_a_keras_experiment_trains_and_saves_with_its_variables_on_the_worker(site):
     site.write(
         "a.py",

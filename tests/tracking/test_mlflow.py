@@ -73,6 +73,7 @@ def mlflow(server, project):
     return server
 
 
+@pytest.mark.release
 def test_a_run_with_a_restart_is_one_run_with_every_ranks_metrics(project, mlflow):
     code = """
         import hostler

@@ -67,6 +67,7 @@ def test_the_function_gets_what_it_names(project, signature, expected):
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_a_class_path_gives_the_strategy_its_type_and_its_scope(project):
     project.write(
         "task.py",
@@ -140,7 +141,7 @@ def test_two_tasks_train_as_one_multi_worker_cluster(project, addresses, way):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("way", ["entry_point", "main"])
-@pytest.mark.release_with("entry_point")
+@pytest.mark.release
 def test_only_the_chief_of_a_parameter_server_cluster_runs_the_function(project, addresses, way):
     add_programs(project).write("task.py", TRAIN)
     cluster = {role: [address] for role, address in zip(("chief", "worker", "ps"), addresses, strict=True)}
