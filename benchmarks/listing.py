@@ -32,7 +32,8 @@ def _copy_run(source: Path, root: Path) -> None:
         (folder / "events.jsonl").hardlink_to(source / "events.jsonl")
         flags = ["--lr", str(10 ** draw.uniform(-4, -1)), "--opt", draw.choice(["adam", "sgd"]), "--depth", "4"]
         summary["state"] |= {"params": {"args": flags}, "metrics": {"loss": draw.random(), "val_acc": draw.random()}}
-        (folder / ".summary.json").write_text(json.dumps(summary))
+        mark = summary["mark"].replace(str(source), str(folder))  # A summary counts only in its own folder.
+        (folder / ".summary.json").write_text(json.dumps(summary | {"mark": mark}))
 
 
 def listing(repeats: int) -> Iterator[Row]:

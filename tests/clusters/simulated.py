@@ -311,7 +311,7 @@ class SimulatedTrial:
     def __init__(self, job, folder, spec, observer):
         self.job, self.world, self.folder, self.observer = job, job.world, folder, observer
         self.x, self.stop_request = float(spec.record["params"]["x"]), None
-        self.files = SimpleNamespace(inputs_from_trials=(), has_seen_another_trial=False)
+        self.files = SimpleNamespace(inputs_from_trials=(), databases_apart=(), has_seen_another_trial=False)
 
     def start(self):
         self.job.post(self._start_workers)  # A real one first waits for its ports.

@@ -153,7 +153,7 @@ def probe(sources: Sequence[tuple[Any, Any]]) -> Probe:
 
 
 def _load_twice(sources: Sequence[tuple[Any, Any]]) -> tuple[str, Loading, str]:
-    rounds, has_drawn = [], False
+    rounds, has_drawn = list[dict[str, list[str]]](), False
     for _ in range(2):
         sys.modules["random"].seed(0)
         sys.modules["torch"].default_generator.manual_seed(0)
@@ -164,7 +164,8 @@ def _load_twice(sources: Sequence[tuple[Any, Any]]) -> tuple[str, Loading, str]:
             examples = [data[index] for index in spread(len(data), _EXAMPLES)]
             for name, value in (part for each in examples for part in _named_parts(each)):
                 parts.setdefault(f"{number} {name}", []).append(digest(value))
-            parts[f"{number}"] = [digest([len(data), _whole(data)])]
+            is_known = rounds and type(data) in (list, tuple)  # Taking its examples runs no code.
+            parts[f"{number}"] = rounds[0][f"{number}"] if is_known else [digest([len(data), _whole(data)])]
             with suppress(Exception):  # It may need more of an example than the data set gives, or less.
                 parts[f"{number} in a batch"] = [digest(collate(examples[:4]))]
         has_drawn = before != _generators_digest()

@@ -85,6 +85,9 @@ def _tensor_parts(tensor: Any) -> Iterator[object]:
     if not is_ordinary or tensor.is_meta or not tensor.numel() or not tensor.untyped_storage().size():
         return
     raw = tensor.reshape(-1).contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+    if len(raw) < 2048:  # All of it, as of one example's tokens.
+        yield bytes(raw.tolist())
+        return
     yield raw[:: len(raw) // 1024 | 1].tolist()
     if raw.storage_offset() % 4:
         raw = raw.clone()
