@@ -25,10 +25,10 @@ READ_RECORDS = "import glob, json\nfor path in glob.glob('runs/*/run.json'): jso
 def _copy_run(source: Path, root: Path) -> None:
     """The copies' events are hard links, so their summaries hold what differs."""
     draw = random.Random(0)
-    summary = json.loads((source / ".summary.json").read_text())
+    record, summary = (source / "run.json").read_text(), json.loads((source / ".summary.json").read_text())
     for number in range(RUNS):
         (folder := root / f"run-{number:05}").mkdir(parents=True)
-        shutil.copy(source / "run.json", folder)
+        (folder / "run.json").write_text(record.replace(str(source), str(folder)))  # Else it would count as moved.
         (folder / "events.jsonl").hardlink_to(source / "events.jsonl")
         flags = ["--lr", str(10 ** draw.uniform(-4, -1)), "--opt", draw.choice(["adam", "sgd"]), "--depth", "4"]
         summary["state"] |= {"params": {"args": flags}, "metrics": {"loss": draw.random(), "val_acc": draw.random()}}
