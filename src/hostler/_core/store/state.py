@@ -7,6 +7,7 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 from hostler._core.job.job import Job
@@ -272,8 +273,10 @@ def notice_problems(folder: Folder) -> list[str]:
 
 def read_state(folder: Folder) -> RunState:
     state = RunState(folder, read_status(folder))
-    for event in moved_events(read_events(folder.events, _take_summary(state)), folder.moves()):
-        state.take(event)
+    events = read_events(folder.events, _take_summary(state))
+    if first := next(events, None):  # Often the summary has all, and the moves need not be read.
+        for event in moved_events(chain([first], events), folder.moves()):
+            state.take(event)
     return state
 
 
