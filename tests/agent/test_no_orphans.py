@@ -31,6 +31,7 @@ def process_of(project, launcher, role):
 
 @pytest.mark.parametrize("mode", ["--no-cold", "--cold"])
 @pytest.mark.parametrize("victim", ["launcher", "agent", "template", "worker"])
+@pytest.mark.slow
 def test_nothing_outlives_a_kill_of_any_one_process(project, victim, mode):
     project.write("a.py", FAMILY)
     launcher = project.start("run", "--name", "a", "-n", "2", "--grace", "1h", mode, "a.py:fit")

@@ -83,7 +83,8 @@ def content(top):
     return found
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 10))])
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.release) for seed in range(2, 10))])
+@pytest.mark.slow
 def test_a_host_that_shares_no_files_leaves_the_same_folder(project, on, seed):
     ssh = on("ssh")
     project.write("a.py", CHANGING)

@@ -9,11 +9,12 @@ from experiment.remote import assert_same
     [
         ("keras-tensorflow", keras_fit),
         ("torch", lightning_fit),
-        pytest.param("keras-jax", keras_fit, marks=pytest.mark.slow),
-        pytest.param("keras-torch", keras_fit, marks=pytest.mark.slow),
+        ("keras-jax", keras_fit),
+        ("keras-torch", keras_fit),
     ],
 )
 @pytest.mark.release_with("keras-jax", "keras-torch")
+@pytest.mark.slow
 def test_a_callback_reports_stops_and_resumes(remotes, tmp_path, name, fit):
     whole, logged = remotes(name).call(in_a_run, fit, tmp_path / "whole")
     assert [step for step, _ in logged] == [0, 1, 2, 3]

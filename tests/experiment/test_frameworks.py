@@ -12,6 +12,7 @@ from experiment.remote import Remote, assert_same, saved_steps
 from hostler._core.errors import FatalRunError, UsageError
 
 
+@pytest.mark.slow
 def test_the_digits_example_learns(framework, folder):
     target = f"experiment_{framework.name.partition('-')[0]}:Digits"
     result = framework.do("train-and-evaluate", folder, target=target).result
@@ -20,6 +21,7 @@ def test_the_digits_example_learns(framework, folder):
 
 
 @pytest.mark.parametrize("form", ["examples", "stream", "native"])
+@pytest.mark.slow
 def test_training_in_pieces_ends_with_the_same_bits(framework, tmp_path, form):
     if form == "native" and framework.name == "jax":
         form = "arrays"

@@ -115,6 +115,7 @@ def test_an_action_gets_the_model_in_evaluation_mode_unless_it_trains(torch, fol
     assert set(torch.do("read-mode-to-train", folder).result) == {True}
 
 
+@pytest.mark.slow
 def test_a_background_save_holds_the_weights_of_its_step(framework, tmp_path):
     for name, in_background in (("background", True), ("blocking", False)):
         framework.do("train", tmp_path / name, max_steps=5, save_checkpoints_steps=1, background_saves=in_background)

@@ -164,7 +164,8 @@ def test_shell_trials_are_kept_apart(project, tmp_path_factory, parallel):
     assert models(project) == [(value, texts * 2) for value, texts in OWN]
 
 
-@pytest.mark.parametrize("parallel", [1, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("parallel", [1, 3])
+@pytest.mark.slow
 def test_a_shells_folder_elsewhere_is_kept_for_the_run_its_rerun_and_each_trial(project, tmp_path_factory, parallel):
     disk = tmp_path_factory.mktemp("disk")
     script = f"OUT={disk}/out\nLOG={disk}/log\nrm -rf $OUT; mkdir -p $OUT\necho ${{1#--x=}} | tee $OUT/model >> $LOG\n"
@@ -180,6 +181,7 @@ def test_a_shells_folder_elsewhere_is_kept_for_the_run_its_rerun_and_each_trial(
 
 
 @pytest.mark.parametrize("out", ["out", "../beside", "link"])
+@pytest.mark.slow
 def test_a_checkpoint_that_the_shell_copies_is_no_download(project, out):
     (project / "disk").mkdir()
     save = f"{SAVERS['file']}os.replace(OUT + '/model', OUT + '/draft'); os.replace(OUT + '/draft', OUT + '/model')"

@@ -24,11 +24,12 @@ def test_two_workers_reach_the_whole_batchs_weights_listening_on_loopback_only(p
 @pytest.mark.parametrize(
     ("name", "replicas", "class_name"),
     [
-        slow("tf.distribute.OneDeviceStrategy", 1, "OneDeviceStrategy"),
+        ("tf.distribute.OneDeviceStrategy", 1, "OneDeviceStrategy"),
         ("mirrored", 2, "MirroredStrategy"),
         for_release("tf.distribute.experimental.CentralStorageStrategy", 2, "CentralStorageStrategy"),
     ],
 )
+@pytest.mark.slow
 def test_one_process_trains_on_its_logical_devices_inside_the_scope(project, name, replicas, class_name):
     options = "-s", name, "--strategy-scope", "--env", "LOGICAL_CPUS=2"
     result = project.json("run", *options, "on_tensorflow.py:train")["result"]
@@ -42,6 +43,7 @@ def test_the_scope_of_a_mesh_makes_it_the_current_one(project):
 
 
 @pytest.mark.parametrize("options", [("-n", 2), for_release(("--cold",))])
+@pytest.mark.slow
 def test_the_chief_trains_through_parameter_servers_and_all_end_with_it(project, options):
     run = project.json("run", *options, "-s", "parameter-server", "on_tensorflow.py:train")
     assert (run["status"], run["result"]["weights"]) == ("succeeded", WHOLE_BATCH_WEIGHTS)
@@ -49,6 +51,7 @@ def test_the_chief_trains_through_parameter_servers_and_all_end_with_it(project,
 
 
 @pytest.mark.parametrize(("options", "keras"), [((), "keras"), for_release(("--legacy-keras",), "tf_keras")])
+@pytest.mark.slow
 def test_keras_fits_validates_and_predicts_on_two_workers_as_on_one(project, options, keras):
     run = project.json("run", *gang_of_two("tensorflow"), *options, "on_tensorflow.py:keras_fit")
     predictions = X @ np.array(trained_weights())
@@ -115,6 +118,7 @@ def test_a_parameter_server_script_runs_unchanged(project):
     assert [each["weights"] for each in results] == [WHOLE_BATCH_WEIGHTS]
 
 
+@pytest.mark.slow
 def test_two_tuners_share_one_search_and_all_learn_its_best(project):
     results = project.json("run", "-n", 2, "-s", "keras-tuner", "tuning.py:search")["results"]
     assert [(each["best"], each["listens"]) for each in results] == [(0.3, ["127.0.0.1"]), (0.3, []), (0.3, [])]

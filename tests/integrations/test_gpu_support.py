@@ -24,6 +24,7 @@ def box(project, driver):
     return project
 
 
+@pytest.mark.slow
 def test_a_build_for_cpus_is_refused_at_its_import_unless_cpus_are_chosen(box):
     box.write("a.py", "import jax\nopen('began', 'w')")
     assert "is built for CPUs only" in box.refuses("run", "a.py")

@@ -131,6 +131,7 @@ def test_the_first_wasteful_finding_is_sent_while_the_run_goes_on(project):
     assert 'non-finite: "loss" has been nan since step 0' in last["message"]
 
 
+@pytest.mark.slow
 def test_each_fault_is_named_with_its_line(project):
     faults = {"well": None, "nan": "non-finite", "rises": "diverging", "other-model": "not-learning"}
     faults |= {"no-step": "not-learning", "too-large": "out-of-memory"}

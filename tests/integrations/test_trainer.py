@@ -8,6 +8,7 @@ from integrations.runs import RATES, check_equals_cold, check_pruned_sweep, curv
 pytestmark = pytest.mark.usefixtures("without_tensorflow")
 
 
+@pytest.mark.slow
 def test_a_trainer_is_recorded_and_goes_on_after_ctrl_c_as_if_unbroken(project):
     project.hostler("run", "--name", "whole", "with_trainer.py", "--report_to", "tensorboard")
     whole = result(project)

@@ -189,6 +189,7 @@ WAYS_TO_WRITE = {
 
 
 @pytest.mark.parametrize("way", WAYS_TO_WRITE)
+@pytest.mark.slow
 def test_a_detached_run_reads_what_it_has_written_and_not_its_snapshot(project, way):
     for name in ("made.py", "a.yaml"):
         project.write(name, "V=1")

@@ -137,6 +137,7 @@ def test_a_rerun_is_rerun_and_another_run_starts_from_its_checkpoint(project):
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="the sample's code imports Transformers")
+@pytest.mark.slow
 def test_a_resumed_trainer_resumes_again_to_the_unbroken_weights(project):
     """A training finds its checkpoints by a key in the run's events, so `training_key` must give the same as it did.
 

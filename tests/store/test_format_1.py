@@ -141,6 +141,7 @@ def test_a_model_folder_opens(project):
 
 
 @needs_torch
+@pytest.mark.slow
 def test_a_model_folder_resumes_with_its_weights_and_its_optimizers_state(project):
     install(project, "model")
     resumed = project.json("resume", "model")

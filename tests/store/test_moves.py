@@ -50,6 +50,7 @@ def test_only_whole_paths_below_the_folder_are_mapped():
 
 
 @pytest.mark.parametrize(("how", "has_place"), [("mv", True), ("cp -r", True), ("mv", False), ("cp -a", False)])
+@pytest.mark.slow
 def test_a_run_resumes_where_its_project_is_now(project, old, how, has_place):
     project.hostler("run", "--name=a", f"{old}/train.py:fit", f"--out={old}/out.txt", cwd=old, status=1)
     if not has_place:
@@ -65,7 +66,8 @@ def test_a_run_resumes_where_its_project_is_now(project, old, how, has_place):
     assert contents(old) == before
 
 
-@pytest.mark.parametrize("has_place", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("has_place", [True, False])
+@pytest.mark.slow
 def test_a_sweep_that_is_copied_twice_runs_each_point_once_and_there(project, old, has_place):
     project.hostler("sweep", "--name=s", "-j1", "train.py:fit", "x=1,2", f"out={old}/out.txt", cwd=old, status=1)
     if not has_place:

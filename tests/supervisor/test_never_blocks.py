@@ -78,6 +78,7 @@ def test_a_trial_is_ended_while_the_sampler_hangs(project, options, status):
 
 
 @pytest.mark.parametrize("options", ["sweep limit", "none"])
+@pytest.mark.slow
 def test_a_sweep_ends_while_the_sampler_hangs_and_resumes(project, options):
     launcher = start_sweep(project, options)
     if options == "none":
@@ -138,6 +139,7 @@ def test_the_pruner_answers_one_trial_while_another_syncs(project):
 
 
 @pytest.mark.parametrize("gives_up", [False, True])
+@pytest.mark.slow
 def test_a_stopped_sweep_waits_for_its_database_until_a_further_ctrl_c(project, gives_up):
     waits = "open('began', 'w').close()\n    while not os.path.exists('locked'): time.sleep(0.01)"
     project.write("t.py", f"import os, time\ndef fit(x: int):\n    {waits}\n    return x")

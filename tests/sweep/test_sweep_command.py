@@ -98,6 +98,7 @@ def test_a_script_may_get_its_trial_as_a_file_or_as_hydra_takes_it(project):
     "command",
     ["", "command: ['${env}', python, '${program}', '${args_no_equals}']", "command: [sh, run.sh, '${args}']"],
 )
+@pytest.mark.slow
 def test_a_wandb_file_runs_unchanged_until_its_target(project, command):
     project.write("s.py", SCRIPT)
     project.write("run.sh", 'python s.py "$@"')

@@ -76,6 +76,7 @@ def test_a_metric_that_never_comes_is_named(project):
 
 
 @pytest.mark.parametrize("how", ["ctrl-c", "stop", "kill"])
+@pytest.mark.slow
 def test_interrupted_trials_go_on_from_their_checkpoints(project, how):
     launcher = hold_two_trials(project)
     assert "running already" in project.refuses("resume", "s")
@@ -181,9 +182,8 @@ def test_without_a_budget_it_runs_until_its_time_limit(project):
     assert summary["best"]["value"] == min(t["value"] for t in summary["trials"] if t["value"] is not None)
 
 
-@pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(seed, marks=[pytest.mark.slow, pytest.mark.release]) for seed in range(1, 4))]
-)
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.release) for seed in range(1, 4))])
+@pytest.mark.slow
 def test_nothing_is_lost_or_repeated_over_many_kills(project, seed):
     chance, is_grid, count = random.Random(seed), seed % 2 == 0, 60
     project.write("a.py", RESUMABLE)

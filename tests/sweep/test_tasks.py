@@ -22,6 +22,7 @@ def own_trials(summary):
     return [each for each in summary["trials"] if each["label"].startswith(f"{summary['name']}/")]
 
 
+@pytest.mark.slow
 def test_an_ablation_varies_one_parameter_at_a_time_and_from_adds_only_what_is_missing(project):
     project.write("a.py", AGENT)
     words = ("--sampler=ablation", "--across=env", "--seeds=2", *OBJECTIVE, "a.py:fit")

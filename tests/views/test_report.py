@@ -35,6 +35,7 @@ def test_open_gives_the_file_to_the_users_browser(targets):
     assert (targets / "opened").read_text() == (targets / "runs/a/report.html").as_uri() + "\n"
 
 
+@pytest.mark.slow
 def test_it_takes_the_runs_that_ls_lists(targets):
     assert "nothing to report" in targets.refuses("report")
     targets.hostler("run", "--name=a1", "t.py:fit")
@@ -55,6 +56,7 @@ def test_it_takes_the_runs_that_ls_lists(targets):
     assert "nothing to report" in targets.refuses("report", "--where", "lr > 7")
 
 
+@pytest.mark.slow
 def test_every_command_that_repeats_an_action_runs_on_the_weights_that_it_had(project):
     shutil.copy(REPOSITORY / "tests/experiment/toy_numpy.py", project.path)
     actions = [

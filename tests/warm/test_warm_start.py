@@ -67,6 +67,7 @@ def test_nothing_is_preloaded_for_a_lone_worker(project):
         "variables = os.environ\nvariables['NUMPY_MADVISE_HUGEPAGE'] = '0'",
     ],
 )
+@pytest.mark.slow
 def test_a_variable_set_above_an_import_is_not_lost(project, setting):
     project.write("helper.py", "import os\nos.environ['NUMPY_MADVISE_HUGEPAGE'] = '0'")
     project.write(
@@ -251,6 +252,7 @@ def test_a_log_handler_made_in_the_template_writes_to_the_workers_own_stream(pro
 
 
 @pytest.mark.parametrize("method", ["spawn", "fork", "forkserver"])
+@pytest.mark.slow
 def test_children_of_multiprocessing_find_the_script(project, method):
     project.write(
         "train.py",
