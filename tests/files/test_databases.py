@@ -117,10 +117,12 @@ def test_python_and_the_programs_that_it_starts_use_one_database(project, signal
     assert rows_in(project / "results.db") == {1: 3, 2: 3, 3: 3, 9: 2}
 
 
-ADDS_A_ROW = """
+def adding_a_row(database):
+    """Return a script that opens the database which this Python expression names."""
+    return f"""
     import sqlite3, sys
-    database = sqlite3.connect(sys.argv[1], isolation_level=None, timeout=30)
-    database.execute("insert into rows values(?, 0)", [int(sys.argv[2].partition("=")[2])])
+    database = sqlite3.connect({database}, isolation_level=None, timeout=30)
+    database.execute("insert into rows values(?, 0)", [int(sys.argv[-1].partition("=")[2])])
     print("value:", database.execute("select count(*) from rows where x = 9").fetchone()[0])
     """
 
@@ -133,7 +135,7 @@ def make_database(path, padding=0):
 @pytest.mark.parametrize(("name", "padding"), [("results.db", 0), ("results.db", 2**21), ("results", 2**21)])
 def test_python_trials_share_a_database_that_is_there(project, name, padding):
     make_database(project / name, padding)
-    project.write("train.py", ADDS_A_ROW.replace("sys.argv[1]", repr(name)).replace("argv[2]", "argv[1]"))
+    project.write("train.py", adding_a_row(repr(name)))
     trials = project.json("sweep", "--name=s", "-j2", "--metric=value", "train.py", "x=1,2,3,4")["trials"]
     project.hostler("rerun", "s/0000")
     assert [trial["value"] for trial in trials] == [1] * 4
@@ -142,7 +144,7 @@ def test_python_trials_share_a_database_that_is_there(project, name, padding):
 
 def test_each_trial_gets_all_of_a_database_that_counts_as_a_file_of_the_snapshot(project):
     make_database(project / "results")
-    project.write("train.py", ADDS_A_ROW.replace("sys.argv[1]", "'results'").replace("argv[2]", "argv[1]"))
+    project.write("train.py", adding_a_row("'results'"))
     project.hostler("sweep", "--name=s", "-j2", "--metric=value", "train.py", "x=1,2,3,4")
     own = [rows_in(project / f"runs/s/000{number}/project-outputs/results") for number in range(4)]
     assert (rows_in(project / "results"), own) == ({9: 1}, [{x: 1, 9: 1} for x in (1, 2, 3, 4)])
@@ -151,7 +153,7 @@ def test_each_trial_gets_all_of_a_database_that_counts_as_a_file_of_the_snapshot
 @pytest.mark.parametrize("name", ["results.db", "results"])
 def test_a_run_that_has_waited_adds_to_the_database_and_not_to_its_snapshot(project, name, tmp_path_factory):
     make_database(project / name)
-    project.write("train.py", ADDS_A_ROW)
+    project.write("train.py", adding_a_row("sys.argv[1]"))
     go = tmp_path_factory.mktemp("cache") / "go"
     project.write("first.py", f"import os, time\nwhile not os.path.exists({str(go)!r}): time.sleep(0.02)")
     project.hostler("run", "--detach", "--name=first", "first.py")

@@ -404,8 +404,8 @@ class WorkingCopy:
 
     def _send_database(self, path: str, status: os.stat_result, is_last: bool) -> None:
         """Pass on a database or its journal. Later programs get a link, and so use the journal that all others do."""
-        self._send_parent(path)
         if self._view.is_live(path):
+            self._send_parent(path)
             _place(copy := self.path + path, destination_of(self._view, path, copy, is_new=path not in self._known))
         else:
             self._send_entry(path, status)
