@@ -45,6 +45,12 @@ def test_a_pickle_is_complete_and_nothing_runs_after_it(project, target, number)
     assert not (project / "went-on").exists()
 
 
+def test_a_save_is_complete_in_a_python_without_memfd_create(project):
+    project.write("t.py", "import os\nvars(os).pop('memfd_create', None)" + PICKLING)
+    stop_while_saving(project, "t.py")
+    assert pickle.loads(gzip.decompress((project / "out").read_bytes()))[-1] == "end"
+
+
 def test_a_save_on_another_thread_of_a_commands_process_is_complete(project):
     code = "from threading import Thread\nThread(target=json.dump, args=(state, open('out', 'w'))).start()\n"
     project.write("t.py", SLOW + code + "time.sleep(60)")

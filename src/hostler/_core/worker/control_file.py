@@ -27,10 +27,10 @@ def write_payload(data: bytes, label: str = "hostler") -> int:
     """Return the descriptor of a new nameless file with this content. Unlike a pipe, it never fills up."""
     if hasattr(os, "memfd_create"):
         descriptor = os.memfd_create(label)
-    else:
+    else:  # As on macOS, and in some of conda's Pythons.
         import tempfile
 
-        descriptor, path = tempfile.mkstemp(prefix=label)
+        descriptor, path = tempfile.mkstemp(f":{label}")  # In /proc, both kinds of name then end alike.
         os.unlink(path)
     with open(descriptor, "wb", closefd=False) as file:
         file.write(data)
