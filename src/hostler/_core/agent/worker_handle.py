@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 _LAST_READS = 64  # A process that we may not kill could write for ever.
 
-_DUMP_FILE = re.compile(rf".*[/:]{DUMP_NAME}\w* \(deleted\)")  # As /proc shows it.
+_DUMP_FILE = re.compile(rf".*:{DUMP_NAME} \(deleted\)")  # As /proc shows it.
 
 
 class WorkerHandle:

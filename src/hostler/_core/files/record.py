@@ -108,6 +108,7 @@ class FileRecord:
                 for each in (self.written, self.folders, self.own_copies, self.kept, self.seen, self.inputs_written):
                     each.clear()
                 self.data.clear()
+                self.apart.clear()
             case "best":
                 self.best = path
             case "refused":
