@@ -319,7 +319,9 @@ def _open_descriptor(usual: Callable[..., int]) -> Callable[..., int]:
 def _looking(follows: bool) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     def replace(usual: Callable[..., Any]) -> Callable[..., Any]:
         def look(path: Any, *arguments: Any, **keywords: Any) -> Any:
-            if files is None or keywords.get("dir_fd") is not None:
+            if files is None or _thread.is_busy or keywords.get("dir_fd") is not None:
+                return usual(path, *arguments, **keywords)
+            if type(path) is str and path in files.above_libraries:
                 return usual(path, *arguments, **keywords)
             actual = for_looking(path, follows and keywords.get("follow_symlinks", True))
             return _call(usual, path, actual, *arguments, **keywords)

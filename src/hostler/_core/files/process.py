@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shutil
+import sys
 from collections import Counter
 from collections.abc import Collection
 from contextlib import suppress
@@ -40,6 +41,13 @@ class ProcessFiles:
         # By a folder as the code spells it: the only names in it that need a look when they are read.
         self.shortcuts: dict[str, Collection[str]] = {}
         self.shortcuts_for_looking: dict[str, Collection[str]] = {}  # The same for `stat` and its like.
+        # `realpath` looks at each of these for every module, which PyTorch has it do when it is imported.
+        self.above_libraries = frozenset(
+            folder
+            for prefix in (sys.prefix, sys.base_prefix)
+            for folder in with_parents(f"{prefix}/lib")
+            if _real(folder, True) == folder and not (self._copy and is_within(folder, self.view.top))
+        )
         self._generation = self.view.generation
         self._stats: Counter[str] = Counter()  # By folder.
         self._looks: dict[str, int] = {}
