@@ -50,7 +50,7 @@ def test_trials_that_begin_while_the_first_is_writing_lose_nothing(project, sign
     sweep = start_held(project, signals, *words)
     wait_for(lambda: project.events("s/0003", "ended"))
     (signals / "hold-1").unlink()
-    assert "trials have made results.db at the same time" in sweep.communicate()[1] and sweep.returncode == 0
+    assert "several trials have made results.db" in sweep.communicate()[1] and sweep.returncode == 0
     assert rows_in(project / "results.db") == {2: 3, 3: 3, 4: 3}
     assert rows_in(project / "runs/s/0000/project-outputs/results.db") == {1: 3}
 
@@ -100,21 +100,26 @@ def test_a_killed_programs_journal_stays_with_its_database(project, signals):
     assert (rows_in(project / "results.db"), rows_in(project / "runs/a/project-outputs/results.db")) == ({2: 1}, {1: 1})
 
 
-def test_python_and_the_programs_that_it_starts_use_one_database(project, signals):
+@pytest.mark.parametrize(("command", "name"), [("run", "results.db"), ("run", "store"), ("sweep", "store")])
+def test_python_and_the_programs_that_it_starts_use_one_database(project, signals, command, name):
+    path = name_it(project, name)
     project.write(
         "train.py",
-        """
-        import sqlite3, subprocess
-        subprocess.run(["./write.sh", "x=1"], check=True)
-        database = sqlite3.connect("results.db", isolation_level=None)
+        f"""
+        import sqlite3, subprocess, sys
+        subprocess.run(["./write.sh", sys.argv[-1]], check=True)
+        database = sqlite3.connect("{name}", isolation_level=None)
         for x in (2, 3):
             database.execute("insert into rows values(9, 0)")
-            subprocess.run(["./write.sh", f"x={x}"], check=True)
+            subprocess.run(["./write.sh", f"x={{x}}"], check=True)
         print("rows:", database.execute("select count(*) from rows").fetchone()[0])
         """,
     )
-    assert project.hostler("run", "train.py").stdout.endswith("rows: 11\n")
-    assert rows_in(project / "results.db") == {1: 3, 2: 3, 3: 3, 9: 2}
+    if command == "run":
+        assert project.hostler("run", "train.py", "x=1").stdout.endswith("rows: 11\n")
+    else:
+        assert project.json("sweep", "--metric=rows", "train.py", "x=choice(1)")["trials"][0]["value"] == 11
+    assert rows_in(path) == {1: 3, 2: 3, 3: 3, 9: 2}
 
 
 def adding_a_row(database):
@@ -162,3 +167,67 @@ def test_a_run_that_has_waited_adds_to_the_database_and_not_to_its_snapshot(proj
     go.touch()
     project.hostler("wait", "a")
     assert (rows_in(project / name), rows_in(project / "runs/a/code" / name)) == ({1: 1, 2: 1, 9: 1}, {9: 1})
+
+
+def name_it(project, name):
+    project.write("write.sh", WRITER.replace("results.db", name))
+    return project / name
+
+
+@pytest.mark.parametrize("padding", [0, 2**21])
+def test_two_runs_share_one_of_any_name(project, signals, padding):
+    make_database(path := name_it(project, "store"), padding)
+    project.write("job.sh", "touch began-1; while [ ! -e go ]; do sleep 0.02; done; ./write.sh $1; python copy_it.py")
+    project.write("copy_it.py", "import shutil; shutil.copy('store', 'backup')")
+    first = start_held(project, signals, "run", "job.sh", "x=3")
+    project.hostler("run", "./write.sh", "x=2")
+    project.write("go", "")
+    first.communicate()
+    assert rows_in(path) == rows_in(project / "backup") == {2: 3, 3: 3, 9: 1}
+
+
+@pytest.mark.slow
+def test_two_runs_that_create_one_of_any_name_each_keep_theirs(project, signals):
+    path = name_it(project, "store")
+    # It is seen while it is still an empty file.
+    project.write("job.sh", ": > store; while [ ! -e go ]; do sleep 0.02; done; ./write.sh x=1")
+    (signals / "hold-1").touch()
+    first = project.start("run", "--name=a", "job.sh")
+    wait_for(path.exists)
+    project.write("go", "")
+    wait_for(lambda: (project / "began-1").exists() and not path.exists())
+    project.hostler("run", "./write.sh", "x=2")
+    (signals / "hold-1").unlink()
+    assert "store was made by another program meanwhile" in first.communicate()[1]
+    assert (rows_in(path), rows_in(project / "runs/a/project-outputs/store")) == ({2: 3}, {1: 3})
+
+
+@pytest.mark.slow
+def test_a_query_while_it_is_being_made_does_not_take_its_place(project, signals):
+    first = start_held(project, signals, "run", "./write.sh", "x=1")
+    with closing(sqlite3.connect(project / "results.db")) as database:
+        assert database.execute("select * from sqlite_master").fetchall() == []
+        (signals / "hold-1").unlink()
+        assert "note:" not in first.communicate()[1]
+        assert database.execute("select count(*) from rows").fetchall() == [(3,)]
+    assert rows_in(project / "results.db") == {1: 3}
+
+
+@pytest.mark.slow
+def test_a_run_goes_on_with_the_database_that_it_has_kept_apart(project, signals):
+    project.write("a.py", "import subprocess\nfor x in 1, 3: subprocess.run(['./write.sh', f'x={x}'], check=True)")
+    first = start_held(project, signals, "run", "--name=a", "a.py")
+    project.hostler("run", "./write.sh", "x=2")
+    (signals / "hold-1").unlink()
+    first.communicate()
+    own = project / "runs/a/project-outputs/results.db"
+    assert (rows_in(project / "results.db"), rows_in(own)) == ({2: 3}, {1: 3, 3: 3})
+
+
+def test_a_trials_rows_that_are_only_in_the_journal_stay_with_its_database(project):
+    require("sqlite3")
+    with closing(sqlite3.connect(project / "store")) as database:
+        database.executescript("pragma journal_mode = wal; create table rows(x)")
+    project.write("job.sh", "sqlite3 store \"insert into rows values(${1#*=})\" '.shell kill -9 $PPID'; echo value: 1")
+    project.hostler("sweep", "--name=s", "--metric=value", "job.sh", "x=1,2")
+    assert [rows_in(project / f"runs/s/000{n}/project-outputs/store") for n in (0, 1)] == [{1: 1}, {2: 1}]

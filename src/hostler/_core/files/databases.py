@@ -6,7 +6,10 @@ corrupted by whoever finds the stale one. So it leaves the copy only when no pro
 
 from __future__ import annotations
 
+import fcntl
 import os
+import shutil
+import stat
 from collections.abc import Container
 from contextlib import suppress
 
@@ -16,14 +19,40 @@ from hostler._core.files.view import View
 from hostler._core.project.paths import name_in_copy
 from hostler._core.store.layout import OWN_OUTPUTS
 
+_SQLITE_HEADER, _SMALLEST_PAGE = b"SQLite format 3\0", 512
+
+
+def is_sqlite(path: str) -> bool:
+    """Tell whether a file of any name is SQLite's. The size rules out nearly all others without a read."""
+    with suppress(OSError):
+        status = os.lstat(path)
+        if stat.S_ISREG(status.st_mode) and status.st_size and not status.st_size % _SMALLEST_PAGE:
+            return _start_of(path, status) == _SQLITE_HEADER
+    return False
+
+
+def _start_of(path: str, status: os.stat_result) -> bytes:
+    # Closing a second descriptor would release the locks of a connection that this process has.
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with suppress(OSError):
+            if os.path.samestat(os.fstat(descriptor), status):
+                return os.pread(descriptor, len(_SQLITE_HEADER), 0)
+    # The access time tells whether a program has read the file. Only its owner may read without setting it.
+    flags = getattr(os, "O_NOATIME", 0) if status.st_uid == os.geteuid() else 0
+    with open(os.open(path, os.O_RDONLY | flags), "rb", buffering=0) as file:
+        return file.read(len(_SQLITE_HEADER))
+
 
 def is_part_of_database(path: str, others: Container[str]) -> bool:
     """Tell whether a file is a database, or the journal of one of the other files."""
     return is_database(path) or bool((database := database_of(path)) and database in others)
 
 
-def destination_of(view: View, path: str, copy: str, is_new: bool) -> str:
-    """Return where to put such a file, which lies at `copy`: never over a database that another run may be using."""
+def destination_of(view: View, path: str, copy: str, is_new: bool) -> str | None:
+    """Return where to put such a file, which lies at `copy`: never over a database that another run may be using.
+
+    None means that it is there already.
+    """
     if database := database_of(path):
         if own := view.record.own_copy_of(database):
             view.record.add_own_copy(path, own + path[len(database) :])
@@ -31,8 +60,23 @@ def destination_of(view: View, path: str, copy: str, is_new: bool) -> str:
         with suppress(OSError):
             os.link(copy, path)  # Of two runs that end together, only one can succeed.
         if os.path.lexists(path) and not (os.path.exists(path) and os.path.samefile(copy, path)):
+            if _fill_if_empty(path, copy):
+                view.for_writing(path, "replace")
+                return None
             _keep_apart(view, path, is_new)
     return view.for_writing(path, "replace")
+
+
+def _fill_if_empty(path: str, source: str) -> bool:
+    """A query of a missing database leaves an empty file. It is not replaced, since that program may have it open."""
+    with suppress(OSError):
+        if not os.path.getsize(path):
+            with open(path, "r+b") as file, open(source, "rb") as content:
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # SQLite's own locks are of this kind.
+                if not os.fstat(file.fileno()).st_size:
+                    shutil.copyfileobj(content, file)
+                    return True
+    return False
 
 
 def _keep_apart(view: View, path: str, is_new: bool) -> None:

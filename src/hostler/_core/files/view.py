@@ -97,8 +97,8 @@ class View:
 
     def find(self, path: str) -> str | None:
         """Return where the path's content is, or None if the run is not to see it."""
-        if self.live.is_given(path):
-            return self.record.own_copy_of(path) or path
+        if (own := self.record.own_copy_of(path)) or self.live.is_given(path) or path in self.record.temporary:
+            return own or path
         return self.frozen.replacement_for(path) or path
 
     def for_reading(self, path: str) -> str:
@@ -170,7 +170,7 @@ class View:
 
     def for_writing(self, path: str, how: Writing) -> str:
         """Return the path to write, rename or remove."""
-        if self.is_live(path):
+        if self.is_live(path) or self.record.own_copy_of(path):
             return self.beside_the_snapshot(path)
         self._restore_folder(path.rpartition("/")[0])
         if how != "append" and self.spec["mode"] == "run" and path not in self._rescued:

@@ -22,7 +22,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hostler._core.files.databases import destination_of, is_part_of_database
+from hostler._core.files.databases import destination_of, is_part_of_database, is_sqlite
 from hostler._core.files.isolated import IsolatedView, TrialView
 from hostler._core.files.paths import database_of, is_database, original_of
 from hostler._core.files.record import RootWrites
@@ -209,6 +209,12 @@ class WorkingCopy:
         view, copy = self._view, self.path + path
         if (actual := view.find(path)) is None or self._has_own_database(database_of(path)):
             return False
+        if not (self._is_isolated or links_only or view.is_live(path)) and is_sqlite(path):
+            view.record.add("temporary", path)  # From now on it is used in its place, as one named `.db` is.
+            actual = view.find(path) or path
+        database = database_of(path)
+        if database and (not self._is_isolated or self._is_own(database)) and is_sqlite(view.find(database) or ""):
+            return False  # SQLite looks for its journal beside the target of the database's link.
         status, is_frozen = os.lstat(actual), view.frozen.copy_of(path) and not view.live.is_given(path)
         if stat.S_ISDIR(status.st_mode) and not self._is_linked_whole(path, actual, bool(is_frozen), links_only):
             os.mkdir(copy, status.st_mode & 0o777 | 0o700)
@@ -227,6 +233,8 @@ class WorkingCopy:
                 links_only or view.is_live(path) or path == view.spec["root"]
             )
             self._has_inner_links |= is_data and os.path.dirname(path) != view.top
+        elif self._is_own(path) and is_sqlite(actual):
+            os.symlink(actual, copy)
         elif is_frozen and not view.record.has_written(path) and not view.record.own_copy_of(path):
             return self._bring_file(path, view.frozen.equal_copy_of(path) or actual, status, self._copy_frozen)
         elif self._needs_a_copy(path, status.st_size):
@@ -241,10 +249,18 @@ class WorkingCopy:
         self._known[path] = _stamp(os.lstat(copy))
         return False
 
+    def _is_own(self, path: str) -> bool:
+        """Tell whether a trial or a rerun has made this file, or has a copy of it."""
+        view = self._view
+        return isinstance(view, IsolatedView) and (view.is_mine(path) or bool(view.record.own_copy_of(path)))
+
     def _has_own_database(self, path: str) -> bool:
         """Tell whether a program has made this one here. The project's journal of that name is then another's."""
         copy = self.path + path
-        return is_database(path) and os.path.isfile(copy) and not os.path.islink(copy)
+        return bool(path) and self._is_database(path) and os.path.isfile(copy) and not os.path.islink(copy)
+
+    def _is_database(self, path: str) -> bool:
+        return is_database(path) or is_sqlite(self.path + path)
 
     def _bring_file(self, path: str, source: str, status: os.stat_result, copy: Callable[[str, str], object]) -> bool:
         """Copy a file, but never over one that the program has written meanwhile."""
@@ -302,7 +318,7 @@ class WorkingCopy:
         # Through a link, the user's edit would pass for this run's write, which other runs do not freeze.
         if path.endswith(_EDITED_BY_HAND) and size <= _SMALL_BYTES and not view.record.has_written(path):
             return True
-        if not isinstance(view, IsolatedView) or view.is_mine(path) or view.record.own_copy_of(path):
+        if not isinstance(view, IsolatedView) or self._is_own(path):
             return False
         if size <= _SMALL_BYTES:
             return True
@@ -361,12 +377,18 @@ class WorkingCopy:
         for path in (path for path in gone if path in found or path.rpartition("/")[0] in replaced):
             self._send_removal(path)
         may_be_open = any(is_running() for is_running in self._programs)
+        for path in [path for path, status in changed.items() if is_last and path.endswith("-wal") and status.st_size]:
+            if (database := database_of(path)) in found and is_sqlite(self.path + database):
+                changed[database] = found[database]  # Its latest rows are only in the journal.
         for path, status in sorted(changed.items()):  # A database comes before its journal.
             try:
-                if not (stat.S_ISREG(status.st_mode) and is_part_of_database(path, found)):
+                if not (stat.S_ISREG(status.st_mode) and (is_part_of_database(path, found) or self._is_database(path))):
                     self._send_entry(path, status)
                     self._known[path] = _stamp(status)
-                elif not may_be_open:
+                elif may_be_open:
+                    self._hold_back(path)
+                    del changed[path]
+                else:
                     self._send_database(path, status, is_last)
             except FileNotFoundError:
                 if is_last and os.path.lexists(self.path + path):
@@ -402,11 +424,23 @@ class WorkingCopy:
         if not os.path.isdir(self._view.find(parent := path.rpartition("/")[0] or "/") or ""):
             self._send_entry(parent, os.stat(self.path + parent))  # The user has deleted it.
 
+    def _hold_back(self, path: str) -> None:
+        """Take back the second name that a database got while it was still an empty file."""
+        is_ours = (
+            not self._is_isolated and self._known.get(path, [])[1:2] == [0] and self._view.record.has_written(path)
+        )
+        if is_ours and os.path.samefile(self.path + path, path):
+            del self._known[path]
+            self._save()  # Else a recovery would take the file for one that it may put over another run's.
+            os.unlink(path)
+
     def _send_database(self, path: str, status: os.stat_result, is_last: bool) -> None:
         """Pass on a database or its journal. Later programs get a link, and so use the journal that all others do."""
-        if self._view.is_live(path):
+        # To a trial or a rerun, one without a database's name is an output like any other.
+        if self._view.is_live(path) or (not self._is_isolated and self._is_database(database_of(path) or path)):
             self._send_parent(path)
-            _place(copy := self.path + path, destination_of(self._view, path, copy, is_new=path not in self._known))
+            if destination := destination_of(self._view, path, self.path + path, is_new=path not in self._known):
+                _place(self.path + path, destination)
         else:
             self._send_entry(path, status)
         self._known[path] = _stamp(status)

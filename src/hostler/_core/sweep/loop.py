@@ -498,7 +498,7 @@ class SweepLoop(Controller):
         for name in trial.supervisor.files.databases_apart:
             self._say_once(
                 f"database {name}",
-                f"note: trials have made {name} at the same time, so some have their own in project-outputs/; "
+                f"note: several trials have made {name}, so some have their own in project-outputs/; "
                 "to have them share one, create it before the sweep",
             )
         # Refused arguments mean that the sweep is wrong, unless another trial's were accepted or still may be.
