@@ -57,6 +57,27 @@ def test_each_style_of_loop_has_its_losses_and_the_weights_of_plain_python(proje
 
 
 @pytest.mark.slow
+def test_watched_weights_can_be_swapped_and_are_still_known(project):
+    project.write(
+        "a.py",
+        """
+        import torch
+        torch.__future__.set_swap_module_params_on_conversion(True)
+        model = torch.nn.Linear(2, 1)
+        for _ in range(2):
+            optimizer = torch.optim.SGD(model.parameters(), 0.01)
+            for _ in range(12):
+                model(torch.ones(2)).square().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+            model.double().float().load_state_dict(model.state_dict())
+        """,
+    )
+    assert "warning" not in project.hostler("run", "--name=a", "a.py").stderr
+    assert [each["kind"] for each in project.events("a", "stage")] == ["loop"]
+
+
+@pytest.mark.slow
 def test_a_device_is_never_waited_for_and_its_losses_still_arrive(project):
     done = project.hostler("run", "--name=a", "on_stand_in_gpu.py")
     *waits, losses = done.stdout.splitlines()

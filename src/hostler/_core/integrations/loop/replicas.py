@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from hostler._core.integrations.hooking import send
 from hostler._core.integrations.loop import weights
 from hostler._core.integrations.loop.reporting import rank_and_size, users_line
-from hostler._core.integrations.loop.tensors import Later, is_captured, local_parts
+from hostler._core.integrations.loop.tensors import Later, Reference, is_captured, local_parts, reference_to
 from hostler._core.protocol import messages
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class _Seen:
     inputs: tuple[list[int], list[Later], str] | None = None  # Of this step's first forward pass: ranks, numbers, line.
     has_synced = has_skipped_sync = False  # In this step's forward passes through DDP.
     has_sampler = is_sharded = False
-    replicas: tuple[weakref.ref[Any], list[int], list[weakref.ref[Any]], bool] | None = None
+    replicas: tuple[weakref.ref[Any], list[int], list[Reference], bool] | None = None
     place = ""
 
 
@@ -113,7 +113,7 @@ def _sample_weights(optimizer: Any, own_steps: int, step: int) -> None:
     if _Seen.replicas is None or _Seen.replicas[0]() is not optimizer:
         _Seen.replicas, _Seen.place = (weakref.ref(optimizer), *_replicas_in(optimizer)), users_line()
     _, ranks, references, is_wrapped = _Seen.replicas
-    parts = [part for part in local_parts(each() for each in references) if part is not None]
+    parts = [part for part in local_parts(each.get() for each in references) if part is not None]
     if not parts:
         return
     cause = _cause() if is_wrapped else "no-wrapper"
@@ -135,7 +135,7 @@ def _cause() -> str:
     return "no-sync" if _Seen.has_skipped_sync else "bypass"
 
 
-def _replicas_in(optimizer: Any) -> tuple[list[int], list[weakref.ref[Any]], bool]:
+def _replicas_in(optimizer: Any) -> tuple[list[int], list[Reference], bool]:
     """Return the ranks that should have the same weights, a few of those weights, and whether DDP has them."""
     distributed = sys.modules["torch"].distributed
     held = [each for group in optimizer.param_groups for each in group["params"] if each.requires_grad]
@@ -152,9 +152,9 @@ def _replicas_in(optimizer: Any) -> tuple[list[int], list[weakref.ref[Any]], boo
     return list(range(distributed.get_world_size())), _some_of(plain) if len(plain) == len(held) else [], False
 
 
-def _some_of(parameters: list[Any]) -> list[weakref.ref[Any]]:
+def _some_of(parameters: list[Any]) -> list[Reference]:
     """The last ones first, since an embedding's first rows may never change."""
-    return [weakref.ref(each) for each in parameters[:: -max(len(parameters) // _MOST_TENSORS, 1)][:_MOST_TENSORS]]
+    return [reference_to(each) for each in parameters[:: -max(len(parameters) // _MOST_TENSORS, 1)][:_MOST_TENSORS]]
 
 
 def _send(wait: bool) -> None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
+import weakref
+from collections.abc import Callable, Iterable
 from typing import Any
 
 
@@ -27,6 +28,37 @@ class Later:
         if self._event:
             self._event.synchronize()
         return self._tensor.tolist()
+
+
+class Reference:
+    """A weak reference to a tensor, which is let go while `torch.utils.swap_tensors` has that tensor.
+
+    That function refuses one with a weak reference, and `Module.to` and `load_state_dict` may call it, as under FSDP.
+    """
+
+    def __init__(self, tensor: Any) -> None:
+        self.get: Callable[[], Any] = weakref.ref(tensor)
+
+
+_references: weakref.WeakValueDictionary[int, Reference] = weakref.WeakValueDictionary()  # By the tensor's id.
+
+
+def reference_to(tensor: Any) -> Reference:
+    if (found := _references.get(id(tensor))) is None or found.get() is not tensor:
+        found = _references[id(tensor)] = Reference(tensor)
+    return found
+
+
+def before_swapping(args: Any, kwargs: Any) -> list[tuple[Reference, Any]]:
+    held = [(reference_to(each), each) for each in (*args, *kwargs.values())]
+    for reference, _ in held:
+        reference.get = lambda: None
+    return held
+
+
+def after_swapping(held: list[tuple[Reference, Any]], _: Any) -> None:
+    for reference, tensor in held:
+        reference.get = weakref.ref(tensor)
 
 
 def is_captured() -> bool:

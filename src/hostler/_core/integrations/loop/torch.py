@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from hostler._core.integrations.hooking import warn_once
-from hostler._core.integrations.loop import replicas, steps
+from hostler._core.integrations.loop import replicas, steps, tensors
 
 _COLLECTIVES = (
     *("all_reduce", "reduce", "broadcast", "barrier", "gather", "all_gather", "all_gather_into_tensor"),
@@ -94,6 +94,7 @@ def hook(torch: ModuleType) -> None:
         around(owner, "clip_grad_norm_", None, steps.after_clipping)
     if hasattr(torch.nn.utils, "clip_grads_with_norm_"):  # accelerate, and so the Trainer, clip in two calls.
         around(torch.nn.utils, "clip_grads_with_norm_", steps.before_clipping_by_norm)
+    around(torch.utils, "swap_tensors", tensors.before_swapping, tensors.after_swapping)
     around(torch.amp.GradScaler, "scale", steps.before_scaling)
     around(torch.amp.GradScaler, "update", steps.before_scaler_update)
     loading = sys.modules["torch.utils.data.dataloader"]

@@ -6,6 +6,7 @@ import weakref
 from collections import Counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from hostler._core.integrations.loop.tensors import Reference, reference_to
 from hostler._core.worker import api
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ class Trainings:
         self._births: weakref.WeakKeyDictionary[Any, _Birth] = weakref.WeakKeyDictionary()
         self._uses: Counter[str] = Counter()
         self._calls: str | None = None  # Those that made the main optimizer.
-        self._weights: list[weakref.ref[Any]] = []
+        self._weights: list[Reference] = []
         self._first_step = self._logs_at_first = self._logs_at_last = 0
 
     def on_step(self) -> None:
@@ -49,11 +50,11 @@ class Trainings:
     def begin(self, optimizer: Any, step: int, has_replaced: bool) -> Training:
         """This is now the main optimizer. Unless it `has_replaced` the one before, that may yet go on."""
         weights = [each for group in optimizer.param_groups for each in group["params"]]
-        is_other = {id(each()) for each in self._weights}.isdisjoint(map(id, weights))
+        is_other = {id(each.get()) for each in self._weights}.isdisjoint(map(id, weights))
         is_new = has_replaced and is_other and bool(self._weights) and step >= self._first_step + _LEAST_STEPS
         birth = self._births.get(optimizer, _Birth("", "", step))
         self._first_step = step if self._weights else 0  # The first may have been resumed, late in its training.
-        self._calls, self._weights = birth.calls, list(map(weakref.ref, weights))
+        self._calls, self._weights = birth.calls, list(map(reference_to, weights))
         follows_curve = self._logs_at_last > self._logs_at_first
         self.on_step()
         self._logs_at_first = self._logs_at_last
