@@ -122,8 +122,11 @@ def test_a_users_defaults_for_squeue_do_not_hide_the_job(project, slurm):
 @pytest.mark.release
 def test_lightnings_trials_get_a_log_folder_each(project, slurm):
     shutil.copytree(REPOSITORY / "tests/integrations/programs", project.path, dirs_exist_ok=True)
-    project.hostler("sweep", "--on=slurm", "--metric=val_loss", "with_lightning.py", "lr=0.01,0.02")
-    assert sorted(path.name for path in project.path.glob("lightning_logs/*")) == ["version_0", "version_1"]
+    project.hostler("sweep", "--name=s", "--on=slurm", "--metric=val_loss", "with_lightning.py", "lr=0.01,0.02")
+    # Each has the version that it would have alone, and not the id of the job, which all trials share.
+    saved = sorted(project.path.glob("runs/s/*/project-outputs/lightning_logs/version_0/checkpoints/*.ckpt"))
+    assert [path.relative_to(project.path).parts[2] for path in saved] == ["0000", "0001"]
+    assert saved[0].read_bytes() != saved[1].read_bytes()
 
 
 @pytest.mark.parametrize("launch", [("salloc", "-N2", "-n3"), ("srun", "-N2", "-n3")], ids=lambda words: words[0])
