@@ -24,7 +24,15 @@ class _System:
         return getattr(self._usual, name)
 
     def stat(self, path: str) -> Any:
-        return self._usual.stat(path) if hooks.text_of(path) is None else _without_sightings(os.stat, path)
+        if hooks.text_of(path) is None:
+            return self._usual.stat(path)
+        assert hooks.files
+        if path in hooks.files.search_folders:  # Transformers searches for missing packages at every step.
+            with suppress(OSError):
+                return self._usual.stat(path)
+        elif path in sys.path_importer_cache and _without_sightings(hooks.for_looking, path) is path:
+            hooks.files.search_folders.add(path)
+        return _without_sightings(os.stat, path)
 
     def listdir(self, path: str) -> Any:
         return self._usual.listdir(path) if hooks.text_of(path) is None else _without_sightings(os.listdir, path)

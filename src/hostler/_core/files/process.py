@@ -41,6 +41,7 @@ class ProcessFiles:
         # By a folder as the code spells it: the only names in it that need a look when they are read.
         self.shortcuts: dict[str, Collection[str]] = {}
         self.shortcuts_for_looking: dict[str, Collection[str]] = {}  # The same for `stat` and its like.
+        self.search_folders: set[str] = set()  # Those of the import system that are what their paths say.
         # `realpath` looks at each of these for every module, which PyTorch has it do when it is imported.
         self.above_libraries = frozenset(
             folder
@@ -85,6 +86,7 @@ class ProcessFiles:
     def forget_shortcuts(self) -> None:
         self.shortcuts.clear()
         self.shortcuts_for_looking.clear()
+        self.search_folders.clear()
 
     def is_as_given(self, place: Place, actual: str) -> bool:
         """Tell whether the path as the code spelled it leads there too. Then names and errors stay as they would be."""

@@ -182,8 +182,14 @@ def _current_line(frame: FrameType) -> str:
 def _loop_variables(frame: FrameType) -> list[tuple[str, Any]]:
     names: list[str] = []
     with suppress(SyntaxError, ValueError):  # The file has been edited, and is not Python now.
-        for node in ast.walk(ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))):
-            if isinstance(node, ast.For) and node.lineno <= frame.f_lineno <= (node.end_lineno or 0):
+        line = frame.f_lineno
+        around: list[ast.AST] = [ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))]
+        for node in around:
+            children = ast.iter_child_nodes(node)
+            around += [
+                each for each in children if getattr(each, "lineno", 0) <= line <= getattr(each, "end_lineno", line)
+            ]
+            if isinstance(node, ast.For):
                 names += [each.id for each in ast.walk(node.target) if isinstance(each, ast.Name)]
     values = frame.f_locals
     return [(name, values[name]) for name in names if isinstance(values.get(name), int | float | str)]

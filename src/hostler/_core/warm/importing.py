@@ -58,6 +58,12 @@ def _import_step(record: Preloaded, name: str) -> None:
         record.cold_reason = f"importing {name} failed: {error}"
 
 
+def _fill_transformers_cache() -> None:
+    """Transformers 5 compiles a thousand patterns at its first load or save, which each fork would repeat."""
+    with suppress(Exception):  # It is not imported, or is another release.
+        sys.modules["transformers.conversion_mapping"].get_checkpoint_conversion_mapping("")
+
+
 @contextmanager
 def _noting_packages(record: Preloaded, name: str) -> Iterator[None]:
     package = name.partition(".")[0]
@@ -107,6 +113,7 @@ def _importing(record: Preloaded, load_adapters: Callable[[], object]) -> Iterat
     try:
         yield
         load_adapters()
+        _fill_transformers_cache()
     except Exception as error:
         record.cold_reason = record.cold_reason or f"a framework does not import completely: {error}"
     finally:

@@ -23,6 +23,7 @@ _PATIENCE = 2.0  # An idle thread pool ends well within this.
 def exit_worker(status: int, inherited_modules: Collection[str]) -> NoReturn:
     try:
         threading._shutdown()  # type: ignore[attr-defined]
+        _keep_torch_operators()
         atexit._run_exitfuncs()
         _flush_files()
         _release_users_modules(inherited_modules)
@@ -30,6 +31,14 @@ def exit_worker(status: int, inherited_modules: Collection[str]) -> NoReturn:
     finally:
         flush_streams()
         os._exit(status)
+
+
+def _keep_torch_operators() -> None:
+    """PyTorch would unregister its thousands of operators, which copies each page of the template that has one."""
+    if "torch.library" in sys.modules:
+        for finalizer, call in list(weakref.finalize._registry.items()):  # type: ignore[attr-defined]
+            if getattr(call.func, "__module__", None) == "torch.library":
+                finalizer.atexit = False
 
 
 def watch_remaining_threads(on_waiting: Callable[[], None]) -> None:
