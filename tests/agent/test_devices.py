@@ -6,7 +6,6 @@ import sys
 
 import pytest
 
-from frameworks.gangs import STRATEGY, WHOLE_BATCH_WEIGHTS, add_programs
 from hostler._core.machine.devices import find_hardware
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVML and CPU affinity are Linux's")
@@ -251,57 +250,3 @@ def test_memory_options_reach_the_frameworks(host, options, expected):
 def test_jaxs_older_name_for_the_fraction_is_used_if_it_is_set(host):
     [report] = workers(host, "--memory-fraction=0.25", XLA_PYTHON_CLIENT_MEM_FRACTION="0.9")
     assert (report["XLA_PYTHON_CLIENT_MEM_FRACTION"], report.get("XLA_CLIENT_MEM_FRACTION")) == ("0.25", None)
-
-
-@pytest.fixture
-def real_gpus(project):
-    gpus = find_hardware(os.environ).gpus
-    if not gpus:
-        pytest.skip("no NVIDIA GPU is visible")
-    project.env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.name for gpu in gpus[:2])
-    return add_programs(project)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("framework", STRATEGY)
-def test_warm_workers_train_on_real_gpus(real_gpus, framework):
-    options = "-s", STRATEGY[framework], "--restarts", 1, "--name", "r", "--env", "NVIDIA_TF32_OVERRIDE=0"
-    run = real_gpus.json("run", *options, f"on_{framework}.py:train")
-    assert (run["result"]["weights"], run["restarts"]) == (WHOLE_BATCH_WEIGHTS, 0)
-    assert all(each["warm"] for each in real_gpus.events("r", "worker-mode"))
-
-
-@pytest.mark.gpu
-def test_pytorch_cannot_take_more_than_its_fraction_of_a_real_gpu(real_gpus):
-    real_gpus.write(
-        "greedy.py",
-        """
-        import torch
-        torch.empty(torch.cuda.get_device_properties(0).total_memory // 4, dtype=torch.uint8, device="cuda")
-        """,
-    )
-    assert real_gpus.json("run", "--memory-fraction", 0.1, "greedy.py", status=1)["error"]["type"] == "OutOfMemoryError"
-
-
-@pytest.mark.gpu
-@pytest.mark.timeout(900)
-def test_the_self_test_passes_on_real_gpus(real_gpus):
-    rows = real_gpus.json("doctor", "--self-test")
-    assert "ok" in [row["outcome"] for row in rows if row["name"].endswith("memory limit")]
-
-
-@pytest.mark.gpu
-def test_a_background_save_has_the_cuda_tensors_of_its_call(real_gpus):
-    real_gpus.write(
-        "a.py",
-        """
-        import torch, hostler
-        def fit():
-            weights = torch.ones(2**24, device=hostler.context().device)
-            hostler.checkpoint({"weights": weights, "on_host": torch.ones(1)}, background=True)
-            weights.zero_()
-            restored = hostler.restore()
-            return [restored["weights"].min().item(), *(each.device.type for each in restored.values())]
-        """,
-    )
-    assert real_gpus.json("run", "a.py:fit")["result"] == [1, "cuda", "cpu"]

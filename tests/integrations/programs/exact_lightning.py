@@ -84,7 +84,7 @@ if options.sharded:
     settings["strategy"] = lightning.pytorch.strategies.ModelParallelStrategy(size, 1)
 callbacks = [EarlyStopping("val_loss", min_delta=100, patience=3), Saving("out", monitor="val_loss", save_last=True)]
 trainer = lightning.Trainer(
-    accelerator="cpu", callbacks=callbacks, enable_progress_bar=False, **settings | options.trainer
+    callbacks=callbacks, enable_progress_bar=False, **{"accelerator": "cpu"} | settings | options.trainer
 )
 model, validation = Model(), DataLoader(noisy_data.make(4, "none"), 2)
 data = DataLoader(noisy_data.make(22 * size, options.noise), 2, **options.loader)
