@@ -193,23 +193,27 @@ def derive_seed(*keys: int) -> int:
 
 def torch_generator_states() -> dict[str, str]:
     """Return the states of PyTorch's global generators. JAX has none, and TensorFlow's cannot be read."""
-    return {
-        name: base64.b64encode(module.get_rng_state().numpy().tobytes()).decode()
-        for name, module in _torch_generators().items()
-    }
-
-
-def set_torch_generator_states(states: Mapping[str, str]) -> None:
-    for name, module in _torch_generators().items():
-        if name in states:
-            torch = sys.modules["torch"]
-            module.set_rng_state(torch.frombuffer(bytearray(base64.b64decode(states[name])), dtype=torch.uint8))
-
-
-def _torch_generators() -> dict[str, Any]:
     if not (torch := sys.modules.get("torch")):
         return {}
-    return {"torch": torch, "cuda": torch.cuda} if torch.cuda.is_initialized() else {"torch": torch}
+    states = {"torch": torch.get_rng_state()}
+    if torch.cuda.is_initialized():
+        from hostler._core.worker.state import cuda_generators
+
+        states |= cuda_generators.states()
+    return {name: base64.b64encode(each.numpy().tobytes()).decode() for name, each in states.items()}
+
+
+def set_torch_generator_states(encoded: Mapping[str, str]) -> None:
+    if "torch" in encoded and (torch := sys.modules.get("torch")):
+        states = {
+            name: torch.frombuffer(bytearray(base64.b64decode(each)), dtype=torch.uint8)
+            for name, each in encoded.items()
+        }
+        torch.set_rng_state(states["torch"])
+        if torch.cuda.is_initialized():
+            from hostler._core.worker.state import cuda_generators
+
+            cuda_generators.restore(states)
 
 
 def checked_strategy(kind: type, names: str) -> Any:

@@ -130,12 +130,15 @@ def host_states(others: Sequence[Any] = ()) -> States:
 
 
 def all_states(others: Sequence[Any] = ()) -> States:
-    """Return those of `host_states`, and that of this process's accelerator."""
+    """Return those of `host_states`, and those of this process's accelerators."""
     states = host_states(others)
     if torch := sys.modules.get("torch"):
-        for name in ("cuda", "xpu"):
-            if (device := getattr(torch, name, None)) and device.is_initialized():
-                states[name] = device.get_rng_state()
+        if torch.cuda.is_initialized():
+            from hostler._core.worker.state import cuda_generators
+
+            states |= cuda_generators.states()
+        if torch.xpu.is_initialized():
+            states["xpu"] = torch.xpu.get_rng_state()
         if torch.backends.mps.is_available():
             states["mps"] = torch.mps.get_rng_state()
     return states
@@ -152,6 +155,10 @@ def restore(states: States | None, others: Sequence[Any] = ()) -> None:
         sys.modules["numpy"].random.set_state(states["numpy"])
     if "torch" in states and (torch := sys.modules.get("torch")):
         torch.set_rng_state(states["torch"])
-        for name in states.keys() & {"cuda", "xpu", "mps"}:
+        if "cuda" in states:
+            from hostler._core.worker.state import cuda_generators
+
+            cuda_generators.restore(states)
+        for name in states.keys() & {"xpu", "mps"}:
             if getattr(torch, name).is_available():
                 getattr(torch, name).set_rng_state(states[name])

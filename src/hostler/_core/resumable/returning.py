@@ -22,7 +22,7 @@ from hostler._core.resumable.journal import read_entries
 from hostler._core.resumable.loops import NOTHING, Loop, PassOver
 from hostler._core.resumable.ranks import Ranks
 from hostler._core.resumable.record import Record, moved
-from hostler._core.resumable.state import streams
+from hostler._core.resumable.state import memory, streams
 from hostler._core.resumable.state.nodes import MismatchError, Root
 from hostler._core.resumable.state.restoring import Restoration
 from hostler._core.resumable.state.variables import set_locals
@@ -212,6 +212,7 @@ class Return:
         except Exception as error:
             self.refuse(f"restoring its state has failed ({type(error).__name__}: {error})")
         libraries.restore(objects.of_libraries)
+        memory.wait_for(device for device, _ in objects.blocks)
         if save["has_ended"] and active[0].result is not NOTHING:
             loops.passed_results.append(active[0].result)
 

@@ -18,6 +18,7 @@ from hostler._core.integrations.digests import digest
 from hostler._core.integrations.hooking import call_after
 from hostler._core.integrations.loop import torch as watching
 from hostler._core.integrations.loop.reporting import users_line
+from hostler._core.integrations.loop.tensors import is_captured
 from hostler._core.resumable import clocks, libraries, loops, output, places, rewriting, tensorboard
 from hostler._core.resumable.checkpoints import Save
 from hostler._core.resumable.loops import Loop
@@ -125,7 +126,7 @@ class Session:
         self._looks, self._has_made_optimizer = 0, True
 
     def _before_backward(self, arguments: Any, keywords: Any) -> None:
-        if (self._observers or self._probe) and self._is_own_thread():
+        if (self._observers or self._probe) and self._is_own_thread() and not is_captured():
             loss = arguments[0] if arguments else keywords.get("tensors")
             if isinstance(loss, sys.modules["torch"].Tensor):
                 self._observe("loss", lambda: float(loss.detach().double().sum()), "cpu" if loss.is_cpu else "gpu")
@@ -150,6 +151,9 @@ class Session:
 
     def _on_step(self) -> None:
         if self._is_off:
+            return
+        if is_captured():  # Its replays call no hook, and would keep to the memory of before a resume.
+            self._give_up(f"the step in {users_line()} is recorded in a CUDA graph")
             return
         if not (loops.active and self._is_own_thread()):
             self._loose_steps += 1

@@ -44,6 +44,7 @@ class Capture:
                 self._describe(self._waiting.popleft(), use)
         self._replace_ids()
         self.blocks, self.views = memory.merged(self._spans)
+        memory.wait_for(each.device for each in self.blocks)
         self.pickled = [index for index, node in enumerate(self.graph.nodes) if node.kind == "pickled"]
         return self
 

@@ -6,7 +6,7 @@ import ctypes
 import os
 import sys
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -81,6 +81,13 @@ def block_of(tensor: Any) -> Block:
     """Return the memory of a contiguous tensor."""
     size = tensor.numel() * tensor.element_size()
     return Block(str(tensor.device), tensor.data_ptr(), size, [tensor.untyped_storage()])
+
+
+def wait_for(devices: Iterable[str]) -> None:
+    """Let all streams of the GPUs among these devices end their work. A copy waits only for the current stream."""
+    for device in set(devices):
+        if device.startswith("cuda"):
+            sys.modules["torch"].cuda.synchronize(device)
 
 
 def new_bytes(size: int) -> Any:
