@@ -58,9 +58,12 @@ def _import_step(record: Preloaded, name: str) -> None:
         record.cold_reason = f"importing {name} failed: {error}"
 
 
-def _fill_transformers_cache() -> None:
-    """Transformers 5 compiles a thousand patterns at its first load or save, which each fork would repeat."""
-    with suppress(Exception):  # It is not imported, or is another release.
+def _do_libraries_later_work() -> None:
+    """Do what each fork would repeat, and what can take a third of a short trial. None of it depends on a variable."""
+    with suppress(ImportError):
+        if "torch._dynamo" in sys.modules:  # Its exit handler imports this.
+            importlib.import_module("tabulate")
+    with suppress(Exception):  # Transformers 5 compiles a thousand patterns at its first load or save of a model.
         sys.modules["transformers.conversion_mapping"].get_checkpoint_conversion_mapping("")
 
 
@@ -113,7 +116,7 @@ def _importing(record: Preloaded, load_adapters: Callable[[], object]) -> Iterat
     try:
         yield
         load_adapters()
-        _fill_transformers_cache()
+        _do_libraries_later_work()
     except Exception as error:
         record.cold_reason = record.cold_reason or f"a framework does not import completely: {error}"
     finally:

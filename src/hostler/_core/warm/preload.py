@@ -22,8 +22,7 @@ _BUILT_ON = {
 }
 # Modules that a package imports only once the code uses one of these names.
 _LATE_IMPORTS = {
-    # An exit handler of the first imports the second, which can take a third of a short trial.
-    **dict.fromkeys(("torch._dynamo", "tabulate"), ("torch", {"optim", "DistributedDataParallel", "Trainer"})),
+    "torch._dynamo": ("torch", {"optim", "DistributedDataParallel", "Trainer"}),
     "tensorflow.keras.layers": ("tensorflow", {"keras"}),
 }
 _SIGNS_OF_DDP = frozenset({"init_process_group", "init_device_mesh", "Trainer"})
