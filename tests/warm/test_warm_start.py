@@ -40,6 +40,14 @@ def test_seeded_training_is_bit_identical_warm_and_cold(project, framework):
     assert any(bytes.fromhex(weights)) and not reasons
 
 
+@pytest.mark.slow
+def test_what_pytorch_imports_at_its_exit_is_there_and_is_no_reason_to_start_again(project):
+    code = "import os, sys, torch\nprint(torch.optim.__name__, 'tabulate' in sys.modules)\n"
+    project.write("train.py", code + "os.environ['KMP_DUPLICATE_LIB_OK'] = 'True'")
+    done = project.hostler("run", "-n2", "train.py")
+    assert sorted(done.stdout.splitlines()) == ["[0] torch.optim True", "[1] torch.optim True"]
+
+
 def test_the_template_imports_the_libraries_and_none_of_the_users_code(project):
     options = install(project, "library", LIBRARY)
     project.write("helper.py", LIBRARY)
