@@ -113,7 +113,12 @@ class Observer:
         if self.plan["has_optimizer"]:
             optimizer_module.register_optimizer_step_post_hook(self.after_step)
         else:
-            sys.modules["torch.nn.modules.module"].register_module_forward_pre_hook(self.before_forward)
+            sys.modules["torch.nn.modules.module"].register_module_forward_pre_hook(before_forward)
+
+
+def before_forward(module, args):
+    """A method would not do as this hook: a resume would restore its observer, with the earlier attempt's folder."""
+    observer.before_forward(module, args)
 
 
 def declare_native_operators(extension):
@@ -168,6 +173,7 @@ class AfterImport:
 
 
 def install():
+    global observer
     observer = Observer(Path(os.environ["OBSERVER_FOLDER"]))
     sys.addaudithook(observer.audit)
     actions = {
