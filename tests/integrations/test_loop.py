@@ -78,6 +78,16 @@ def test_watched_weights_can_be_swapped_and_are_still_known(project):
 
 
 @pytest.mark.slow
+def test_a_fork_frees_none_of_the_hooks_cuda_events(project):
+    text = (project / "on_stand_in_gpu.py").read_text()
+    freeing = "    def __del__(self, pid=os.getpid()):\n        pid == os.getpid() or os._exit(9)\n\n"
+    text = "import os\n" + text.replace("    def query(", freeing + "    def query(")
+    forking = "    if not os.fork():\n        os._exit(0)\n    assert os.wait()[1] == 0\n"
+    project.write("a.py", text.replace("    losses.append(", forking + "    losses.append("))
+    assert project.json("run", "a.py")["status"] == "succeeded"
+
+
+@pytest.mark.slow
 def test_a_device_is_never_waited_for_and_its_losses_still_arrive(project):
     done = project.hostler("run", "--name=a", "on_stand_in_gpu.py")
     *waits, losses = done.stdout.splitlines()

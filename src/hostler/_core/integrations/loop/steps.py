@@ -219,8 +219,12 @@ def _mean(numbers: list[float]) -> float:
 _loop = _Loop(threading.main_thread().ident)
 
 
+_inherited: list[_Loop] = []
+
+
 def _start_afresh() -> None:
     global _loop
+    _inherited.append(_loop)  # To free one of its CUDA events would abort this fork, such as a loader's worker.
     _loop = _Loop(threading.get_ident())
 
 
