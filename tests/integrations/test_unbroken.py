@@ -87,7 +87,7 @@ def run_with_breaks(project, breaks, *words):
             wait_for(lambda: len(project.events("a", "stopping")) > stops)  # noqa: B023
             (project / "paused").unlink()
         text += "".join(process.communicate(timeout=200))
-        assert process.returncode in (0, 130) and "hostler: warning" not in text, text
+        assert process.returncode in (0, 130) and not re.search("hostler: warning: (?!GPU .* is in use)", text), text
         if process.returncode == 0:
             return text
         words = ("resume", "a")

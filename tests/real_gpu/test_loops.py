@@ -20,6 +20,14 @@ def command_of(style):
     return *(TORCHRUN if style == "data_parallel" else ["python"]), "cuda_loops.py", style
 
 
+@pytest.fixture
+def compiled_before(project, style, tmp_path_factory):
+    """The first compilation chooses kernels by timing them, and waits for the GPU to do so."""
+    if style.startswith("compiled"):
+        project.env["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+        project.python("cuda_loops.py", style)
+
+
 def digest(project):
     """Return what the program wrote at its end, and delete it."""
     found = (project / "result-0.txt").read_text()
@@ -28,7 +36,7 @@ def digest(project):
 
 
 @pytest.mark.parametrize("style", STYLES)
-def test_watching_changes_no_weight_and_adds_no_wait(project, style):
+def test_watching_changes_no_weight_and_adds_no_wait(project, style, compiled_before):
     program, *words = *command_of(style), "--count-waits"
     waits, weights = project.hostler(*words, program=program).stdout.splitlines()[-1], digest(project)
     done = project.hostler("run", "--name=a", program, *words)
@@ -39,7 +47,7 @@ def test_watching_changes_no_weight_and_adds_no_wait(project, style):
 
 
 @pytest.mark.parametrize("style", STYLES)
-def test_a_killed_loop_ends_as_an_unbroken_one(project, style):
+def test_a_killed_loop_ends_as_an_unbroken_one(project, style, compiled_before):
     program, *words = command_of(style)
     project.hostler(*words, program=program)
     weights, options = digest(project), ("--name=a", "--resumable", "--restarts=2", "--save-checkpoints-steps=3")
@@ -102,7 +110,7 @@ def test_a_fault_is_found(project, kind):
         found = wait_for(lambda: project.events("a", "finding") or project.events("a", "ended"), 120)
     finally:
         (project / "enough").touch()
-        project.hostler("wait", "a")
+        project.hostler("wait", "a", status=int(kind == "non-finite"))
     assert [each.get("kind") for each in found] == [kind]
     assert all(each["gpu_memory"] > 0 and each["gpu"] >= 0 for each in project.events("a", "usage"))
 

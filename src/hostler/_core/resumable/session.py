@@ -15,7 +15,7 @@ from hostler._core.files import hooks
 from hostler._core.frameworks.import_hooks import when_imported
 from hostler._core.integrations import generators, training
 from hostler._core.integrations.digests import digest
-from hostler._core.integrations.hooking import call_after
+from hostler._core.integrations.hooking import call_after, is_called_from
 from hostler._core.integrations.loop import torch as watching
 from hostler._core.integrations.loop.reporting import users_line
 from hostler._core.integrations.loop.tensors import is_captured
@@ -38,6 +38,7 @@ _MOST_LOOKS = 3  # At the set-up, before loops that turn out not to train. A new
 _LOOSE_STEPS = 20  # Outside any loop that can be saved. Fewer may be a trial of the batch size.
 _LONG_SECONDS = 1
 _PROBE_SECONDS = 3  # After the save at a stop, for the next loss to come.
+_WARM_UP_STEPS = 100
 _SCALARS = (int, float, bool, str, type(None))
 
 
@@ -114,6 +115,7 @@ class Session:
         loading = sys.modules["torch.utils.data.dataloader"]
         watching.around(loading._BaseDataLoaderIter, "__next__", lambda *_: self._observers or None, self._after_batch)
         watching.around(torch.optim.Optimizer, "__init__", self._on_new_optimizer)
+        watching.around(torch.cuda.CUDAGraph, "capture_begin", self._before_cuda_graph)
         watching.after_step.append(self._after_step)
         loaders.hook(loading)
 
@@ -124,6 +126,13 @@ class Session:
 
     def _on_new_optimizer(self, *_: Any) -> None:
         self._looks, self._has_made_optimizer = 0, True
+
+    def _before_cuda_graph(self, *_: Any) -> None:
+        """A graph keeps to the memory that it was recorded with, and a resume replaces that. Inductor records anew."""
+        if not (self._is_off or is_called_from("torch._inductor")):
+            if self._passes < _WARM_UP_STEPS:  # A resume would pass over them, and a recording fails without them.
+                self._forget_saves()
+            self._give_up(f"{users_line()} records a CUDA graph")
 
     def _before_backward(self, arguments: Any, keywords: Any) -> None:
         if (self._observers or self._probe) and self._is_own_thread() and not is_captured():
@@ -151,9 +160,6 @@ class Session:
 
     def _on_step(self) -> None:
         if self._is_off:
-            return
-        if is_captured():  # Its replays call no hook, and would keep to the memory of before a resume.
-            self._give_up(f"the step in {users_line()} is recorded in a CUDA graph")
             return
         if not (loops.active and self._is_own_thread()):
             self._loose_steps += 1
@@ -204,13 +210,17 @@ class Session:
         if why and (record.trainings or not record.runtime.uses):
             then = f"from a later step than {record.saves[-1]['step']}" if record.saves else "and would start over"
             record.say(f"warning: this run cannot be resumed{' ' if record.saves else ', '}{then}, since {why}")
-        if record.saves and not why:  # Going back would undo what the code saves from now on.
-            background.finish()
-            record.saves = []
-            record.keep(Ranks(0))
+        if not why:  # Going back would undo what the code saves from now on.
+            self._forget_saves()
         if not record.saves:
             record.journal.discard()
         return self._end_training(None)
+
+    def _forget_saves(self) -> None:
+        if self._record.saves and os.getpid() == self._pid and not self._return:
+            background.finish()
+            self._record.saves = []
+            self._record.keep(Ranks(0))
 
     def _end_training(self, error: BaseException | None) -> None:
         if own := self._training:
