@@ -1,6 +1,7 @@
 """Drive Hostler as a user does: files in a folder, and commands given there."""
 
 import contextlib
+import importlib.util
 import json
 import os
 import shutil
@@ -38,6 +39,12 @@ def require(*programs, root=False):
     missing += ["root"] * (root and os.geteuid() != 0)
     if missing:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {', '.join(missing)}")
+
+
+def require_package(name, advice=""):
+    """Skip a test that needs a package which the lock file lacks, or which a GPU's machine may."""
+    if not importlib.util.find_spec(name):
+        pytest.skip(f"{name} is not installed" + (f"; {advice}" if advice else ""))
 
 
 def build_driver(folder):

@@ -3,7 +3,6 @@
 `BREAKS_SEED` chooses other steps.
 """
 
-import importlib.util
 import json
 import os
 import random
@@ -14,7 +13,7 @@ import signal
 import pytest
 
 from integrations.runs import curve, names, result
-from support import wait_for
+from support import require_package, wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -52,11 +51,6 @@ CASES = [
     case("keras-tensorflow", "--save-checkpoints-steps=1", *ON_TENSORFLOW, KERAS),
     case("keras-torch-generator", "--save-checkpoints-steps=2", *ON_TORCH, KERAS, "--data=generator"),
 ]
-
-
-def require_package(name):
-    if not importlib.util.find_spec(name):
-        pytest.skip(f"{name} is not installed; .ci/lowest installs it")
 
 
 def unbroken(project, command):
@@ -115,7 +109,7 @@ def test_a_broken_training_ends_as_an_unbroken_one(project, request, command):
     if project.env["KERAS_BACKEND"] != "tensorflow":
         request.getfixturevalue("without_tensorflow")
     if "--sharded=deepspeed" in command:
-        require_package("deepspeed")
+        require_package("deepspeed", ".ci/lowest installs it")
     check_breaks(project, command)
     if any("--sharded" in str(each) for each in command):
         assert [*project.path.glob("out/**/__1_0.distcp"), *project.path.glob("out/**/*zero_pp_rank_1_*")]

@@ -7,8 +7,7 @@ import pytest
 
 from frameworks.gangs import STRATEGY, WHOLE_BATCH_WEIGHTS
 from hostler._core.machine.devices import find_hardware
-from real_gpu.needs import require_package
-from support import REPOSITORY
+from support import REPOSITORY, require_package
 
 pytestmark = pytest.mark.gpu
 

@@ -10,11 +10,10 @@ import fcntl
 import os
 import shutil
 import stat
-from collections.abc import Container
 from contextlib import suppress
 
 from hostler._core.files.isolated import IsolatedView
-from hostler._core.files.paths import database_of, is_database
+from hostler._core.files.paths import database_of
 from hostler._core.files.view import View
 from hostler._core.project.paths import name_in_copy
 from hostler._core.store.layout import OWN_OUTPUTS
@@ -41,11 +40,6 @@ def _start_of(path: str, status: os.stat_result) -> bytes:
     flags = getattr(os, "O_NOATIME", 0) if status.st_uid == os.geteuid() else 0
     with open(os.open(path, os.O_RDONLY | flags), "rb", buffering=0) as file:
         return file.read(len(_SQLITE_HEADER))
-
-
-def is_part_of_database(path: str, others: Container[str]) -> bool:
-    """Tell whether a file is a database, or the journal of one of the other files."""
-    return is_database(path) or bool((database := database_of(path)) and database in others)
 
 
 def destination_of(view: View, path: str, copy: str, is_new: bool) -> str | None:

@@ -22,7 +22,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hostler._core.files.databases import destination_of, is_part_of_database, is_sqlite
+from hostler._core.files.databases import destination_of, is_sqlite
 from hostler._core.files.isolated import IsolatedView, TrialView
 from hostler._core.files.paths import database_of, is_database, original_of
 from hostler._core.files.record import RootWrites
@@ -206,13 +206,12 @@ class WorkingCopy:
 
     def _bring(self, path: str, links_only: bool) -> bool:
         """Make one entry. Return whether it is a folder whose entries are still to be made."""
-        view, copy = self._view, self.path + path
-        if (actual := view.find(path)) is None or self._has_own_database(database_of(path)):
+        view, copy, database = self._view, self.path + path, database_of(path)
+        if (actual := view.find(path)) is None or (database and self._has_own_database(database)):
             return False
         if not (self._is_isolated or links_only or view.is_live(path)) and is_sqlite(path):
             view.record.add("temporary", path)  # From now on it is used in its place, as one named `.db` is.
             actual = view.find(path) or path
-        database = database_of(path)
         if database and (not self._is_isolated or self._is_own(database)) and is_sqlite(view.find(database) or ""):
             return False  # SQLite looks for its journal beside the target of the database's link.
         status, is_frozen = os.lstat(actual), view.frozen.copy_of(path) and not view.live.is_given(path)
@@ -257,7 +256,7 @@ class WorkingCopy:
     def _has_own_database(self, path: str) -> bool:
         """Tell whether a program has made this one here. The project's journal of that name is then another's."""
         copy = self.path + path
-        return bool(path) and self._is_database(path) and os.path.isfile(copy) and not os.path.islink(copy)
+        return self._is_database(path) and os.path.isfile(copy) and not os.path.islink(copy)
 
     def _is_database(self, path: str) -> bool:
         return is_database(path) or is_sqlite(self.path + path)
@@ -382,7 +381,7 @@ class WorkingCopy:
                 changed[database] = found[database]  # Its latest rows are only in the journal.
         for path, status in sorted(changed.items()):  # A database comes before its journal.
             try:
-                if not (stat.S_ISREG(status.st_mode) and (is_part_of_database(path, found) or self._is_database(path))):
+                if not (stat.S_ISREG(status.st_mode) and (database_of(path) in found or self._is_database(path))):
                     self._send_entry(path, status)
                     self._known[path] = _stamp(status)
                 elif may_be_open:
