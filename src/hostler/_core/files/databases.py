@@ -15,6 +15,7 @@ from contextlib import suppress
 from hostler._core.files.isolated import IsolatedView
 from hostler._core.files.paths import database_of
 from hostler._core.files.view import View
+from hostler._core.project.opening import opened
 from hostler._core.project.paths import name_in_copy
 from hostler._core.store.layout import OWN_OUTPUTS
 
@@ -26,20 +27,9 @@ def is_sqlite(path: str) -> bool:
     with suppress(OSError):
         status = os.lstat(path)
         if stat.S_ISREG(status.st_mode) and status.st_size and not status.st_size % _SMALLEST_PAGE:
-            return _start_of(path, status) == _SQLITE_HEADER
+            with opened(path) as file:
+                return file.read(len(_SQLITE_HEADER)) == _SQLITE_HEADER
     return False
-
-
-def _start_of(path: str, status: os.stat_result) -> bytes:
-    # Closing a second descriptor would release the locks of a connection that this process has.
-    for descriptor in map(int, os.listdir("/dev/fd")):
-        with suppress(OSError):
-            if os.path.samestat(os.fstat(descriptor), status):
-                return os.pread(descriptor, len(_SQLITE_HEADER), 0)
-    # The access time tells whether a program has read the file. Only its owner may read without setting it.
-    flags = getattr(os, "O_NOATIME", 0) if status.st_uid == os.geteuid() else 0
-    with open(os.open(path, os.O_RDONLY | flags), "rb", buffering=0) as file:
-        return file.read(len(_SQLITE_HEADER))
 
 
 def destination_of(view: View, path: str, copy: str, is_new: bool) -> str | None:
@@ -65,7 +55,7 @@ def _fill_if_empty(path: str, source: str) -> bool:
     """A query of a missing database leaves an empty file. It is not replaced, since that program may have it open."""
     with suppress(OSError):
         if not os.path.getsize(path):
-            with open(path, "r+b") as file, open(source, "rb") as content:
+            with open(path, "r+b") as file, opened(source) as content:
                 fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # SQLite's own locks are of this kind.
                 if not os.fstat(file.fileno()).st_size:
                     shutil.copyfileobj(content, file)

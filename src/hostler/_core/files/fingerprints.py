@@ -7,6 +7,8 @@ import os
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
+from hostler._core.project.opening import opened
+
 QUICK_BYTES = 256 * 1024  # What a worker reads of a file, at most.
 # A run fingerprints its first files, and then a few of each folder. Of the rest it records only the folder.
 FIRST_FILES, FILES_OF_A_FOLDER, MOST_FILES = 500, 4, 2000
@@ -56,7 +58,7 @@ def compare(path: str, earlier: Fingerprint) -> Change:
 
 def _splits_a_number(path: str, offset: int) -> bool:
     """Tell whether a number in a text goes on past an offset. If `5` has become `58`, a value has changed."""
-    with open(path, "rb") as file:
+    with opened(path) as file:
         file.seek(start := max(offset - _TEXT_BYTES, 0))
         around = file.read(offset - start + 1)
     is_text = all(byte >= 32 or byte in b"\t\r\n" for byte in around)
@@ -85,10 +87,8 @@ def _digest(path: str, size: int, is_whole: bool) -> str:
     else:
         piece = QUICK_BYTES // _SAMPLES
         offsets = [(size - piece) * index // (_SAMPLES - 1) for index in range(_SAMPLES)]
-    hashed, descriptor = hashlib.sha256(), os.open(path, os.O_RDONLY)
-    try:
+    hashed = hashlib.sha256()
+    with opened(path) as file:
         for offset in offsets:
-            hashed.update(os.pread(descriptor, min(piece, size - offset), offset))
-    finally:
-        os.close(descriptor)
+            hashed.update(os.pread(file.fileno(), min(piece, size - offset), offset))
     return ("all:" if is_whole else "samples:") + hashed.hexdigest()[:20]

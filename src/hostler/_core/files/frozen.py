@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from hostler._core.files.paths import database_of, is_database
 from hostler._core.files.record import RootWrites
+from hostler._core.project.opening import opened
 from hostler._core.project.paths import is_same, is_within, name_in_copy, name_of, path_of, suffix_of, with_parents
 from hostler._core.store.layout import FILE_RECORDS, OUTSIDE_CODE
 
@@ -176,7 +177,7 @@ def is_unseen_output(path: str, began: float) -> bool:
     try:
         if path.endswith(_SEEN_WHEN_WRITTEN) or os.stat(path).st_mtime < began or not os.path.isfile(path):
             return False
-        with open(path, "rb") as file:
+        with opened(path) as file:
             return b"\0" in file.read(8192)
     except OSError:
         return False

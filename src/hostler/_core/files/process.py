@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from hostler._core.files.isolated import IsolatedView, TrialView, view_of
 from hostler._core.files.paths import original_of
 from hostler._core.files.view import Writing
+from hostler._core.project.opening import copy_file
 from hostler._core.project.paths import is_within, with_parents
 from hostler._core.store.layout import WORKING_COPY
 
@@ -138,7 +139,7 @@ class ProcessFiles:
                 open(draft, "wb").close()
                 shutil.copymode(place.in_copy, draft)
             else:
-                shutil.copy2(place.in_copy, draft)
+                copy_file(place.in_copy, draft)
             os.replace(draft, place.in_copy)
         return place.in_copy
 
@@ -195,7 +196,7 @@ class ProcessFiles:
             if view.for_writing(path, "replace") != path:
                 return None
             if not os.path.exists(path):
-                shutil.copy2(copy, path)
+                copy_file(copy, path)
         actual = view.for_writing(path, how)
         _link(copy, actual)
         return actual

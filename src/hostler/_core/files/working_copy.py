@@ -27,6 +27,7 @@ from hostler._core.files.isolated import IsolatedView, TrialView
 from hostler._core.files.paths import database_of, is_database, original_of
 from hostler._core.files.record import RootWrites
 from hostler._core.files.view import View, VoidAttempt
+from hostler._core.project.opening import copy_file, opened
 from hostler._core.project.paths import files_below, is_same, is_within, shell_script_in, with_parents
 from hostler._core.store.files import ignore_in_git, replace_file, replacing
 from hostler._core.store.layout import WORKING_COPY
@@ -237,7 +238,7 @@ class WorkingCopy:
         elif is_frozen and not view.record.has_written(path) and not view.record.own_copy_of(path):
             return self._bring_file(path, view.frozen.equal_copy_of(path) or actual, status, self._copy_frozen)
         elif self._needs_a_copy(path, status.st_size):
-            return self._bring_file(path, actual, status, shutil.copy2)
+            return self._bring_file(path, actual, status, copy_file)
         else:
             try:
                 os.link(actual, copy)
@@ -298,7 +299,7 @@ class WorkingCopy:
         return links_only or next(islice(files_below(path), _LARGE_FOLDER, None), None) is not None
 
     def _copy_frozen(self, actual: str, copy: str) -> None:
-        shutil.copy2(actual, copy)
+        copy_file(actual, copy)
         if (text := shell_script_in(copy)) is None:
             return
         self._appended.update(_APPENDING.findall(text))
@@ -480,14 +481,14 @@ class WorkingCopy:
         may_be = known[1] and any("$" in name for name in self._appended) and os.path.isfile(path)
         if not (is_named or may_be) or known[0] != status.st_ino or status.st_size < known[1]:
             return False
-        with open(self.path + path, "rb") as file:
+        with opened(self.path + path) as file:
             old, new = file.read(known[1]), file.read(status.st_size - known[1])
         if old:
-            with open(view.existing(path), "rb") as file:
+            with opened(view.existing(path)) as file:
                 start = file.read(len(old))
             if path not in view.record.appended and (start != old or not new):
                 return False
-        with open(view.for_writing(path, "append"), "ab") as file:
+        with opened(view.for_writing(path, "append"), "ab") as file:
             file.write(new)
         return True
 
@@ -557,8 +558,8 @@ def _stamp(status: os.stat_result) -> _Stamp:
 
 def _checksum(path: str, status: os.stat_result) -> int | None:
     """Return a small file's, if it can be read without setting its access time."""
-    if status.st_size <= _MOST_CHECKED_BYTES and hasattr(os, "O_NOATIME"):
-        with suppress(OSError), open(os.open(path, os.O_RDONLY | os.O_NOATIME), "rb") as file:
+    if status.st_size <= _MOST_CHECKED_BYTES and hasattr(os, "O_NOATIME") and status.st_uid == os.geteuid():
+        with suppress(OSError), opened(path) as file:
             return zlib.crc32(file.read())
     return None
 
@@ -583,4 +584,4 @@ def _place(source: str, destination: str) -> None:
         try:
             os.link(source, draft)
         except OSError:
-            shutil.copy2(source, draft)
+            copy_file(source, str(draft))

@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from hostler._core.project.opening import opened
 from hostler._core.store.layout import OUTSIDE_CODE
 
 _SHELL_SCRIPT = re.compile(rb"#![^\n]*\b(ba|da|z|k)?sh\b")
@@ -85,7 +86,7 @@ def is_same(first: Path | str | None, second: Path | str | None) -> bool:
             return os.readlink(first) == os.readlink(second)
         if os.path.samestat(one, other) or not stat.S_ISREG(one.st_mode):
             return True
-        with open(first, "rb") as a, open(second, "rb") as b:
+        with opened(first) as a, opened(second) as b:
             return a.read() == b.read()
     except OSError:
         return False
@@ -95,7 +96,7 @@ def shell_script_in(path: str) -> str | None:
     """Return a file's text if it is a shell script."""
     with suppress(OSError):
         if os.path.isfile(path):
-            with open(path, "rb") as file:
+            with opened(path) as file:
                 start = file.read(200)
                 if _SHELL_SCRIPT.match(start) or path.endswith((".sh", ".bash", ".sbatch", ".slurm")):
                     return os.fsdecode(start + file.read())
