@@ -195,25 +195,21 @@ def torch_generator_states() -> dict[str, str]:
     """Return the states of PyTorch's global generators. JAX has none, and TensorFlow's cannot be read."""
     if not (torch := sys.modules.get("torch")):
         return {}
-    states = {"torch": torch.get_rng_state()}
-    if torch.cuda.is_initialized():
-        from hostler._core.worker.state import cuda_generators
+    from hostler._core.worker.state import torch_generators
 
-        states |= cuda_generators.states()
+    states = {"torch": torch.get_rng_state(), **torch_generators.device_states()}
     return {name: base64.b64encode(each.numpy().tobytes()).decode() for name, each in states.items()}
 
 
 def set_torch_generator_states(encoded: Mapping[str, str]) -> None:
     if "torch" in encoded and (torch := sys.modules.get("torch")):
+        from hostler._core.worker.state import torch_generators
+
         states = {
             name: torch.frombuffer(bytearray(base64.b64decode(each)), dtype=torch.uint8)
             for name, each in encoded.items()
         }
-        torch.set_rng_state(states["torch"])
-        if torch.cuda.is_initialized():
-            from hostler._core.worker.state import cuda_generators
-
-            cuda_generators.restore(states)
+        torch_generators.restore(states)
 
 
 def checked_strategy(kind: type, names: str) -> Any:

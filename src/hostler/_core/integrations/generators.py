@@ -132,15 +132,10 @@ def host_states(others: Sequence[Any] = ()) -> States:
 def all_states(others: Sequence[Any] = ()) -> States:
     """Return those of `host_states`, and those of this process's accelerators."""
     states = host_states(others)
-    if torch := sys.modules.get("torch"):
-        if torch.cuda.is_initialized():
-            from hostler._core.worker.state import cuda_generators
+    if "torch" in states:
+        from hostler._core.worker.state import torch_generators
 
-            states |= cuda_generators.states()
-        if torch.xpu.is_initialized():
-            states["xpu"] = torch.xpu.get_rng_state()
-        if torch.backends.mps.is_available():
-            states["mps"] = torch.mps.get_rng_state()
+        states |= torch_generators.device_states()
     return states
 
 
@@ -153,12 +148,7 @@ def restore(states: States | None, others: Sequence[Any] = ()) -> None:
         sys.modules["random"].setstate(states["random"])
     if "numpy" in states:
         sys.modules["numpy"].random.set_state(states["numpy"])
-    if "torch" in states and (torch := sys.modules.get("torch")):
-        torch.set_rng_state(states["torch"])
-        if "cuda" in states:
-            from hostler._core.worker.state import cuda_generators
+    if "torch" in states and "torch" in sys.modules:
+        from hostler._core.worker.state import torch_generators
 
-            cuda_generators.restore(states)
-        for name in states.keys() & {"xpu", "mps"}:
-            if getattr(torch, name).is_available():
-                getattr(torch, name).set_rng_state(states[name])
+        torch_generators.restore(states)

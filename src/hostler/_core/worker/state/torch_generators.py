@@ -1,4 +1,4 @@
-"""PyTorch's random generators on GPUs: each device's own, and the one that cuDNN keeps for dropout in recurrent layers.
+"""PyTorch's global random generators: each device's own, and the one that cuDNN keeps for dropout in recurrent layers.
 
 PyTorch has no call that reads cuDNN's. It seeds that anew, with a draw from the device's generator, at the first use
 after the latter's state has been set. So `set_rng_state` alone would change the masks that an LSTM gets.
@@ -16,8 +16,27 @@ import torch
 _CURRENT = "cuda"  # It has no number, since a rank may get another GPU in the next attempt.
 
 
-def states() -> dict[str, Any]:
-    """Return each generator's state as a tensor of bytes. Reading them changes no later draw."""
+def device_states() -> dict[str, Any]:
+    """Return the states of the accelerators' generators, as tensors of bytes. Reading them changes no later draw."""
+    found = _cuda_states() if torch.cuda.is_initialized() else {}
+    if torch.xpu.is_initialized():
+        found["xpu"] = torch.xpu.get_rng_state()
+    if torch.backends.mps.is_available():
+        found["mps"] = torch.mps.get_rng_state()
+    return found
+
+
+def restore(saved: Mapping[str, Any]) -> None:
+    """Put back the CPU's state, which is named "torch", and those of `device_states` whose devices this process has."""
+    torch.set_rng_state(saved["torch"])
+    if _CURRENT in saved and torch.cuda.is_available():
+        _restore_cuda(saved)
+    for name in saved.keys() & {"xpu", "mps"}:
+        if getattr(torch, name).is_available():
+            getattr(torch, name).set_rng_state(saved[name])
+
+
+def _cuda_states() -> dict[str, Any]:
     found = {}
     with_dropout = _devices_with_recurrent_dropout()
     for name, index in _devices().items():
@@ -31,9 +50,8 @@ def states() -> dict[str, Any]:
     return found
 
 
-def restore(saved: Mapping[str, Any]) -> None:
-    """Put back those of `states` whose GPUs this process has."""
-    for name, index in _devices().items() if _CURRENT in saved and torch.cuda.is_available() else ():
+def _restore_cuda(saved: Mapping[str, Any]) -> None:
+    for name, index in _devices().items():
         if name in saved:
             torch.cuda.set_rng_state(saved[name], index)
         if (content := saved.get(f"{name} cudnn")) is not None:
