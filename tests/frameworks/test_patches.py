@@ -155,7 +155,7 @@ def test_the_listing_imports_no_framework(project):
 
 @pytest.mark.parametrize(
     ("installed", "ok", "state"),
-    [("2.13.0+cpu", True, "applies to the installed"), ("9.0", False, "9.0 is untested"), ("", False, "not installed")],
+    [("2.13.0+cpu", True, "applies to the installed"), ("9.0", None, "9.0 is untested"), ("", False, "not installed")],
 )
 def test_the_listing_compares_the_installed_version_with_the_tested(monkeypatch, installed, ok, state):
     monkeypatch.setattr(provenance, "installed_version", lambda package: installed)

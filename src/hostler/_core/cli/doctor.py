@@ -40,7 +40,8 @@ _FRAMEWORKS = (
 
 _FOR_SELF_TEST = ("workers", "env", "devices", "num_gpus", "interface")
 
-Finding = tuple[str, bool, str]
+Finding = tuple[str, bool | None, str]
+_LABELS = {True: "ok", False: "missing", None: "untested"}
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ def _doctor(given: dict[str, Any], _arguments: list[str]) -> int:
         return _self_test(given)
     if stray := [option.flag for option in _self_test_options() if option.name in given]:
         raise UsageError(f"{stray[0]} says where the self-test runs: add --self-test, or leave it out")
-    findings = [
+    findings: list[Finding] = [
         ("hostler", True, __version__),
         ("python", True, f"{sys.version.split()[0]} at {sys.executable}"),
         *_frameworks(),
@@ -82,14 +83,14 @@ def _doctor(given: dict[str, Any], _arguments: list[str]) -> int:
         _root(root_of(given)),
     ]
     if given.get("json"):
-        print(strict_json([{"name": name, "found": found, "detail": detail} for name, found, detail in findings]))
+        print(strict_json([{"name": name, "found": bool(ok), "detail": detail} for name, ok, detail in findings]))
     else:
-        print(table([(name, "ok" if found else "missing", detail) for name, found, detail in findings]))
+        print(table([(name, _LABELS[found], detail) for name, found, detail in findings]))
     return 0
 
 
 def _frameworks() -> list[Finding]:
-    findings = []
+    findings: list[Finding] = []
     for module, package, purpose in _FRAMEWORKS:
         if importlib.util.find_spec(module):
             findings.append((package, True, installed_version(module)))

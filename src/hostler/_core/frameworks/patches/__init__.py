@@ -19,10 +19,11 @@ def all_patches() -> list[FrameworkPatch]:
     return [value for module in modules for value in vars(module).values() if isinstance(value, FrameworkPatch)]
 
 
-def doctor_rows() -> list[tuple[str, bool, str]]:
+def doctor_rows() -> list[tuple[str, bool | None, str]]:
     """Return a name, an ok flag and a description for each patch. No framework is imported.
 
-    A patch is ok if the installed version of its framework is one that it was tested on.
+    A patch is ok if the installed version of its framework is one that it was tested on. With any other, that is not
+    known, and the flag is None.
     """
     from hostler._core.project.provenance import installed_version
 
@@ -31,7 +32,7 @@ def doctor_rows() -> list[tuple[str, bool, str]]:
     return [_doctor_row(patch, installed[patch.package]) for patch in patches]
 
 
-def _doctor_row(patch: FrameworkPatch, version: str) -> tuple[str, bool, str]:
+def _doctor_row(patch: FrameworkPatch, version: str) -> tuple[str, bool | None, str]:
     is_tested = version.partition("+")[0] in patch.tested  # 2.13.0+cpu is a build of 2.13.0.
     if is_tested:
         state = f"applies to the installed {version}"
@@ -39,4 +40,5 @@ def _doctor_row(patch: FrameworkPatch, version: str) -> tuple[str, bool, str]:
         state = f"the installed {version} is untested, and a worker warns if the patch does not apply"
     else:
         state = "not installed"
-    return f"patch {patch.name}", is_tested, f"{patch.reason}; tested on {patch.tested_on}; {state}"
+    is_ok = None if version and not is_tested else is_tested
+    return f"patch {patch.name}", is_ok, f"{patch.reason}; tested on {patch.tested_on}; {state}"

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hostler._core.gpu_queue.host.board import CPU, GPU, Board
+from hostler._core.job.text import some_of
 from hostler._core.machine import processes
 from hostler._core.machine.devices import gpu_uuids
 
@@ -47,7 +48,7 @@ def room_on(board: Board, device: str) -> int:
 def users_of(board: Board, pool: str, position: int, own_id: str, own_pid: int) -> str:
     """Name those on a device other than one agent and its descendants, as in "ada's run big"."""
     users = _users(board, pool, position, own_id, processes.family_of(own_pid))
-    return ", ".join(describe_user(user) for user in users)
+    return some_of([describe_user(user) for user in users], most=3)
 
 
 def describe_user(user: QueueUser) -> str:
