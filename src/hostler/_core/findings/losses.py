@@ -41,9 +41,10 @@ class LossWatch:
 
     def add_logged(self, step: int | None, value: float, now: float) -> Finding | None:
         """A value that is logged seldom, such as an epoch's, counts once for each second since the one before."""
-        times = min(max(int(now - (self._logged_at or now)), 1), _WINDOW // 2) if math.isfinite(value) else 1
-        self._logged_at = now
-        found = [self.add(step, value, now) for _ in range(times)]
+        seconds, self._logged_at = now - (self._logged_at or now), now
+        if seconds < 2 or not math.isfinite(value):
+            return self.add(step, value, now)
+        found = [self.add(step, value, now) for _ in range(min(int(seconds), _WINDOW // 2))]
         return next(filter(None, found), None)
 
     def add(self, step: int | None, value: float, now: float) -> Finding | None:

@@ -39,19 +39,28 @@ class EventWriter:
         self._descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666)
         size = os.fstat(self._descriptor).st_size
         self._torn = size > 0 and os.pread(self._descriptor, 1, size - 1) != b"\n"
+        self.unwritten: list[str] = []  # Lines.
 
-    def write(self, event: Event) -> Event:
-        """Append an event, with stand-ins for its secrets, and return it as it will be read."""
+    def write(self, event: Event, *, may_wait: bool = False) -> Event:
+        """Append an event, with stand-ins for its secrets, and return it as it will be read.
+
+        One that `may_wait` is written by `flush`, or with the next one that may not.
+        """
         timed = {"event": event["event"], "time": time.time_ns() // 1000 / 1e6, **event}
         stored = Secrets(self._run).hide(timed) if event["event"] in _MAY_HOLD_SECRETS else timed
-        line = _ENCODER.encode(stored).encode() + b"\n"
-        if self._torn:  # It is ended first, so that it does not spoil this line too.
-            line = b"\n" + line
-        self._torn = True
-        while line:
-            line = line[os.write(self._descriptor, line) :]
-        self._torn = False
+        self.unwritten.append(_ENCODER.encode(stored))
+        if not may_wait:
+            self.flush()
         return cast("Event", stored)
+
+    def flush(self) -> None:
+        if self.unwritten:
+            # A torn line is ended first, so that it does not spoil the next one too.
+            data = ("\n" * self._torn + "\n".join(self.unwritten) + "\n").encode()
+            self.unwritten, self._torn = [], True
+            while data:
+                data = data[os.write(self._descriptor, data) :]
+            self._torn = False
 
     @property
     def size(self) -> int:

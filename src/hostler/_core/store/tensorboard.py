@@ -11,7 +11,7 @@ import math
 import os
 import struct
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -27,7 +27,7 @@ class TensorBoardWriter:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._files: dict[int, str] = {}
-        self._counts: Counter[tuple[int, str]] = Counter()
+        self._counts: defaultdict[int, dict[str, int]] = defaultdict(dict)  # By rank and name.
         self._unwritten: defaultdict[int, bytearray] = defaultdict(bytearray)
 
     @property
@@ -36,14 +36,15 @@ class TensorBoardWriter:
 
     def add(self, rank: int, step: int | None, values: Mapping[str, Any]) -> None:
         """Take values for the next `flush`. Without a step, each takes the number of values that its name has had."""
+        counts = self._counts[rank]
         by_step: dict[int, bytes] = {}
         for name, value in values.items():
             if value is not None:
-                own = self._counts[rank, name] if step is None else step
-                self._counts[rank, name] += 1
-                by_step[own] = by_step.get(own, b"") + _field(1, _value(name, value))
+                counts[name] = (count := counts.get(name, 0)) + 1
+                own = count if step is None else step
+                by_step[own] = by_step.get(own, b"") + _value(name, value)
         for own, fields in by_step.items():
-            self._unwritten[rank] += _event(b"\x10" + _varint(own % 2**64) + _field(5, fields))
+            self._unwritten[rank] += _event(b"\x10" + _varint(own % 2**64) + _field_start(5, len(fields)) + fields)
 
     def flush(self) -> None:
         while self._unwritten:
@@ -66,16 +67,21 @@ class TensorBoardWriter:
 
 
 def _value(name: str, value: float | str) -> bytes:
-    tag = _tag(name)
+    """Return one `value` field of a `Summary`."""
     if isinstance(value, str):
         tensor = _STRING_TENSOR + _field(8, value.encode(errors="replace"))
-        return tag + _field(8, tensor) + _field(9, _field(1, _field(1, b"text")))
+        return _field(1, _tag(name) + _field(8, tensor) + _field(9, _field(1, _field(1, b"text"))))
     if abs(value) > _LARGEST_FLOAT:
         value = math.inf if value > 0 else -math.inf
-    return tag + b"\x15" + struct.pack("<f", value)
+    return _scalar_start(name) + struct.pack("<f", value)
 
 
 @functools.lru_cache(4096)
+def _scalar_start(name: str) -> bytes:
+    """Return all of a scalar's field but its four bytes."""
+    return _field(1, _tag(name) + b"\x15" + bytes(4))[:-4]
+
+
 def _tag(name: str) -> bytes:
     return _field(1, name.encode(errors="replace"))
 

@@ -41,11 +41,12 @@ class MetricRecorder:
         return name in self._precedences
 
     def add(self, metrics: Metrics) -> None:
-        precedence = _PRECEDENCE[metrics.source]
-        values = {k: v for k, v in metrics.values.items() if self._precedences.get(k, 0) <= precedence}
+        precedence, values = _PRECEDENCE[metrics.source], {}
+        for name, value in metrics.values.items():
+            if self._precedences.get(name, 0) <= precedence:
+                self._precedences[name], values[name] = precedence, value
         if metrics.values and not values:
             return
-        self._precedences |= dict.fromkeys(values, precedence)
         event: MetricsEvent = {
             "event": "metrics",
             "rank": metrics.rank,

@@ -365,6 +365,7 @@ class Supervisor(Controller):
     def _end(self, failure: Failure | None) -> None:
         self._mirrors.end_attempt()
         self._metrics.flush()
+        self._flush()
         is_unread = self._spec.plan.job.init_from and INITIAL_STATE_KEY not in self._run.integration_states
         if is_unread and not (failure or self.stop_request):
             failure = Failure(None, "UsageError", _INITIAL_IS_UNREAD, usage=True)
@@ -415,13 +416,11 @@ class Supervisor(Controller):
         if event["event"] == "checkpoint":
             self._mirrors.fetch_soon()  # A restart from it must find the files that were written before it.
         self._events_since_summary += 1
-        if (
-            self._events_since_summary >= _EVENTS_PER_SUMMARY
-            and event["event"] in ("metrics", "loop")
-            and self._is_recorded
-        ):
+        if self._events_since_summary >= _EVENTS_PER_SUMMARY and event["event"] in ("metrics", "loop"):
             self._events_since_summary = 0
-            write_summary(self._state)
+            self._flush()
+            if self._is_recorded:
+                write_summary(self._state)
 
     def _on_write_error(self, error: OSError) -> None:
         self._is_recorded = False

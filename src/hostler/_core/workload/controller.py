@@ -135,13 +135,23 @@ class Controller(ABC):
             return
         if timer := self._timers.pop("waiting", None):
             timer.cancel()
+        is_metrics = event["event"] == "metrics"
+        if is_metrics and not self._events.unwritten:
+            self.loop.post(self._flush)  # One write serves all the metrics that have arrived with these.
         try:
-            self._on_recorded(self._events.write(event))
+            self._on_recorded(self._events.write(event, may_wait=is_metrics))
+        except OSError as error:
+            self._on_write_error(error)
+
+    def _flush(self) -> None:
+        try:
+            if self._events:
+                self._events.flush()
         except OSError as error:
             self._on_write_error(error)
 
     def _on_recorded(self, event: Event) -> None:  # noqa: B027  Only a run has a use for it.
-        """An event has been written."""
+        """An event has been recorded. Metrics reach the file only at the next `_flush`."""
 
     def _finish(self, outcome: Outcome) -> None:
         self.outcome = outcome
@@ -159,6 +169,7 @@ class Controller(ABC):
 
     def _close(self) -> None:
         self._cancel_timers()
+        self._flush()
         if self._events:
             self._events.close()
             self._events = None

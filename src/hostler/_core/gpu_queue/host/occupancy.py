@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hostler._core.gpu_queue.host.board import CPU, GPU, Board
-from hostler._core.job.text import some_of
 from hostler._core.machine import processes
 from hostler._core.machine.devices import gpu_uuids
 
@@ -47,6 +46,8 @@ def room_on(board: Board, device: str) -> int:
 
 def users_of(board: Board, pool: str, position: int, own_id: str, own_pid: int) -> str:
     """Name those on a device other than one agent and its descendants, as in "ada's run big"."""
+    from hostler._core.job.text import some_of
+
     users = _users(board, pool, position, own_id, processes.family_of(own_pid))
     return some_of([describe_user(user) for user in users], most=3)
 
