@@ -11,6 +11,7 @@ from collections.abc import Callable
 from itertools import islice
 from typing import Generic, TypeVar
 
+from hostler._core.protocol.framing import enlarge_pipe
 from hostler._core.protocol.messages import Decoder, Message, encode
 
 CHUNK = 256 * 1024
@@ -112,6 +113,7 @@ class Connection(Generic[Received, Sent]):
         self._decoder = Decoder[Received]()
         self._unsent: deque[bytes | memoryview] = deque()
         self.backlog = 0  # Their bytes.
+        self._was_full = False
         loop.read(descriptor, self.receive, pausable)
 
     def hand_over(self, last: Sent) -> list[int] | None:
@@ -168,4 +170,7 @@ class Connection(Generic[Received, Sent]):
             written -= len(self._unsent.popleft())
         if written:
             self._unsent[0] = memoryview(self._unsent[0])[written:]
+        if self._unsent and not self._was_full:
+            self._was_full = True
+            enlarge_pipe(self._writing)
         self._loop.write(self._writing, self._flush if self._unsent else None)

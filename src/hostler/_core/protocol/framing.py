@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import fcntl
 import json
 import os
 import select
 import struct
+import sys
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -18,6 +21,10 @@ PING_SECONDS, SILENCE_SECONDS = 2, 20
 _LENGTHS = struct.Struct("!IQ")
 _KEPT_BYTES = 3 * 1024 * 1024  # Of a decoder's buffer. New memory for each piece of a file costs more than its copies.
 _ENCODER, _DECODER = json.JSONEncoder(separators=(",", ":")), json.JSONDecoder()
+_PIPE_BYTES, _LARGE_PIPE_BYTES = 64 * 1024, 1024 * 1024
+_MOST_LARGE_PIPES = 8  # In one process. Once a user's pipes have 64 MiB together, Linux makes each new one tiny.
+
+_large_pipes = 0
 
 
 def frame(header: Mapping[str, Any], data: bytes = b"") -> bytes:
@@ -54,6 +61,17 @@ class FrameDecoder:
             yield _DECODER.raw_decode(buffer[text_start:data_start].decode())[0], data
 
 
+def enlarge_pipe(descriptor: int) -> bool:
+    """Give a busy pipe more room, so that a file crosses it in fewer calls. Return whether that was possible."""
+    global _large_pipes
+    if sys.platform == "linux" and _large_pipes < _MOST_LARGE_PIPES:
+        with suppress(OSError):  # It is a socket, or the limit is lower.
+            fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, _LARGE_PIPE_BYTES)
+            _large_pipes += 1
+            return True
+    return False
+
+
 class Reader:
     """Reads a descriptor through one reused buffer.
 
@@ -62,10 +80,15 @@ class Reader:
 
     def __init__(self, source: HasFileno) -> None:
         self._source = source
-        self._buffer = memoryview(bytearray(64 * 1024))
+        self._buffer, self._was_full = memoryview(bytearray(_PIPE_BYTES)), False
 
     def read(self) -> bytes:
-        return bytes(self._buffer[: os.readv(self._source.fileno(), [self._buffer])])
+        data = bytes(self._buffer[: os.readv(self._source.fileno(), [self._buffer])])
+        if len(data) == _PIPE_BYTES and not self._was_full:
+            self._was_full = True
+            if enlarge_pipe(self._source.fileno()):
+                self._buffer = memoryview(bytearray(_LARGE_PIPE_BYTES))
+        return data
 
     def read_within(self, seconds: float) -> bytes | None:
         """Read, or return None if nothing came in time."""
