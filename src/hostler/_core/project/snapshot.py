@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from hostler._core.project.paths import is_same, name_in_copy, name_of, path_of_copy, suffix_of
+from hostler._core.project.paths import files_below, is_same, name_in_copy, name_of, path_of_copy, suffix_of
 from hostler._core.store.files import ignore_in_git, link_or_copy, replace_file, replacing
 from hostler._core.store.layout import FILE_STORE, OUTSIDE_CODE
 
@@ -191,19 +191,19 @@ def left_out_beside(files: Mapping[str, object], top: str, most: int) -> list[st
 
 def files_of(snapshot: Path, top: Path) -> dict[Path, Path]:
     """Return a snapshot's files and links, each by the path that it was copied from."""
-    files: dict[Path, Path] = {}
-    for folder, inner, names in os.walk(snapshot):
-        links = [name for name in inner if os.path.islink(f"{folder}/{name}")]
-        inner[:] = [name for name in inner if name != "__pycache__"]
-        for copy in (Path(folder, name) for name in (*names, *links)):
-            files[Path(path_of_copy(str(copy.relative_to(snapshot)), str(top)))] = copy
-    return files
+    return {Path(path): Path(copy) for path, copy in _copies_in(str(snapshot), str(top)).items()}
 
 
 def changed_between(earlier: Path, later: Path, top: Path) -> list[Path]:
     """Return the files that differ between two snapshots."""
-    first, second = files_of(earlier, top), files_of(later, top)
-    return sorted(path for path in first.keys() | second.keys() if not is_same(first.get(path), second.get(path)))
+    first, second = _copies_in(str(earlier), str(top)), _copies_in(str(later), str(top))
+    return sorted(Path(path) for path in first.keys() | second.keys() if not is_same(first.get(path), second.get(path)))
+
+
+def _copies_in(snapshot: str, top: str) -> dict[str, str]:
+    """Paths are plain text here, since making a `Path` takes longer than comparing two files that are linked."""
+    copies = files_below(snapshot) if os.path.isdir(snapshot) else ()
+    return {path_of_copy(copy[len(snapshot) + 1 :], top): copy for copy in copies}
 
 
 def link_snapshot(source: Path, copy: Path) -> None:
