@@ -319,3 +319,17 @@ def test_an_output_beside_the_project_outlives_an_update_that_began_before_it(pr
     outputs = project.json("show", "a/0000", cwd=project / "inner")["outputs"]
     assert [Path(each).read_text() for each in outputs] == ["new"]
     assert (project / "models/m.txt").read_text() == "old"
+
+
+def test_a_trial_that_runs_again_names_the_table_that_it_has_added_to(project):
+    body = """
+    print(x, file=open("table.csv", "a"), flush=True)
+    start = int(open("model").read()) if os.path.exists("model") else 0
+    hostler.log(value=start + x)
+    open("model", "w").write(str(start + x))
+    """
+    project.write("train.py", START + body)
+    said = project.hostler("sweep", "--name=s", "--metric=value", "train.py", "x=1,2").stderr
+    assert "s/0001 runs again, and any lines that it has added to table.csv stay there" in said
+    assert (project / "table.csv").read_text().split() == ["1", "2", "2"]
+    assert [trial["value"] for trial in project.json("show", "s")["trials"]] == [1, 2]

@@ -294,6 +294,11 @@ class RunFiles:
                 else:
                     attempts.discard_outputs(spec, is_second_time)
 
+    def appended(self) -> list[str]:
+        """Return the names of the files that it has opened to append to, and that other trials share."""
+        top = self._shared.top
+        return sorted(name_of(path, top) for path in FileRecord(str(self._folder.path), top).appended)
+
     def _sites(self) -> Sequence[tuple[FilesSpec, Callable[[Any], Any] | None]]:
         """Return a spec for each set of files: those that the launcher sees, and each scratch folder with its agent."""
         pairs = list(zip(self.specs, self._launch.nodes, strict=True))

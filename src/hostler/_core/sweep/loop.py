@@ -625,7 +625,7 @@ class SweepLoop(Controller):
             trial = self._running[number]
             name = trial.supervisor.folder.name
             self._say_once("afresh", f"note: {name} has met another trial's files, and runs again without them")
-            self._writes.submit(partial(_discard, trial), lambda _: self._start_afresh(number))
+            self._writes.submit(partial(_discard, trial), partial(self._start_afresh, number))
             return
         trial = self._running.pop(number)
         trial.lock.release()
@@ -636,8 +636,10 @@ class SweepLoop(Controller):
         self._slots.give_back(trial.slot)
         self.loop.post(self._fill)
 
-    def _start_afresh(self, number: int) -> None:
-        drawn = self._running[number].drawn
+    def _start_afresh(self, number: int, appended: list[str]) -> None:
+        drawn, name = self._running[number].drawn, self._running[number].supervisor.folder.name
+        if appended:  # Its lines cannot be told from those of other writers.
+            self._say(f"warning: {name} runs again, and any lines that it has added to {some_of(appended)} stay there")
         drawn.entry.reports.clear()
         self._waiting.appendleft(dataclasses.replace(drawn, fresh_starts=drawn.fresh_starts + 1))
         self._on_trial_end(number)
@@ -681,10 +683,11 @@ class SweepLoop(Controller):
         self._display.close()
 
 
-def _discard(trial: _RunningTrial) -> None:
-    """Delete all that a trial has made, so that it resumes from none of it."""
+def _discard(trial: _RunningTrial) -> list[str]:
+    """Delete what a trial has made, so that it resumes from none of it. Return the files that it has appended to."""
     trial.supervisor.files.discard(is_second_time=trial.drawn.fresh_starts > 0)
     delete_checkpoints(trial.supervisor.folder)
+    return trial.supervisor.files.appended()
 
 
 def _is_refusal(outcome: Outcome) -> bool:
