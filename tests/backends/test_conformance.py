@@ -58,7 +58,7 @@ def test_words_variables_output_metrics_and_results_arrive_unchanged(project, cl
     assert [path for path, content in files.items() if SECRET.encode() in content] == []
 
 
-@pytest.mark.release_with("vertex")
+@pytest.mark.release_with("vertex", "via-slurm")
 def test_the_first_failure_is_the_last_thing_on_the_screen(project, cluster):
     project.write(
         "train.py",
@@ -76,7 +76,7 @@ def test_the_first_failure_is_the_last_thing_on_the_screen(project, cluster):
     assert project.json("show", "a")["error"] == {"rank": 1, "host": host, "type": "KeyError", "message": "'the cause'"}
 
 
-@pytest.mark.release_with("vertex")
+@pytest.mark.release_with("vertex", "via-slurm")
 def test_a_restart_gives_every_rank_the_last_checkpoint(project, cluster):
     project.write("train.py", COUNTING)
     summary = project.json("run", *cluster.options, "--restarts=1", "train.py:fit", "--steps=9", "--crash-at=7")
@@ -84,7 +84,7 @@ def test_a_restart_gives_every_rank_the_last_checkpoint(project, cluster):
     assert len(list(project.path.glob("runs/*/checkpoints/*"))) <= 6
 
 
-@pytest.mark.release_with("vertex")
+@pytest.mark.release_with("vertex", "via-slurm")
 def test_a_folder_that_both_ranks_fill_is_whole_on_both_after_a_resume(project, cluster):
     project.write(
         "train.py",
@@ -121,7 +121,7 @@ def test_a_detached_run_stops_at_one_call_and_resumes(project, cluster):
     assert (resumed["status"], resumed["results"]) == ("succeeded", [last, last])
 
 
-@pytest.mark.release_with("vertex")
+@pytest.mark.release_with("vertex", "via-slurm")
 def test_the_live_view_follows_a_detached_run_to_its_end(project, cluster):
     project.write("train.py", COUNTING)
     project.hostler("run", "--name=a", "--detach", *cluster.options, "train.py:fit", "--steps=20")
@@ -159,7 +159,7 @@ def test_nothing_is_left_after_kill_9(project, cluster, victim):
     )
 
 
-@pytest.mark.release_with("vertex")
+@pytest.mark.release_with("vertex", "via-slurm")
 def test_a_sweep_uses_every_slot_and_its_trials_are_warm(project, cluster):
     project.write(
         "train.py",
@@ -185,7 +185,7 @@ def test_a_sweep_uses_every_slot_and_its_trials_are_warm(project, cluster):
         assert project.events(trial["label"], "worker-mode")[0]["warm"]
 
 
-@pytest.mark.release_with("vertex")
+@pytest.mark.release_with("vertex", "via-slurm")
 def test_a_closure_runs_from_python(project, cluster):
     words = [str(word) for word in cluster.options]
     options = {

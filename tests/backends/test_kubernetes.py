@@ -135,7 +135,9 @@ def test_mistakes_are_refused_and_leave_nothing(project, cluster):
     assert (cluster.objects(), list(project.path.glob("runs/[!.]*"))) == ([], [])
 
 
-@pytest.mark.parametrize(("index", "store"), [(1, None), (0, "bucket"), (0, "volume")])
+@pytest.mark.parametrize(
+    ("index", "store"), [pytest.param(1, None, marks=pytest.mark.release), (0, "bucket"), (0, "volume")]
+)
 @pytest.mark.release_with("volume")
 def test_an_evicted_pod_saves_and_its_successor_goes_on(project, cluster, index, store):
     project.write("train.py", COUNTING)

@@ -19,6 +19,7 @@ def test_each_result_is_that_of_a_copy_taken_at_the_command(project):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "option"), [("ssh", "--hosts=h1"), ("via", "--via=h1")])
+@pytest.mark.release_with("via")
 def test_also_on_another_host(project, on, kind, option):
     on(kind)
     assert any("elsewhere" in name for name in play(project, 0, 3, option))

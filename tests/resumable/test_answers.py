@@ -45,6 +45,7 @@ def test_a_stop_loses_no_step_and_repeats_none(project):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["loss", "loop/loss"])
+@pytest.mark.release_with("loop/loss")
 def test_a_curve_has_each_step_once(project, name):
     killed(project, LOOP if name == "loss" else "for _ in range(12): train()", "--seed=1")
     project.hostler("resume", "a")

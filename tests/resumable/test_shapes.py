@@ -48,7 +48,7 @@ def slow(*values):
         slow(["torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"], "ranks.py"),
     ],
 )
-@pytest.mark.release_with("compiled.py", "streams.py")
+@pytest.mark.release_with("compiled.py", "streams.py", "accelerated.py")
 def test_it_ends_as_an_unbroken_run(project, unbroken, before, program):
     options = ["run", "--name=a", "--seed=1", "--resumable"]
     kills = "kill:13" if "torchrun" in before else KILLS

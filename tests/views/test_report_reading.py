@@ -15,7 +15,7 @@ from PIL import Image
 from support import Project, wait_for
 from views.pages import card, chart, columns, traces, wait_until_drawn
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.release_with("firefox")]
 
 LONG = "a-long-name-that-goes-on-and-on-before-its-end-"
 CODE = """
