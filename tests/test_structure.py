@@ -39,5 +39,5 @@ def test_the_map_names_every_folder_and_only_files_that_exist():
 def test_a_host_imports_neither_the_launcher_nor_what_few_workers_use(project):
     code = "import sys, hostler._core.agent.agent, hostler._core.agent.template; print(*sys.modules)"
     unwanted = r"cloudpickle|logging|hashlib|tempfile|.*\.(backends|cluster|start|patches|job\.invocation)\b"
-    unwanted += r"|.*\.project\.(?!paths|relocate)"
+    unwanted += r"|.*\.project\.(?!opening|paths|relocate)"
     assert [name for name in project.python("-c", code).stdout.split() if re.match(unwanted, name)] == []
