@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import random
 import sys
 
 import numpy
@@ -200,6 +201,48 @@ def test_the_numbers_that_an_import_draws_are_not_taken_from_the_codes(project, 
     preload = install(project, "library", "import numpy.random\nnumpy.random.rand()")
     project.write("train.py", f"{above}\nimport library, numpy\nprint(numpy.random.rand())")
     assert run_both(project, *preload, *options, "train.py") == ([str(numpy.random.RandomState(1).rand())], set())
+
+
+THREAD_AND_IMPORT = """
+    import importlib, random, threading, numpy
+
+    inside, has_drawn, drawn = threading.Event(), threading.Event(), []
+
+    def draw():
+        assert inside.wait(60)
+        drawn.append((random.random(), numpy.random.rand()))
+        has_drawn.set()
+
+    def load():
+        importlib.import_module("library." + "part")
+
+    thread = threading.Thread(target={on_a_thread})
+    thread.start()
+    {here}()
+    thread.join()
+    draw()
+    print(drawn)
+    """
+
+
+@pytest.mark.parametrize(("on_a_thread", "here"), [("draw", "load"), ("load", "draw")])
+def test_what_another_thread_draws_during_an_import_stays_drawn(project, on_a_thread, here):
+    part = "import __main__\n__main__.inside.set()\n__main__.has_drawn.wait()"
+    project.write("site-packages/library/part.py", part)
+    project.write("site-packages/library/__init__.py", "")
+    project.env["PYTHONPATH"] = str(project / "site-packages")
+    project.write("train.py", THREAD_AND_IMPORT.format(on_a_thread=on_a_thread, here=here))
+    generators = random.Random(1), numpy.random.RandomState(1)
+    expected = [(generators[0].random(), generators[1].rand()) for _ in range(2)]
+    assert project.hostler("run", "--seed=1", "--preload=library", "train.py").stdout == f"{expected}\n"
+
+
+def test_an_idle_thread_does_not_make_an_imports_draws_count(project):
+    preload = install(project, "library", "import random\nrandom.random()")
+    idle = "import threading, time\nthreading.Thread(target=time.sleep, args=[99], daemon=True).start()\ntime.sleep(1)"
+    project.write("train.py", f"{idle}\nimport library, random\nprint(random.random())")
+    printed = project.hostler("run", "--cold", "--seed=1", *preload, "train.py").stdout
+    assert printed == f"{random.Random(1).random()}\n"
 
 
 def test_a_worker_ends_as_python_would(project):

@@ -8,17 +8,17 @@ from __future__ import annotations
 
 import importlib
 import os
-import random
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from types import ModuleType
 from typing import Any, Protocol, cast
 
 from hostler._core.errors import FatalRunError, UsageError
-from hostler._core.frameworks.import_hooks import around_imports, when_imported
+from hostler._core.frameworks.import_hooks import when_imported
+from hostler._core.frameworks.seeding import seed_generators
 from hostler._core.job.settings import Settings
 from hostler._core.job.strategies import STRATEGIES
 from hostler._core.warm.packages import SAFE_PACKAGES, TRIED_PACKAGES
@@ -139,35 +139,3 @@ def _module(package: str) -> ModuleType:
     if package not in sys.modules:
         importlib.import_module(package)
     return importlib.import_module(f"hostler._core.frameworks.{package}")
-
-
-def seed_generators(seed: int | None, preloadable: Collection[str]) -> None:
-    """Seed both generators. Without a seed they get a random one, or all forks of a template would draw alike."""
-    random.seed(seed)
-    if numpy_random := _numpy_random():
-        numpy_random.seed(seed)
-    around_imports(preloadable, partial(_draws_undone, seed))
-
-
-@contextmanager
-def _draws_undone(seed: int | None) -> Iterator[None]:
-    """Restore the generators after an import.
-
-    Some imports draw numbers, JAX's for one. A warm worker imported them before the seed was set, so a cold worker
-    must not see those draws either.
-    """
-    state, earlier = random.getstate(), _numpy_random()
-    numpy_state = earlier.get_state(legacy=False) if earlier else None
-    try:
-        yield
-    finally:
-        random.setstate(state)
-        if earlier:
-            earlier.set_state(numpy_state)
-        elif numpy_random := _numpy_random():
-            numpy_random.seed(seed)
-
-
-def _numpy_random() -> Any:
-    module = sys.modules.get("numpy.random")
-    return module if hasattr(module, "get_state") else None

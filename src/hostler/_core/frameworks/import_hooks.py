@@ -13,7 +13,7 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
-ImportContext = Callable[[], AbstractContextManager[object]]
+ImportContext = Callable[[str], AbstractContextManager[object]]  # It gets the module's name.
 
 
 class _ImportHook:
@@ -46,7 +46,7 @@ class _ImportHook:
         if context := self._context_for(name):
             self._busy_threads.add(threading.get_ident())
         try:
-            with (context or nullcontext)():
+            with (context or nullcontext)(name):
                 execute(module)
                 for callback in self.callbacks.pop(name, {}).values():
                     callback()
