@@ -84,7 +84,7 @@ def test_a_restart_gives_every_rank_the_last_checkpoint(project, cluster):
     assert len(list(project.path.glob("runs/*/checkpoints/*"))) <= 6
 
 
-@pytest.mark.release_with("vertex", "via-slurm")
+@pytest.mark.release_with("vertex", "via-slurm", "ray", "kubernetes")
 def test_a_folder_that_both_ranks_fill_is_whole_on_both_after_a_resume(project, cluster):
     project.write(
         "train.py",
@@ -121,7 +121,7 @@ def test_a_detached_run_stops_at_one_call_and_resumes(project, cluster):
     assert (resumed["status"], resumed["results"]) == ("succeeded", [last, last])
 
 
-@pytest.mark.release_with("vertex", "via-slurm")
+@pytest.mark.release_with("vertex", "via-slurm", "ray", "kubernetes")
 def test_the_live_view_follows_a_detached_run_to_its_end(project, cluster):
     project.write("train.py", COUNTING)
     project.hostler("run", "--name=a", "--detach", *cluster.options, "train.py:fit", "--steps=20")
@@ -129,7 +129,7 @@ def test_the_live_view_follows_a_detached_run_to_its_end(project, cluster):
     assert (summary["status"], summary["results"]) == ("succeeded", [[0, 20], [0, 20]])
 
 
-@pytest.mark.release_with("vertex")
+@pytest.mark.release_with("vertex", "via-slurm", "ray", "kubernetes")
 def test_ctrl_c_stops_the_job_in_good_order(project, cluster):
     project.write("train.py", COUNTING)
     launcher = project.start("run", "--name=a", *cluster.options, "train.py:fit")
@@ -210,7 +210,8 @@ def test_a_dry_run_contacts_nothing(project, cluster):
 
 
 @pytest.mark.slow
-@pytest.mark.release_with("local", "mpi", "slurm", "ray", "kubernetes", "vertex", "via", "via-slurm")
+@pytest.mark.slow
+@pytest.mark.release
 def test_pytorch_trains_the_digits(project, cluster):
     project.write("digits.py", (REPOSITORY / "examples/digits_torch.py").read_text())
     assert project.json("run", *cluster.options, "-s", "ddp", "digits.py:fit", "--epochs=10")["result"] > 0.9

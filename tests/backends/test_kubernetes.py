@@ -156,6 +156,7 @@ def test_an_evicted_pod_saves_and_its_successor_goes_on(project, cluster, index,
     assert list(project.path.glob(f"runs/a/checkpoints/*-step{after[1]}/state.pickle"))
 
 
+@pytest.mark.release
 def test_a_job_that_is_suspended_as_kueue_does_it_saves_and_goes_on(project, cluster):
     project.write("train.py", COUNTING)
     cluster.apply(CLAIM)
@@ -252,6 +253,7 @@ def test_a_run_starts_from_anothers_checkpoint_on_the_cpus_that_it_requested_and
     assert list(project.path.glob("runs/b/checkpoints/*-step4600000/state.pickle"))
 
 
+@pytest.mark.release
 def test_a_sweep_needs_only_numpy_in_the_image_and_resumes(project, cluster):
     project.write("train.py", "def fit(x: float):\n    return x * x")
     words = ["--on=kubernetes", f"--image={BARE_IMAGE}", "--trials=12"]
@@ -264,6 +266,7 @@ def test_a_sweep_needs_only_numpy_in_the_image_and_resumes(project, cluster):
     assert "pod-0 exited with status 1: s3:// needs a package: pip install s3fs" in error
 
 
+@pytest.mark.release
 def test_a_models_actions_share_its_checkpoints(project, cluster):
     project.write("line.py", (REPOSITORY / "tests/experiment/toy_numpy.py").read_text())
     for steps in (4, 8):

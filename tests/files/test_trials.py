@@ -77,6 +77,7 @@ OWN = [(1, ["1"]), (2, ["2"]), (3, ["3"])]
         ),
     ],
 )
+@pytest.mark.release_with("absolute")
 def test_each_starts_fresh_and_keeps_its_model(project, tmp_path_factory, saver, place, parallel):
     out = "out" if place == "relative" else str(tmp_path_factory.mktemp("disk") / "out")
     project.write("t.py", f"{START}OUT = {out!r}{SAVERS[saver]}hostler.log(value=value)")

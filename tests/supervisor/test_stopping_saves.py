@@ -78,7 +78,7 @@ def test_the_wrapped_functions_can_be_pickled(project):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("launcher", [[], ["torchrun", "--nproc-per-node=1"]])
+@pytest.mark.parametrize("launcher", [[], pytest.param(["torchrun", "--nproc-per-node=1"], marks=pytest.mark.release)])
 @pytest.mark.parametrize(
     ("setup", "save", "load"),
     [

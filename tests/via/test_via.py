@@ -127,6 +127,7 @@ def test_a_large_checkpoint_stays_on_the_host_until_it_is_asked_for_or_needed(pr
     assert not remote.exists()
 
 
+@pytest.mark.release
 def test_a_chain_with_a_queued_sweep_and_a_message_needs_no_laptop(project, via):
     project.write(
         "train.py", "import hostler\ndef fit(x: int):\n hostler.checkpoint(x)\n return (hostler.restore() - 2) ** 2"

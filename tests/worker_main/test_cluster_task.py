@@ -125,7 +125,7 @@ def test_the_users_own_tuner_variables_win(project):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("way", ["entry_point", "main"])
-@pytest.mark.release_with("main")
+@pytest.mark.release
 def test_two_tasks_train_as_one_multi_worker_cluster(project, addresses, way):
     add_programs(project).write("task.py", TRAIN)
     words = task_words(way, "tf.distribute.experimental.MultiWorkerMirroredStrategy")
