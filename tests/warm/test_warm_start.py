@@ -245,6 +245,23 @@ def test_an_idle_thread_does_not_make_an_imports_draws_count(project):
     assert printed == f"{random.Random(1).random()}\n"
 
 
+def test_a_busy_thread_does_not_make_the_draws_of_jax_and_rich_count(project):
+    code = """
+        import random, threading, time, numpy
+
+        def tick():
+            while True:
+                time.sleep(0.001)
+
+        threading.Thread(target=tick, daemon=True).start()
+        import jax, sklearn.datasets, sys
+        print(random.random(), numpy.random.rand(), "rich.style" in sys.modules)
+        """
+    project.write("train.py", code)
+    expected = f"{random.Random(1).random()} {numpy.random.RandomState(1).rand()} True\n"
+    assert project.hostler("run", "--cold", "--seed=1", "train.py").stdout == expected
+
+
 def test_a_worker_ends_as_python_would(project):
     project.write(
         "train.py",

@@ -7,11 +7,15 @@ import sys
 import threading
 import time
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
 from hostler._core.frameworks.import_hooks import around_imports, when_imported
+
+# The modules that are known to draw as they are imported. If a generator has moved by just their draws, no other
+# thread has used it, however busy that was.
+_JAX, _RICH = "jax._src.clusters.k8s_cluster", "rich.style"
 
 
 def seed_generators(seed: int | None, preloadable: Collection[str]) -> None:
@@ -30,22 +34,39 @@ def _draws_undone(seed: int | None, module: str) -> Iterator[None]:
     """
     # `tf.data` calls Python on threads that Python does not list, while Keras imports its parts as it needs them.
     has_unseen_threads = "." in module and "tensorflow" in sys.modules
-    clocks = _other_threads_clocks()
+    clocks, missing = _other_threads_clocks(), {_JAX, _RICH} - sys.modules.keys()
     state, earlier = random.getstate(), _numpy_random()
     numpy_state = earlier.get_state(legacy=False) if earlier else None
     try:
         yield
     finally:
-        has_python_drawn = random.getstate() != state
-        has_numpy_drawn = earlier and _plain(earlier.get_state(legacy=False)) != _plain(numpy_state)
-        were_others_idle = all(before is not None and _clock(each) == before for each, before in clocks.items())
-        if were_others_idle and not has_unseen_threads:
-            if has_python_drawn:
-                random.setstate(state)
-            if has_numpy_drawn:
-                earlier.set_state(numpy_state)
-            elif not earlier:
-                _seed_numpy(seed)
+        numpy_random, new = _numpy_random(), missing & sys.modules.keys()
+        after, numpy_after = random.getstate(), numpy_random and _plain(numpy_random.get_state(legacy=False))
+        is_alone = not has_unseen_threads and all(was and _clock(each) == was for each, was in clocks.items())
+        if after != state and (is_alone or (_RICH in new and after == _after_rich(state))):
+            random.setstate(state)
+        if numpy_random and (is_alone or _JAX in new):
+            numpy_state = numpy_state or numpy_random.RandomState(seed).get_state(legacy=False)
+            if numpy_after != _plain(numpy_state) and (
+                is_alone or numpy_after == _after_jax(numpy_random, numpy_state)
+            ):
+                numpy_random.set_state(numpy_state)
+
+
+def _after_rich(state: Any) -> Any:
+    generator = random.Random()
+    generator.setstate(state)
+    generator.getrandbits(24)
+    return generator.getstate()
+
+
+def _after_jax(numpy_random: Any, state: Any) -> Any:
+    with suppress(ValueError):  # The code has chosen another kind of generator.
+        generator = numpy_random.RandomState()
+        generator.set_state(state)
+        generator.rand(5)
+        return _plain(generator.get_state(legacy=False))
+    return None
 
 
 def _other_threads_clocks() -> dict[int | None, int | None]:
