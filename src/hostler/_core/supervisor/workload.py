@@ -122,8 +122,9 @@ class RunWorkload(Workload):
         elif Manifest.read(earlier).taken:
             own = FileRecord(str(folder.path), str(prepared.top))
             changed = [path for path in changed_between(earlier, new, prepared.top) if not own.has_written(str(path))]
-            if changed:
-                context.console.say(f"note: it goes on with today's {some_of(list(map(shown_path, changed)))}")
+            for words, is_there in ("with today's", True), ("without", False):
+                if names := [shown_path(path) for path in changed if os.path.lexists(path) == is_there]:
+                    context.console.say(f"note: it goes on {words} {some_of(names)}")
 
     def check_data(self, folder: Folder, top: str) -> None:
         """Refuse at once what its first attempt would, since the command may not wait for that."""
