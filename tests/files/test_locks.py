@@ -1,4 +1,4 @@
-"""A script keeps its `lockf` locks while Hostler copies, compares and fingerprints the same files."""
+"""A lock excludes other trials, and lasts while Hostler copies, compares and fingerprints its file."""
 
 import fcntl
 import os
@@ -59,3 +59,67 @@ def test_a_locked_file_costs_one_descriptor_and_only_while_it_is_locked(tmp_path
     with opened(other) as file:
         assert file.read() == b"rows"
     assert len(os.listdir("/dev/fd")) == before
+
+
+# Each holds the lock until the other has tried it, so exactly one must get it.
+IN_PYTHON = """\
+    import fcntl, os, sys, time
+    x, signals = sys.argv[1][-1], os.environ["SIGNALS"]
+    lock = open("NAME", "w")
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        print("got: 1")
+    except BlockingIOError:
+        print("got: 0")
+    os.mkdir(f"{signals}/{x}")
+    while len(os.listdir(signals)) < 2:
+        time.sleep(0.02)
+    """
+IN_A_SHELL = """\
+    #!/bin/sh
+    exec 9> NAME
+    flock -n 9 && echo got: 1 || echo got: 0
+    mkdir "$SIGNALS/${1#*=}"
+    until [ -e "$SIGNALS/1" ] && [ -e "$SIGNALS/2" ]; do sleep 0.02; done
+    """
+FROM_PYTHON = """\
+    import subprocess, sys
+    open("NAME", "a").close()
+    subprocess.run(["sh", "job.sh", sys.argv[1]], check=True)
+    """
+
+
+@pytest.mark.parametrize(
+    ("target", "name", "is_there"),
+    [
+        ("lock.py", "table.lock", True),
+        ("lock.py", "lockfile", False),
+        ("job.sh", "table.lock", False),
+        ("job.sh", "table.lck", True),
+        ("start.py", "table.lock", False),
+    ],
+)
+def test_a_lock_file_excludes_the_other_trial(project, tmp_path_factory, target, name, is_there):
+    project.env["SIGNALS"] = str(tmp_path_factory.mktemp("signals") / "cache")
+    os.mkdir(project.env["SIGNALS"])
+    for file, text in ("lock.py", IN_PYTHON), ("job.sh", IN_A_SHELL), ("start.py", FROM_PYTHON):
+        project.write(file, text.replace("NAME", name))
+    project.write("uv.lock", "version = 1\n" * 20)
+    if is_there:
+        project.write(name, "")
+    sweep = project.json("sweep", "-j2", "--metric=got", target, "x=1,2")
+    assert sorted(trial["value"] for trial in sweep["trials"]) == [0, 1]
+
+
+def test_a_lock_of_packages_is_read_as_it_was(project):
+    project.write("uv.lock", "version = 1\n" * 20)
+    project.write("train.py", "print(open('uv.lock').readline(), end='')")
+    project.hostler("run", "--name=a", "train.py")
+    project.write("uv.lock", "version = 2\n" * 20)
+    assert project.hostler("rerun", "a").stdout == "version = 1\n"
+
+
+def test_only_the_locks_that_a_script_takes_are_made_for_it(project):
+    project.write("job.sh", "# Take the lock, for uv.lock\nL=a.lock\nflock -w 5 b.lock flock $L echo uv lock")
+    project.hostler("run", "job.sh")
+    assert sorted(path.name for path in project.path.glob("*lock")) == ["a.lock", "b.lock"]

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hostler._core.files.paths import database_of, is_database
+from hostler._core.files.paths import database_of, is_database, is_lock
 from hostler._core.files.record import RootWrites
 from hostler._core.project.opening import opened
 from hostler._core.project.paths import is_same, is_within, name_in_copy, name_of, path_of, suffix_of, with_parents
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _SCRUBBED = ("/hostler.toml", "/pyproject.toml")  # Their copies may lack secrets.
 _MOST_ADDED_BYTES = 1024 * 1024  # A larger file would not have been in the snapshot, and is data.
+_MOST_LOCK_BYTES = 100  # Enough for a process id and a host. A larger file, such as `uv.lock`, lists packages.
 # Whatever writes one of these is Python, or a library that the hooks know.
 _SEEN_WHEN_WRITTEN = (".npy", ".npz", ".pkl", ".pickle", ".pt", ".pth", ".safetensors", ".h5", ".gz", ".zip")
 
@@ -75,13 +76,15 @@ class FrozenFiles:
         if not self._spec["is_at_home"] and not is_within(folder, self._top):  # What the host has is the host's.
             hosts = [path for path in self._spec["named"] if os.path.lexists(path)]
             names = [name for name in names if not any(is_within(f"{folder}/{name}", each) for each in hosts)]
-        return {name: f"{copy}/{name}" for name in names if not self._is_shared_database(f"{folder}/{name}")}
+        return {name: f"{copy}/{name}" for name in names if not self._is_shared(f"{folder}/{name}", f"{copy}/{name}")}
 
-    def _is_shared_database(self, path: str) -> bool:
-        """A database is used in its place. The snapshot's copy is only for a host that lacks it."""
-        return is_database(database := database_of(path) or path) and (
-            self._spec["is_at_home"] or os.path.lexists(database)
+    def _is_shared(self, path: str, copy: str) -> bool:
+        """A database or a lock is used in its place. The snapshot's copy is only for a host that lacks it."""
+        path = database_of(path) or path
+        is_shared = is_database(path) or (
+            is_lock(copy) and os.path.isfile(copy) and os.path.getsize(copy) <= _MOST_LOCK_BYTES
         )
+        return is_shared and (self._spec["is_at_home"] or os.path.lexists(path))
 
     def copy_of(self, path: str) -> str | None:
         folder, _, name = path.rpartition("/")

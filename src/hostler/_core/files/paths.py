@@ -27,12 +27,13 @@ _FOLDER = re.compile(
 _DATABASE = r".*\.(db|sqlite3?|duckdb)"
 _DATABASE_NAME = re.compile(_DATABASE, re.IGNORECASE)
 _JOURNAL_SUFFIXES = ("-journal", "-wal", "-shm", ".wal")
-_FILE = re.compile(rf"{_DATABASE}(-\w+|\.wal)?|.*\.(lock|pyc|cache)|\.nfs.*", re.IGNORECASE)
+_LOCK = r".*\.(lock|lck|lockfile)|lock|lockfile"
+_FILE = re.compile(rf"{_DATABASE}(-\w+|\.wal)?|{_LOCK}|.*\.(pyc|cache)|\.nfs.*", re.IGNORECASE)
 _OUR_CODE = os.path.dirname(os.path.dirname(os.path.dirname(os.path.realpath(__file__))))
 
 
 class LivePaths:
-    """Caches, databases, environments, system files, and the paths that it is given.
+    """Caches, databases, locks, environments, system files, and the paths that it is given.
 
     They are never frozen, fingerprinted, listed as outputs, or kept apart between trials.
     """
@@ -73,6 +74,10 @@ class LivePaths:
 
 def is_database(path: str) -> bool:
     return bool(_DATABASE_NAME.fullmatch(path))
+
+
+def is_lock(path: str) -> bool:
+    return bool(re.fullmatch(_LOCK, path.rpartition("/")[2], re.IGNORECASE))
 
 
 def database_of(journal: str) -> str:

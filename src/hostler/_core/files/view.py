@@ -144,7 +144,7 @@ class View:
         if not (frozen := self.frozen.names_in(folder)) or self.live.is_given(folder):
             return None
         names = os.listdir(folder) if os.path.isdir(folder) else []
-        added = {name for name in self.frozen.added_among(folder, names) if not self.live.is_given(f"{folder}/{name}")}
+        added = {name for name in self.frozen.added_among(folder, names) if not self.is_live(f"{folder}/{name}")}
         gone = [name for name in frozen.keys() - names if self.find(f"{folder}/{name}") != f"{folder}/{name}"]
         return [name for name in names if name not in added] + sorted(gone)
 

@@ -24,7 +24,7 @@ from typing import TYPE_CHECKING, Any
 
 from hostler._core.files.databases import destination_of, is_sqlite
 from hostler._core.files.isolated import IsolatedView, TrialView
-from hostler._core.files.paths import database_of, is_database, original_of
+from hostler._core.files.paths import database_of, is_database, is_lock, original_of
 from hostler._core.files.record import RootWrites
 from hostler._core.files.view import View, VoidAttempt
 from hostler._core.project.opening import copy_file, opened
@@ -45,6 +45,8 @@ _EDITED_BY_HAND = (".py", ".sh", ".yaml", ".yml", ".toml", ".cfg", ".ini")
 _SMALL_BYTES, _MOST_OUTPUT_BYTES = 1024 * 1024, 2 * 1024**3
 _BESIDE = re.compile(r"(?<![\w/.])(?:\.\./)+\w[\w.-]*")
 _APPENDING = re.compile(r"""(?:>>|tee\s+(?:-a|--append))\s*["']?([^\s"';|&)]+)""")
+# What `flock` may get: its first operand, the file of a numbered descriptor, or a variable's value.
+_LOCKED = re.compile(r"""(?:\bflock(?:\s+-\S+|\s+[\d.]+)*\s+|\b\d+(?:>>?|<>)\s*|\w=)["']?([^\s"'`;|&()<>=]+)""")
 # `find data` would list nothing of a large folder, which here is a link. From `.`, links would lead in a circle.
 _FIND = """#!/bin/sh
 case "$1" in -[HLP]) ;; "" | . | ./ | -*) set -- -H "$@" ;; *) set -- {flag} "$@" ;; esac
@@ -86,6 +88,7 @@ class WorkingCopy:
         self._has_command = False  # It is for a program other than Python.
         self._tops: list[str] = []  # Outside these folders, all that is not frozen is only linked.
         self._appended: set[str] = set()  # The names that shell scripts append to, as they spell them.
+        self._locks: set[str] = set()  # Those that they give to `flock`, likewise.
         self._lock, self._has_ended = threading.RLock(), False
         self._outputs: set[str] | None = None
         self._is_in_use = False
@@ -97,7 +100,7 @@ class WorkingCopy:
         os.makedirs(f"{self.path}/{_PROGRAMS}", mode=0o700)
         os.chmod(self.path, 0o700)  # It has the project's private files too.
         ignore_in_git(Path(self.path))
-        self._appended.update(_APPENDING.findall(command))
+        self._read_script(command)
         self._has_command = bool(command)
         home = os.path.realpath(os.path.expanduser("~"))
         tops = list(dict.fromkeys([self._view.top, *folders]))
@@ -108,6 +111,9 @@ class WorkingCopy:
             self._known[folder] = []
         for folder in [*reversed(above), ""]:  # The scripts first, which say what lies beside the project.
             self._bring_tree(folder)
+        if self._locks:
+            self._make_locks()
+            self._bring_changes()
         if find := shutil.which("find"):
             import shlex
 
@@ -147,8 +153,9 @@ class WorkingCopy:
     def refresh(self, command: str) -> None:
         """Before another program: also take in what the run's Python code has changed since the last."""
         with self._lock:
-            self._appended.update(_APPENDING.findall(command))
+            self._read_script(command)
             self._send(is_last=False)
+            self._make_locks()
             for path in [path for path, stamp in self._known.items() if stamp]:
                 is_written = self._view.record.has_written(path) or self._view.record.own_copy_of(path)
                 if is_written and not is_same(self._view.find(path), self.path + path):
@@ -178,6 +185,20 @@ class WorkingCopy:
         shutil.rmtree(self.path, ignore_errors=True)
 
     # From the view to the copy.
+
+    def _read_script(self, text: str) -> None:
+        """Note the files that a shell's command or script shares with other runs."""
+        self._appended.update(_APPENDING.findall(text))
+        if "flock" in text:
+            self._locks.update(word for word in _LOCKED.findall(text) if is_lock(word) and "$" not in word)
+
+    def _make_locks(self) -> None:
+        """Create the lock files in the project. One that `flock` made in the copy would exclude no other run."""
+        for word in self._locks:
+            path = self._view.locate(os.path.join(self._view.spec["cwd"], word))
+            if is_within(path, self._view.top) and self._view.is_live(path):
+                with suppress(OSError):
+                    os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
 
     def _bring_tree(self, top: str) -> None:
         pending = deque([top])
@@ -302,7 +323,7 @@ class WorkingCopy:
         copy_file(actual, copy)
         if (text := shell_script_in(copy)) is None:
             return
-        self._appended.update(_APPENDING.findall(text))
+        self._read_script(text)
         for word in _BESIDE.findall(text):
             path = self._view.locate(f"{self._view.spec['cwd']}/{word}")
             if os.path.isdir(path) and not (is_within(path, self._view.top) or self._view.is_live(path)):
