@@ -110,10 +110,12 @@ def test_a_restart_runs_the_same_code_and_a_resume_names_what_is_new(project):
         """.replace('"../" + ', ""),
     )
     project.write("place", "/proc/self/root" + str(project.path))  # An editor, which no view knows of.
+    notes = project.write("notes.txt", "")
     assert project.hostler("run", "--name=a", "--restarts=1", "t.py", status=1).stdout == "N is 1\n" * 2
+    notes.unlink()
     resumed = project.hostler("resume", "a")
     assert resumed.stdout == "N is 2\n"
-    assert "today's net.py" in resumed.stderr
+    assert "today's net.py\n" in resumed.stderr and "goes on without notes.txt" in resumed.stderr
 
 
 def test_what_a_run_has_written_is_read_as_it_is(project):
