@@ -22,7 +22,15 @@ def seed_generators(seed: int | None, preloadable: Collection[str]) -> None:
     """Seed both generators. Without a seed they get a random one, or all forks of a template would draw alike."""
     random.seed(seed)
     when_imported("numpy.random", partial(_seed_numpy, seed), owner=__name__)
+    when_imported("torch._dynamo", _hide_from_compiler, owner=__name__)
     around_imports(preloadable, partial(_draws_undone, seed))
+
+
+def _hide_from_compiler() -> None:
+    """Compiled code imports modules too, and Dynamo would compile the functions here that are given arrays."""
+    with suppress(AttributeError):  # The function is private to PyTorch.
+        for function in (_plain, _after_jax):
+            sys.modules["torch._dynamo"].eval_frame.skip_code(function.__code__)
 
 
 @contextmanager
@@ -86,9 +94,9 @@ def _clock(thread: int | None) -> int | None:
 
 
 def _plain(state: Any) -> Any:
-    """Return a NumPy generator's state with lists for its arrays, so that it can be compared."""
+    """Return a NumPy generator's state as nested lists, so that it can be compared."""
     if isinstance(state, dict):
-        return {name: _plain(value) for name, value in state.items()}
+        return list(map(_plain, state.values()))
     return state.tolist() if hasattr(state, "tolist") else state
 
 
