@@ -53,7 +53,9 @@ def _draws_undone(seed: int | None, module: str) -> Iterator[None]:
         is_alone = not has_unseen_threads and all(was and _clock(each) == was for each, was in clocks.items())
         if after != state and (is_alone or (_RICH in new and after == _after_rich(state))):
             random.setstate(state)
-        if numpy_random and (is_alone or _JAX in new):
+        if is_alone and not earlier:
+            _seed_numpy(seed)
+        elif numpy_random and (is_alone or _JAX in new):
             numpy_state = numpy_state or numpy_random.RandomState(seed).get_state(legacy=False)
             if numpy_after != _plain(numpy_state) and (
                 is_alone or numpy_after == _after_jax(numpy_random, numpy_state)
