@@ -64,3 +64,26 @@ def test_it_ends_as_an_unbroken_run(project, unbroken, before, program):
     assert "hostler: verified" in said
     assert "relative difference" not in said
     assert outputs(project) == outputs(unbroken)
+
+
+UNSEEDED = """\
+    import threading, time
+
+    def tick():
+        while True:
+            time.sleep(0.001)
+
+    threading.Thread(target=tick, daemon=True).start()
+    import numpy.random, {imports}
+    print(numpy.random.default_rng().random())
+    """
+
+
+def test_what_a_librarys_import_draws_does_not_shift_an_unseeded_generator(project):
+    """One attempt may be warm, and so not import the library, and the next one cold."""
+    printed = set()
+    for imports in "sys", "scipy.stats", "jax":
+        project.write("train.py", UNSEEDED.format(imports=imports))
+        printed.add(project.hostler("run", "--cold", "--seed=1", "--resumable", "train.py").stdout)
+    assert len(printed) == 1
+    assert 0 < float(*printed) < 1

@@ -22,7 +22,7 @@ class _ImportHook:
     def __init__(self) -> None:
         self.callbacks: dict[str, dict[str, Callable[[], None]]] = {}  # By module, and by owner.
         self.contexts: dict[str, ImportContext] = {}  # By package.
-        self._busy_threads: set[int] = set()  # Those inside an import that has a context.
+        self.busy_threads: set[int] = set()  # Those inside an import that has a context.
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name not in self.callbacks and not self._context_for(name):
@@ -39,12 +39,12 @@ class _ImportHook:
         return [each for each in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(each, "find_spec")]
 
     def _context_for(self, name: str) -> ImportContext | None:
-        return None if threading.get_ident() in self._busy_threads else self.contexts.get(name.partition(".")[0])
+        return None if threading.get_ident() in self.busy_threads else self.contexts.get(name.partition(".")[0])
 
     def _execute(self, execute: Callable[[ModuleType], None], module: ModuleType) -> None:
         name = module.__name__
         if context := self._context_for(name):
-            self._busy_threads.add(threading.get_ident())
+            self.busy_threads.add(threading.get_ident())
         try:
             with (context or nullcontext)(name):
                 execute(module)
@@ -52,7 +52,7 @@ class _ImportHook:
                     callback()
         finally:
             if context:
-                self._busy_threads.discard(threading.get_ident())
+                self.busy_threads.discard(threading.get_ident())
 
 
 _hook = _ImportHook()
@@ -69,6 +69,11 @@ def when_imported(name: str, callback: Callable[[], None], owner: str = "adapter
 def around_imports(packages: Collection[str], context: ImportContext) -> None:
     """Run each outermost import of these packages' modules inside the context."""
     _installed().contexts |= dict.fromkeys(packages, context)
+
+
+def is_within_import() -> bool:
+    """Tell whether this thread is in an import that has a context of `around_imports`."""
+    return threading.get_ident() in _hook.busy_threads
 
 
 def _installed() -> _ImportHook:

@@ -6,7 +6,7 @@ import random
 import sys
 import threading
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -29,7 +29,7 @@ def seed_generators(seed: int | None, preloadable: Collection[str]) -> None:
 def _hide_from_compiler() -> None:
     """Compiled code imports modules too, and Dynamo would compile the functions here that are given arrays."""
     with suppress(AttributeError):  # The function is private to PyTorch.
-        for function in (_plain, _after_jax):
+        for function in (_plain, _undo_in_numpy):
             sys.modules["torch._dynamo"].eval_frame.skip_code(function.__code__)
 
 
@@ -40,48 +40,49 @@ def _draws_undone(seed: int | None, module: str) -> Iterator[None]:
     Some imports draw numbers, JAX's for one. A warm worker imported them before the seed was set, so a cold worker
     must not see those draws either. But a thread whose draws were undone would get the same numbers twice.
     """
-    # `tf.data` calls Python on threads that Python does not list, while Keras imports its parts as it needs them.
-    has_unseen_threads = "." in module and "tensorflow" in sys.modules
-    clocks, missing = _other_threads_clocks(), {_JAX, _RICH} - sys.modules.keys()
-    state, earlier = random.getstate(), _numpy_random()
-    numpy_state = earlier.get_state(legacy=False) if earlier else None
+    was_alone, missing = _watch_threads(module), {_JAX, _RICH} - sys.modules.keys()
+    state, numpy_random = random.getstate(), _numpy_random()
+    numpy_state = numpy_random and numpy_random.get_state(legacy=False)
     try:
         yield
     finally:
-        numpy_random, new = _numpy_random(), missing & sys.modules.keys()
-        after, numpy_after = random.getstate(), numpy_random and _plain(numpy_random.get_state(legacy=False))
-        is_alone = not has_unseen_threads and all(was and _clock(each) == was for each, was in clocks.items())
-        if after != state and (is_alone or (_RICH in new and after == _after_rich(state))):
-            random.setstate(state)
-        if is_alone and not earlier:
-            _seed_numpy(seed)
-        elif numpy_random and (is_alone or _JAX in new):
-            numpy_state = numpy_state or numpy_random.RandomState(seed).get_state(legacy=False)
-            if numpy_after != _plain(numpy_state) and (
-                is_alone or numpy_after == _after_jax(numpy_random, numpy_state)
-            ):
-                numpy_random.set_state(numpy_state)
+        new = missing & sys.modules.keys()
+        _undo_in_python(state, was_alone, _RICH in new)
+        _undo_in_numpy(numpy_state, seed, was_alone, _JAX in new)
 
 
-def _after_rich(state: Any) -> Any:
-    generator = random.Random()
-    generator.setstate(state)
-    generator.getrandbits(24)
-    return generator.getstate()
+def _undo_in_python(state: Any, was_alone: Callable[[], bool], has_imported_rich: bool) -> None:
+    expected = None
+    if has_imported_rich:
+        (copy := random.Random()).setstate(state)
+        copy.getrandbits(24)
+        expected = copy.getstate()
+    if (now := random.getstate()) != state and (now == expected or was_alone()):
+        random.setstate(state)
 
 
-def _after_jax(numpy_random: Any, state: Any) -> Any:
-    with suppress(ValueError):  # The code has chosen another kind of generator.
-        generator = numpy_random.RandomState()
-        generator.set_state(state)
-        generator.rand(5)
-        return _plain(generator.get_state(legacy=False))
-    return None
+def _undo_in_numpy(state: Any, seed: int | None, was_alone: Callable[[], bool], has_imported_jax: bool) -> None:
+    """`state` is None if this import has brought NumPy too, whose generator then began at the seed."""
+    if not (numpy_random := _numpy_random()):
+        return
+    state, expected = state or numpy_random.RandomState(seed).get_state(legacy=False), None
+    if has_imported_jax:
+        with suppress(ValueError):  # The code has chosen another kind of generator.
+            (copy := numpy_random.RandomState()).set_state(state)
+            copy.rand(5)
+            expected = _plain(copy.get_state(legacy=False))
+    if (now := _plain(numpy_random.get_state(legacy=False))) != _plain(state) and (now == expected or was_alone()):
+        numpy_random.set_state(state)
 
 
-def _other_threads_clocks() -> dict[int | None, int | None]:
+def _watch_threads(module: str) -> Callable[[], bool]:
+    """Return a function that tells whether no other thread has run since this import began."""
+    # `tf.data` calls Python on threads that Python does not list, while Keras imports its parts as it needs them.
+    if "." in module and "tensorflow" in sys.modules:
+        return lambda: False
     own = threading.get_ident()
-    return {each.native_id: _clock(each.native_id) for each in threading.enumerate() if each.ident != own}
+    clocks = {each.native_id: _clock(each.native_id) for each in threading.enumerate() if each.ident != own}
+    return lambda: all(was and _clock(each) == was for each, was in clocks.items())
 
 
 def _clock(thread: int | None) -> int | None:
@@ -96,10 +97,10 @@ def _clock(thread: int | None) -> int | None:
 
 
 def _plain(state: Any) -> Any:
-    """Return a NumPy generator's state as nested lists, so that it can be compared."""
+    """Return a NumPy generator's state with bytes for its arrays, so that it can be compared."""
     if isinstance(state, dict):
         return list(map(_plain, state.values()))
-    return state.tolist() if hasattr(state, "tolist") else state
+    return state.tobytes() if hasattr(state, "tobytes") else state
 
 
 def _seed_numpy(seed: int | None) -> None:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import random
 import sys
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any
 
+from hostler._core.frameworks.import_hooks import is_within_import
 from hostler._core.integrations import generators
 from hostler._core.resumable.state.nodes import Root, UnsavableError
 
@@ -76,11 +77,23 @@ def _restore_settings(saved: dict[str, Any]) -> None:
 
 
 def pin_entropy(seed: str) -> None:
-    """Have `numpy.random.default_rng()` draw the same in each attempt. A fork must not draw what its parent does."""
+    """Have `numpy.random.default_rng()` draw the same in each attempt. A fork must not draw what its parent does.
+
+    A library's import draws from a source of its own, since a warm attempt has no such import.
+    """
     module, pid = sys.modules["numpy.random.bit_generator"], os.getpid()
-    if usual := getattr(module, "randbits", None):
-        _entropy.seed(seed)
-        vars(module)["randbits"] = lambda bits: _entropy.getrandbits(bits) if os.getpid() == pid else usual(bits)
+    usual: Callable[[int], int] | None = getattr(module, "randbits", None)
+    if usual is None:
+        return
+    _entropy.seed(seed)
+    for_imports = random.Random(f"{seed} imports")
+
+    def randbits(bits: int) -> int:
+        if os.getpid() != pid:
+            return usual(bits)
+        return (for_imports if is_within_import() else _entropy).getrandbits(bits)
+
+    vars(module)["randbits"] = randbits
 
 
 def check() -> None:
