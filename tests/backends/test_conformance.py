@@ -210,7 +210,6 @@ def test_a_dry_run_contacts_nothing(project, cluster):
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 @pytest.mark.release
 def test_pytorch_trains_the_digits(project, cluster):
     project.write("digits.py", (REPOSITORY / "examples/digits_torch.py").read_text())

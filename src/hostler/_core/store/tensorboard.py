@@ -30,10 +30,6 @@ class TensorBoardWriter:
         self._counts: defaultdict[int, dict[str, int]] = defaultdict(dict)  # By rank and name.
         self._unwritten: defaultdict[int, bytearray] = defaultdict(bytearray)
 
-    @property
-    def has_unwritten(self) -> bool:
-        return bool(self._unwritten)
-
     def add(self, rank: int, step: int | None, values: Mapping[str, Any]) -> None:
         """Take values for the next `flush`. Without a step, each takes the number of values that its name has had."""
         counts = self._counts[rank]

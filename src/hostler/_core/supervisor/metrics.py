@@ -6,7 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from hostler._core.cluster.event_loop import EventLoop
 from hostler._core.protocol.events import Event, MetricsDetails, MetricsEvent
 from hostler._core.store.events import pack_metrics
 from hostler._core.store.tensorboard import TensorBoardWriter
@@ -33,8 +32,8 @@ class MetricRecorder:
     A name that has come from a more exact source is no longer taken from another, so its curve has each point once.
     """
 
-    def __init__(self, loop: EventLoop, record: Callable[[Event], None], tensorboard: Path) -> None:
-        self._loop, self._record, self._tensorboard = loop, record, TensorBoardWriter(tensorboard)
+    def __init__(self, record: Callable[[Event], None], tensorboard: Path) -> None:
+        self._record, self._tensorboard = record, TensorBoardWriter(tensorboard)
         self._precedences: dict[str, int] = {}
 
     def has(self, name: str) -> bool:
@@ -58,8 +57,6 @@ class MetricRecorder:
         self._record(event)
         if metrics.details and metrics.details["source"] == "summary":  # It is no point of a curve.
             return
-        if not self._tensorboard.has_unwritten:
-            self._loop.post(self.flush)  # After the metrics that have arrived with these.
         self._tensorboard.add(metrics.rank, metrics.step, values)
 
     def flush(self) -> None:

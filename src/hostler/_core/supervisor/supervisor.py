@@ -94,7 +94,7 @@ class Supervisor(Controller):
         self._scrapers = scrapers_by_name(spec.plan.job.printed_metrics, spec.plan.job.metric_regex)
         self._settings = spec.plan.job.settings
         self._restarts, self._last_restart = earlier.attempts, earlier.attempts + self._settings.restarts
-        self._metrics = MetricRecorder(agents.loop, self._record, folder.path / "tensorboard")
+        self._metrics = MetricRecorder(self._record, folder.path / "tensorboard")
         self._run = RunContext(
             agents,
             folder,
@@ -364,7 +364,6 @@ class Supervisor(Controller):
 
     def _end(self, failure: Failure | None) -> None:
         self._mirrors.end_attempt()
-        self._metrics.flush()
         self._flush()
         is_unread = self._spec.plan.job.init_from and INITIAL_STATE_KEY not in self._run.integration_states
         if is_unread and not (failure or self.stop_request):
@@ -410,6 +409,10 @@ class Supervisor(Controller):
             self._observer.on_finding(finding)
             if self._attempt and not self._attempt.watch.is_closed:  # Else the notice of the ending has it.
                 self.on_finding(finding)
+
+    def _flush(self) -> None:
+        super()._flush()
+        self._metrics.flush()
 
     def _on_recorded(self, event: Event) -> None:
         self._state.take(event)
