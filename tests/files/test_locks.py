@@ -123,3 +123,79 @@ def test_only_the_locks_that_a_script_takes_are_made_for_it(project):
     project.write("job.sh", "# Take the lock, for uv.lock\nL=a.lock\nflock -w 5 b.lock flock $L echo uv lock")
     project.hostler("run", "job.sh")
     assert sorted(path.name for path in project.path.glob("*lock")) == ["a.lock", "b.lock"]
+
+
+# Each adds to a shared count in two steps, so a lock that excludes nobody loses some of the additions.
+COUNTING = {
+    "count.py": """\
+        import fcntl, os, sys, time
+        from pathlib import Path
+
+        signals = Path(os.environ["SIGNALS"])
+        (signals / sys.argv[1][-1]).touch()
+        while len(list(signals.glob("[0-9]*"))) < 2:
+            time.sleep(0.02)
+        for _ in range(5):
+            with open("guard", "w") as guard:
+                fcntl.CALL
+                count = int((signals / "count").read_text())
+                time.sleep(0.05)
+                (signals / "count").write_text(str(count + 1))
+        print("value: 1")
+        """,
+    "count.sh": """\
+        #!/bin/sh
+        name=gu; name=${name}ard
+        touch "$SIGNALS/$$"
+        until [ "$(ls "$SIGNALS" | wc -l)" -ge 3 ]; do sleep 0.02; done
+        add='count=$(cat "$SIGNALS/count"); sleep 0.2; echo $((count + 1)) > "$SIGNALS/count"'
+        for _ in 1 2 3 4 5; do CALL || exit; done
+        echo value: 1
+        """,
+}
+
+
+@pytest.mark.parametrize(
+    ("target", "call"),
+    [
+        ("count.py", "flock(guard, fcntl.LOCK_EX)"),
+        ("count.py", "lockf(guard.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB)"),
+        ("count.sh", 'flock -w 60 $name sh -c "$add"'),
+        ("count.sh", '(flock -n 9 && sh -c "$add") 9> $name'),
+    ],
+)
+def test_a_lock_on_a_file_of_any_name_makes_the_other_trial_wait(project, tmp_path_factory, target, call):
+    (signals := tmp_path_factory.mktemp("signals") / "cache").mkdir()
+    (signals / "count").write_text("0")
+    project.write("guard", "was here before\n")
+    project.write(target, COUNTING[target].replace("CALL", call))
+    sweep = project.json("sweep", "-j2", "--metric=value", target, "x=1,2", env={"SIGNALS": str(signals)})
+    assert [trial["value"] for trial in sweep["trials"]] == [1, 1]
+    assert int((signals / "count").read_text()) == 10
+    assert (project / "guard").read_text() == "was here before\n"
+
+
+def test_a_trial_that_is_killed_releases_its_lock(project):
+    code = """\
+        import fcntl, os, sys
+        guard = open("guard", "w")
+        fcntl.flock(guard, fcntl.LOCK_EX)
+        if sys.argv[1].endswith("1"):
+            os.kill(os.getpid(), 9)
+        print("value: 2")
+        """
+    project.write("train.py", code)
+    sweep = project.json("sweep", "-j1", "--metric=value", "train.py", "x=1,2")
+    assert [trial["value"] for trial in sweep["trials"]] == [None, 2]
+
+
+def test_elsewhere_than_on_linux_a_databases_lock_is_spared(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "platform", "darwin")
+    with open(path := tmp_path / "table", "wb", buffering=0) as file:
+        file.write(b"SQLite format 3\0")
+        fcntl.lockf(file, fcntl.LOCK_EX)
+        copy_file(str(path), str(tmp_path / "other"))
+        assert is_held(file)
+    monkeypatch.undo()
+    with opened(path):  # This closes the descriptor that was kept.
+        pass

@@ -65,6 +65,10 @@ class Claims:
         except OSError:
             return []
 
+    def folder_of_locks(self, path: str, kind: str) -> str:
+        """Return where trials list their locked copies of a path. `flock` and `lockf` are kinds that do not meet."""
+        return f"{self._folder}/{kind}-{_key(name_of(path, self._top))}"
+
     def mark(self, path: str, mark: Mark) -> None:
         self._set(f"{mark}-{_key(name_of(path, self._top))}")
 

@@ -15,11 +15,11 @@ from contextlib import suppress
 from hostler._core.files.isolated import IsolatedView
 from hostler._core.files.paths import database_of
 from hostler._core.files.view import View
-from hostler._core.project.opening import opened
+from hostler._core.project.opening import SQLITE_HEADER, opened
 from hostler._core.project.paths import name_in_copy
 from hostler._core.store.layout import OWN_OUTPUTS
 
-_SQLITE_HEADER, _SMALLEST_PAGE = b"SQLite format 3\0", 512
+_SMALLEST_PAGE = 512
 
 
 def is_sqlite(path: str) -> bool:
@@ -28,7 +28,7 @@ def is_sqlite(path: str) -> bool:
         status = os.lstat(path)
         if stat.S_ISREG(status.st_mode) and status.st_size and not status.st_size % _SMALLEST_PAGE:
             with opened(path) as file:
-                return file.read(len(_SQLITE_HEADER)) == _SQLITE_HEADER
+                return file.read(len(SQLITE_HEADER)) == SQLITE_HEADER
     return False
 
 

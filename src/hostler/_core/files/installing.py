@@ -10,7 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from hostler._core import boot
-from hostler._core.files import hooks, imports, libraries, programs
+from hostler._core.files import hooks, imports, libraries, locks, programs
 from hostler._core.files.isolated import view_of
 from hostler._core.files.programs import FILES_VARIABLE
 
@@ -27,6 +27,8 @@ def install(spec: FilesSpec, when_imported: WhenImported) -> None:
     programs.hook_system()
     when_imported("subprocess", programs.hook_subprocess, __name__)
     when_imported("shutil", _hook_shutil, __name__)
+    if spec["mode"] == "trial":
+        locks.hook()
     for name in libraries.FUNCTIONS:
         when_imported(name, partial(libraries.hook, name), __name__)
 

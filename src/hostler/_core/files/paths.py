@@ -28,6 +28,7 @@ _DATABASE = r".*\.(db|sqlite3?|duckdb)"
 _DATABASE_NAME = re.compile(_DATABASE, re.IGNORECASE)
 _JOURNAL_SUFFIXES = ("-journal", "-wal", "-shm", ".wal")
 _LOCK = r".*\.(lock|lck|lockfile)|lock|lockfile"
+_LOCK_NAME = re.compile(_LOCK, re.IGNORECASE)
 _FILE = re.compile(rf"{_DATABASE}(-\w+|\.wal)?|{_LOCK}|.*\.(pyc|cache)|\.nfs.*", re.IGNORECASE)
 _OUR_CODE = os.path.dirname(os.path.dirname(os.path.dirname(os.path.realpath(__file__))))
 
@@ -77,7 +78,7 @@ def is_database(path: str) -> bool:
 
 
 def is_lock(path: str) -> bool:
-    return bool(re.fullmatch(_LOCK, path.rpartition("/")[2], re.IGNORECASE))
+    return bool(_LOCK_NAME.fullmatch(path.rpartition("/")[2]))
 
 
 def database_of(journal: str) -> str:

@@ -23,6 +23,7 @@ from hostler._core.files.fingerprints import FILES_OF_A_FOLDER, FIRST_FILES, MOS
 from hostler._core.files.frozen import FrozenFiles
 from hostler._core.files.paths import LivePaths, database_of, is_device, original_of
 from hostler._core.files.record import FileRecord
+from hostler._core.project.opening import copy_file
 from hostler._core.project.paths import is_private_name, is_within, name_in_copy, name_of, path_of, with_parents
 from hostler._core.store.layout import CLAIMS, FILE_RECORDS, OWN_OUTPUTS, WORKING_COPY
 
@@ -390,7 +391,10 @@ class View:
 
 def copy_entry(source: str, copy: str) -> None:
     """Copy a file, a link or a folder, with its modes and times."""
-    if os.path.isdir(source) and not os.path.islink(source):
-        shutil.copytree(source, copy, symlinks=True)
+    mode = os.lstat(source).st_mode
+    if stat.S_ISDIR(mode):
+        shutil.copytree(source, copy, symlinks=True, copy_function=copy_entry)
+    elif stat.S_ISREG(mode):
+        copy_file(source, copy)
     else:
         shutil.copy2(source, copy, follow_symlinks=False)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import os
 import re
+import shlex
 import shutil
 import stat
 import sys
@@ -22,12 +23,13 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from hostler._core import boot
 from hostler._core.files.databases import destination_of, is_sqlite
 from hostler._core.files.isolated import IsolatedView, TrialView
 from hostler._core.files.paths import database_of, is_database, is_lock, original_of
 from hostler._core.files.record import RootWrites
 from hostler._core.files.view import View, VoidAttempt
-from hostler._core.project.opening import copy_file, opened
+from hostler._core.project.opening import copy_file, keeps_access_time, opened
 from hostler._core.project.paths import files_below, is_same, is_within, shell_script_in, with_parents
 from hostler._core.store.files import ignore_in_git, replace_file, replacing
 from hostler._core.store.layout import WORKING_COPY
@@ -48,7 +50,7 @@ _APPENDING = re.compile(r"""(?:>>|tee\s+(?:-a|--append))\s*["']?([^\s"';|&)]+)""
 # What `flock` may get: its first operand, the file of a numbered descriptor, or a variable's value.
 _LOCKED = re.compile(r"""(?:\bflock(?:\s+-\S+|\s+[\d.]+)*\s+|\b\d+(?:>>?|<>)\s*|\w=)["']?([^\s"'`;|&()<>=]+)""")
 # `find data` would list nothing of a large folder, which here is a link. From `.`, links would lead in a circle.
-_FIND = """#!/bin/sh
+_FIND = """\
 case "$1" in -[HLP]) ;; "" | . | ./ | -*) set -- -H "$@" ;; *) set -- {flag} "$@" ;; esac
 exec {find} "$@"
 """
@@ -115,11 +117,11 @@ class WorkingCopy:
             self._make_locks()
             self._bring_changes()
         if find := shutil.which("find"):
-            import shlex
-
-            text = _FIND.format(find=shlex.quote(find), flag="-L" if self._has_inner_links else "-H")
-            Path(self.path, _PROGRAMS, "find").write_text(text)
-            os.chmod(f"{self.path}/{_PROGRAMS}/find", 0o700)
+            self._add_program(
+                "find", _FIND.format(find=shlex.quote(find), flag="-L" if self._has_inner_links else "-H")
+            )
+        if isinstance(self._view, TrialView) and (flock := shutil.which("flock")):
+            self._add_program("flock", f'exec {shlex.join(boot.command(boot.FLOCK, flock))} "$@"\n')
         self._is_in_use = True
         self._save()
 
@@ -185,6 +187,11 @@ class WorkingCopy:
         shutil.rmtree(self.path, ignore_errors=True)
 
     # From the view to the copy.
+
+    def _add_program(self, name: str, script: str) -> None:
+        """Put a shell script first on the copy's PATH."""
+        Path(self.path, _PROGRAMS, name).write_text(f"#!/bin/sh\n{script}")
+        os.chmod(f"{self.path}/{_PROGRAMS}/{name}", 0o700)
 
     def _read_script(self, text: str) -> None:
         """Note the files that a shell's command or script shares with other runs."""
@@ -579,7 +586,7 @@ def _stamp(status: os.stat_result) -> _Stamp:
 
 def _checksum(path: str, status: os.stat_result) -> int | None:
     """Return a small file's, if it can be read without setting its access time."""
-    if status.st_size <= _MOST_CHECKED_BYTES and hasattr(os, "O_NOATIME") and status.st_uid == os.geteuid():
+    if status.st_size <= _MOST_CHECKED_BYTES and keeps_access_time(status):
         with suppress(OSError), opened(path) as file:
             return zlib.crc32(file.read())
     return None

@@ -16,6 +16,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO, Literal
 
+SQLITE_HEADER = b"SQLite format 3\0"
+
+_NO_ACCESS_TIME = getattr(os, "O_NOATIME", 0)
 _FLAGS = {"rb": os.O_RDONLY, "ab": os.O_WRONLY | os.O_APPEND | os.O_CREAT}
 _FLOCK = struct.Struct("hhqqi4x")  # Linux's `struct flock`, which begins with the lock's type.
 _COPIED_AT_ONCE = 1 << 20
@@ -28,14 +31,18 @@ def opened(path: str | os.PathLike[str], mode: Literal["rb", "ab"] = "rb") -> It
     """Open a file as `open` does, for a `with` block."""
     descriptor = _take_kept(path, mode) if _kept else None
     if descriptor is None:
-        # Only a file's owner may read it without setting its access time.
-        is_owner = mode == "rb" and os.stat(path).st_uid == os.geteuid()
-        descriptor = os.open(path, _FLAGS[mode] | getattr(os, "O_NOATIME", 0) * is_owner, 0o666)
+        is_unnoticed = mode == "rb" and keeps_access_time(os.stat(path))
+        descriptor = os.open(path, _FLAGS[mode] | _NO_ACCESS_TIME * is_unnoticed, 0o666)
     try:
         with open(descriptor, mode, closefd=False) as file:
             yield file
     finally:
         _close_unless_locked(descriptor, mode)
+
+
+def keeps_access_time(status: os.stat_result) -> bool:
+    """Tell whether `opened` can read a file without setting its access time. Only the owner may, and only on Linux."""
+    return bool(_NO_ACCESS_TIME) and status.st_uid == os.geteuid()
 
 
 def copy_file(source: str, destination: str) -> None:
@@ -50,17 +57,21 @@ def _take_kept(path: str | os.PathLike[str], mode: str) -> int | None:
     wanted, found = None, None
     with suppress(FileNotFoundError):
         wanted = os.stat(path)
+    for descriptor, its_mode, status in _take_all_kept():
+        if found is None and its_mode == mode and wanted and os.path.samestat(wanted, status):
+            os.lseek(descriptor, 0, os.SEEK_SET)
+            found = descriptor
+        else:
+            _close_unless_locked(descriptor, its_mode)
+    return found
+
+
+def _take_all_kept() -> Iterator[tuple[int, str, os.stat_result]]:
     for descriptor in list(_kept):
         with suppress(KeyError, OSError):  # Another thread has taken it, or the code has closed it.
-            its_mode, status = _kept.pop(descriptor)
-            if not os.path.samestat(os.fstat(descriptor), status):
-                continue
-            if found is None and its_mode == mode and wanted and os.path.samestat(wanted, status):
-                os.lseek(descriptor, 0, os.SEEK_SET)
-                found = descriptor
-            else:
-                _close_unless_locked(descriptor, its_mode)
-    return found
+            mode, status = _kept.pop(descriptor)
+            if os.path.samestat(os.fstat(descriptor), status):
+                yield descriptor, mode, status
 
 
 def _close_unless_locked(descriptor: int, mode: str) -> None:
@@ -71,21 +82,19 @@ def _close_unless_locked(descriptor: int, mode: str) -> None:
 
 
 def _is_locked(descriptor: int) -> bool:
-    """Tell whether any process has a lock on the file. Unlike F_GETLK, this request sees our own too."""
-    if sys.platform == "linux":
-        with suppress(OSError):  # The file system has no locks.
+    """Tell whether any process has a lock on the file. Only Linux shows our own, so elsewhere any database may."""
+    with suppress(OSError):  # The file system has no locks, or the descriptor is not for reading.
+        if sys.platform == "linux":
             answer = fcntl.fcntl(descriptor, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0))
             return bool(_FLOCK.unpack(answer)[0] != fcntl.F_UNLCK)
+        return os.pread(descriptor, len(SQLITE_HEADER), 0) == SQLITE_HEADER
     return False
 
 
 def _close_inherited() -> None:
     """A fork has none of its parent's locks, and would share the descriptors' positions with it."""
-    while _kept:
-        descriptor, (_, status) = _kept.popitem()
-        with suppress(OSError):
-            if os.path.samestat(os.fstat(descriptor), status):
-                os.close(descriptor)
+    for descriptor, _, _ in _take_all_kept():
+        os.close(descriptor)
 
 
 os.register_at_fork(after_in_child=_close_inherited)
