@@ -6,6 +6,7 @@ that are listed there. So the system releases a lock as it always does, also if 
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import os
 import sys
@@ -102,7 +103,7 @@ def _lock(usual: Callable[..., None], file: Any, operation: int, *part: int) -> 
     request = Request(usual, operation, part)
     while not wait_and_take(copies, request, partial(copies.add_and_lock, request, descriptor)):
         if operation & fcntl.LOCK_NB:
-            return usual(file, operation, *part)  # For its error.
+            raise BlockingIOError(errno.EAGAIN, os.strerror(errno.EAGAIN))
         time.sleep(_LONGEST_PAUSE / 10)
     return None
 
