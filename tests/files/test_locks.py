@@ -94,6 +94,8 @@ FROM_PYTHON = """\
     [
         ("lock.py", "table.lock", True),
         ("lock.py", "lockfile", False),
+        ("lock.py", "guard", True),
+        ("job.sh", "guard", False),
         ("job.sh", "table.lock", False),
         ("job.sh", "table.lck", True),
         ("start.py", "table.lock", False),
@@ -159,9 +161,11 @@ COUNTING = {
     ("target", "call"),
     [
         ("count.py", "flock(guard, fcntl.LOCK_EX)"),
-        ("count.py", "lockf(guard.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB)"),
+        ("count.py", "lockf(guard.fileno(), fcntl.LOCK_EX)"),
+        ("count.py", "flock(guard, fcntl.LOCK_SH); time.sleep(0.1); fcntl.flock(guard, fcntl.LOCK_EX)"),
+        ("count.sh", '/usr/bin/flock -o $name -c "$add"'),
         ("count.sh", 'flock -w 60 $name sh -c "$add"'),
-        ("count.sh", '(flock -n 9 && sh -c "$add") 9> $name'),
+        ("count.sh", '(flock 9 && sh -c "$add") 9> $name'),
     ],
 )
 def test_a_lock_on_a_file_of_any_name_makes_the_other_trial_wait(project, tmp_path_factory, target, call):
@@ -199,3 +203,49 @@ def test_elsewhere_than_on_linux_a_databases_lock_is_spared(tmp_path, monkeypatc
     monkeypatch.undo()
     with opened(path):  # This closes the descriptor that was kept.
         pass
+
+
+def test_a_trial_in_a_working_copy_appends_to_a_table_that_has_grown_meanwhile(project, tmp_path_factory):
+    (signals := tmp_path_factory.mktemp("signals") / "cache").mkdir()
+    code = """\
+        import os, sys, time
+        x, signals = sys.argv[1][-1], os.environ["SIGNALS"]
+        os.mkdir(f"{signals}/{x}")
+        while len(os.listdir(signals)) < 2 or (x == "2" and not os.path.exists(f"{signals}/added")):
+            time.sleep(0.02)
+        with open("table.csv", "a") as file:
+            print(x, file=file)
+        os.makedirs(f"{signals}/added", exist_ok=True)
+        print("value: 1")
+        """
+    project.write("train.py", code)
+    project.write("job.sh", f'#!/bin/sh\n{sys.executable} train.py "$@"')
+    project.write("table.csv", "earlier\n")
+    project.hostler("sweep", "-j2", "--metric=value", "job.sh", "x=1,2", env={"SIGNALS": str(signals)})
+    assert (project / "table.csv").read_text() == "earlier\n1\n2\n"
+
+
+REPLACING = {
+    "python": """python3 -c '
+import fcntl, os
+fcntl.flock(guard := open("count.lock", "w"), fcntl.LOCK_EX)
+count = int(open("count").read())
+with open("draft", "w") as file:
+    file.write(str(count + 1))
+os.replace("draft", "count")'""",
+    "shell": "flock count.lock sh -c 'echo $(($(cat count) + 1)) > draft; mv draft count'",
+}
+
+
+@pytest.mark.parametrize("language", REPLACING)
+def test_a_linked_file_that_is_replaced_under_a_lock_has_every_update_that_succeeded(project, tmp_path, language):
+    (signals := tmp_path.parent / f"{tmp_path.name}-cache").mkdir()
+    meet = 'touch "$SIGNALS/$$"; until [ "$(ls "$SIGNALS" | wc -l)" -ge 2 ]; do sleep 0.02; done'
+    project.write("job.sh", f"#!/bin/sh\n{meet}\n{REPLACING[language]}\necho value: 1\n")
+    project.write("count", "0")
+    options = "-j2", "--link=count", "--metric=value"
+    done = project.hostler("sweep", *options, "job.sh", "x=1,2", env={"SIGNALS": str(signals)}, status=None)
+    if language == "python":
+        assert (done.returncode, (project / "count").read_text()) == (0, "2")
+    else:
+        assert "give the folder to --link" in done.stderr

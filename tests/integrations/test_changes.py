@@ -76,3 +76,42 @@ def test_a_period_adds_checkpoints(project, program):
     words = ("run", "--restarts=1", "--save-checkpoints-steps=5", program)
     assert "resumes from step 10," in said(project.hostler(*words, env=killed_at(11)["env"]))
     assert "not both" in project.refuses("run", "--save-checkpoints-steps=5", "--save-checkpoints-secs=1", program)
+
+
+SAMPLED = """\
+    import json, os, lightning, numpy, torch
+    from faults import break_at
+
+    lightning.seed_everything(0)
+    noise = numpy.random.default_rng(0)
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(1, 1)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.01)
+
+        def training_step(self, batch, _):
+            break_at(self.global_step)
+            return (self.layer(batch + noise.normal()) - 1).pow(2).mean()
+
+    first = int(os.environ.get("FIRST_ROW", 0))
+    sampler = torch.utils.data.SubsetRandomSampler(numpy.arange(first, first + 16))
+    trainer = lightning.Trainer(max_epochs=3, accelerator="cpu", enable_progress_bar=False, logger=False)
+    trainer.fit(model := Model(), torch.utils.data.DataLoader(torch.arange(20.0)[:, None] / 20, 4, sampler=sampler))
+    with open("result.json", "w") as file:
+        json.dump({"weight": model.layer.weight.item()}, file)
+    """
+
+
+def test_a_samplers_rows_count_as_data_and_a_global_generator_is_restored(project):
+    project.write("sampled.py", SAMPLED)
+    project.hostler("run", "--name=a", "sampled.py", **killed_at(10))
+    other = killed_at(2) | {"env": killed_at(2)["env"] | {"FIRST_ROW": "4"}}
+    assert "starts over, since the data changed" in said(project.hostler("resume", "a", **other))
+    assert "resumes from step 8" in said(project.hostler("resume", "a"))
+    resumed = result(project)
+    project.python("sampled.py")
+    assert resumed == result(project)

@@ -87,3 +87,40 @@ def test_what_a_librarys_import_draws_does_not_shift_an_unseeded_generator(proje
         printed.add(project.hostler("run", "--cold", "--seed=1", "--resumable", "train.py").stdout)
     assert len(printed) == 1
     assert 0 < float(*printed) < 1
+
+
+RARE_DRAWS = """\
+    import ctypes, random, interruptions, numpy, scipy.stats, torch
+
+    native = ctypes.CDLL(None)  # It holds an address of this process.
+
+    def chosen(pool):
+        picked = random.sample(list(pool), len(pool) // 8)
+        pool -= set(picked)
+        return picked[0] / 1e5 + torch.zeros(())
+
+    small, large = (set(random.sample(range(100_000), size)) for size in (300, 3000))
+    scipy.stats.norm.random_state = numpy.random.RandomState(0)
+    model = torch.nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for step in range(32):
+        batch = torch.randn(8, 4)
+        if step % 10 == 9:  # Later than the losses that a resume checks.
+            batch = batch + chosen(small) + chosen(large) + scipy.stats.norm.rvs()
+        optimizer.zero_grad()
+        model(batch).pow(2).mean().backward()
+        optimizer.step()
+    interruptions.finish(model, native.abs(-1))
+    """
+
+
+def test_the_order_of_sets_and_scipys_generators_are_restored_in_a_warm_attempt(project, unbroken):
+    options = "run", "--name=a", "--seed=1"
+    for each in project, unbroken:
+        prepare(each, "epochs.py")
+        each.write("train.py", RARE_DRAWS)
+    unbroken.hostler(*options, "train.py")
+    options += ("--resumable", "--save-checkpoints-steps=21")
+    project.hostler(*options, "train.py", env={"INTERRUPT": "kill:24"}, status=None)
+    assert "resumed at step 21" in project.hostler("resume", "--restarts=1", "a").stderr
+    assert outputs(project) == outputs(unbroken)

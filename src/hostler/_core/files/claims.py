@@ -69,6 +69,14 @@ class Claims:
         """Return where trials list their locked copies of a path. `flock` and `lockf` are kinds that do not meet."""
         return f"{self._folder}/{kind}-{_key(name_of(path, self._top))}"
 
+    def note_replacing(self, path: str) -> float:
+        """This trial replaces a shared file. Return when another last did, or 0."""
+        prefix = f"replaced-{_key(name_of(path, self._top))}"
+        os.makedirs(f"{self._folder}/{prefix}", exist_ok=True)
+        self._set(f"{prefix}/{self.trial}")
+        with os.scandir(f"{self._folder}/{prefix}") as entries:
+            return max((each.stat().st_mtime for each in entries if each.name != self.trial), default=0)
+
     def mark(self, path: str, mark: Mark) -> None:
         self._set(f"{mark}-{_key(name_of(path, self._top))}")
 

@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import errno
 import fcntl
+import math
 import os
 import sys
 import time
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -41,20 +43,19 @@ class Request(NamedTuple):
 
 
 class Copies(NamedTuple):
-    """The list of one path's locked copies. An entry's name begins with its trial and its copy's inode."""
+    """The list of one path's locked copies. An entry's name begins with its copy's inode."""
 
     folder: str
     name: str  # The path, for the user.
-    trial: str
     actual: str
     inode: str
 
     @property
     def own_entry(self) -> str:
-        return f"{self.folder}/{self.trial} {self.inode}"
+        return f"{self.folder}/{self.inode} {zlib.crc32(os.fsencode(self.actual)):x}"
 
     def take_if_free(self, request: Request, take: Callable[[], bool]) -> bool | None:
-        """Return what `take` does, or None if another trial has the lock on another copy."""
+        """Return what `take` does, or None if another copy has the lock."""
         os.makedirs(self.folder, exist_ok=True)
         with _opened_to_lock(f"{self.folder}/{_TURN}", os.O_RDWR | os.O_CREAT) as turn:
             with suppress(OSError):  # The file system of the runs has no locks.
@@ -63,8 +64,7 @@ class Copies(NamedTuple):
             return None if any(self._is_held(name, request) for name in names) else take()
 
     def _is_held(self, name: str, request: Request) -> bool:
-        trial, inode, *_ = name.split(" ")
-        if trial == self.trial or inode == self.inode:  # The system's own lock serves for the same file.
+        if name.partition(" ")[0] == self.inode:  # The system's own lock serves for the same file.
             return False
         flags = os.O_RDWR if request.function.__name__ == "lockf" and request.operation & fcntl.LOCK_EX else os.O_RDONLY
         with suppress(OSError), _opened_to_lock(f"{self.folder}/{name}", flags) as descriptor:
@@ -80,10 +80,10 @@ class Copies(NamedTuple):
         os.symlink(self.actual, self.own_entry)
         return request.try_on(descriptor)
 
-    def add_stand_in(self, request: Request) -> bool:
-        """Lock a new file in the copy's place, until the program that this process becomes has ended."""
+    def add_stand_in(self, request: Request, is_inherited: bool) -> bool:
+        """Lock a new file in the copy's place, until this process has ended, and any that have inherited it."""
         descriptor = os.open(f"{self.own_entry} {os.urandom(4).hex()}", os.O_RDWR | os.O_CREAT, 0o666)
-        os.set_inheritable(descriptor, True)
+        os.set_inheritable(descriptor, is_inherited)
         return request.try_on(descriptor)
 
 
@@ -101,8 +101,9 @@ def _lock(usual: Callable[..., None], file: Any, operation: int, *part: int) -> 
     if not (copies := is_the_codes and hooks.unhooked(copies_of, hooks.files, descriptor, usual.__name__)):
         return usual(file, operation, *part)
     request = Request(usual, operation, part)
-    while not wait_and_take(copies, request, partial(copies.add_and_lock, request, descriptor)):
-        if operation & fcntl.LOCK_NB:
+    seconds = 0 if operation & fcntl.LOCK_NB else math.inf
+    while not wait_and_take(copies, request, partial(copies.add_and_lock, request, descriptor), seconds, descriptor):
+        if not seconds:
             raise BlockingIOError(errno.EAGAIN, os.strerror(errno.EAGAIN))
         time.sleep(_LONGEST_PAUSE / 10)
     return None
@@ -117,17 +118,24 @@ def copies_of(files: ProcessFiles, descriptor: int, kind: str) -> Copies | None:
             path = files.place(actual).path
             if not (view.live.is_given(path) or view.live.has_folder(path.rpartition("/")[0])):
                 folder, inode = view.claims.folder_of_locks(path, kind), str(os.stat(actual).st_ino)
-                return Copies(folder, name_of(path, view.top), view.claims.trial, actual, inode)
+                return Copies(folder, name_of(path, view.top), actual, inode)
     return None
 
 
-def wait_and_take(copies: Copies, request: Request, take: Callable[[], bool]) -> bool:
-    """Wait for the other trials, even if the request is not to block: alone, the trial would have got the lock."""
-    pause, note_at = _SHORTEST_PAUSE, time.monotonic() + _SECONDS_BEFORE_NOTE
+def wait_and_take(
+    copies: Copies, request: Request, take: Callable[[], bool], seconds: float, descriptor: int
+) -> bool | None:
+    """Return what `take` does once no other copy has the lock, or None if one still has it after that many seconds."""
+    pause, began, has_said = _SHORTEST_PAUSE, time.monotonic(), False
     while (is_taken := hooks.unhooked(copies.take_if_free, request, take)) is None:
-        if time.monotonic() > note_at:
-            print(f"hostler: waiting for another trial's lock on {copies.name}", file=sys.stderr, flush=True)
-            note_at = float("inf")
+        if request.function.__name__ == "flock":
+            # As the system does when a lock changes its kind. Else two that share one would wait for each other.
+            request.function(descriptor, fcntl.LOCK_UN)
+        if (waited := time.monotonic() - began) >= seconds:
+            break
+        if waited > _SECONDS_BEFORE_NOTE and not has_said:
+            print(f"hostler: waiting for the lock on {copies.name}", file=sys.stderr, flush=True)
+            has_said = True
         time.sleep(pause := min(pause * 2, _LONGEST_PAUSE))
     return is_taken
 

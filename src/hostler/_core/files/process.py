@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from hostler._core.files.isolated import IsolatedView, TrialView, view_of
 from hostler._core.files.paths import original_of
 from hostler._core.files.view import Writing
-from hostler._core.project.opening import copy_file
+from hostler._core.project.opening import copy_file, opened
 from hostler._core.project.paths import is_within, with_parents
 from hostler._core.store.layout import WORKING_COPY
 
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _COPY_OF_PROJECT = re.compile(rf"code(-\d+)?|{re.escape(WORKING_COPY)}.*")
 _MOST_STATS = 50  # In one folder, before the hooks learn to pass over it.
+_COMPARED_BYTES = 64 * 1024
 _MOST_LOOKS = 1000  # At reads in one folder of a working copy.
 
 
@@ -146,6 +147,8 @@ class ProcessFiles:
     def for_renaming_to(self, place: Place) -> str:
         if not place.in_copy:
             return self.for_writing(place, "replace")
+        if self.view.live.is_given(place.path) and (shared := self._shared(place, "replace")):
+            return shared
         if isinstance(self.view, TrialView):
             self.view.check_against_inputs(place.path)
         if place.path not in self.view.record.seen:
@@ -186,6 +189,8 @@ class ProcessFiles:
         if not (view.is_live(path) or is_appended) or view.record.own_copy_of(path):
             return None
         is_new_here = os.path.lexists(copy) and not _is_copy(copy, view.find(path))
+        if is_new_here and is_appended and path not in view.record.seen:
+            is_new_here = not _is_start_of(copy, path)  # Else other trials have only appended since it was copied.
         if not os.path.isdir(os.path.dirname(copy)) or (is_new_here and not is_appended):
             return None
         for folder in reversed(list(with_parents(path))[1:]):
@@ -232,6 +237,15 @@ def _is_copy(copy: str, original: str | None) -> bool:
     except OSError:
         return False
     return (first.st_size, first.st_mtime_ns) == (second.st_size, second.st_mtime_ns)
+
+
+def _is_start_of(copy: str, original: str) -> bool:
+    """Tell whether a file holds what the other begins with, as far as its last bytes show."""
+    with suppress(OSError), opened(copy) as first, opened(original) as second:
+        second.seek(first.seek(max(os.path.getsize(copy) - _COMPARED_BYTES, 0)))
+        end = first.read()
+        return second.read(len(end)) == end
+    return False
 
 
 def _link(path: str, target: str) -> None:

@@ -30,7 +30,7 @@ from hostler._core.files.paths import database_of, is_database, is_lock, origina
 from hostler._core.files.record import RootWrites
 from hostler._core.files.view import View, VoidAttempt
 from hostler._core.project.opening import copy_file, keeps_access_time, opened
-from hostler._core.project.paths import files_below, is_same, is_within, shell_script_in, with_parents
+from hostler._core.project.paths import files_below, is_same, is_within, name_of, shell_script_in, with_parents
 from hostler._core.store.files import ignore_in_git, replace_file, replacing
 from hostler._core.store.layout import WORKING_COPY
 
@@ -60,6 +60,8 @@ _Stamp = list[int]  # Inode, size and time. Empty for a folder.
 
 def within_copy(text: str, spec: FilesSpec, copy: str) -> str:
     """Return a text in which absolute paths into the project, other than to the run's folder, lead into the copy."""
+    if spec["mode"] == "trial" and "bin/flock" in text:
+        text = re.sub(r"(?<![\w./-])(/usr)?/bin/flock(?= )", "flock", text)  # For the copy's own.
     if (top := spec["top"]) not in text:
         return text
     pattern = rf"(?<![\w./-])(?!{re.escape(spec['own_folder'])}){re.escape(top)}(?![\w.-])"
@@ -91,6 +93,7 @@ class WorkingCopy:
         self._tops: list[str] = []  # Outside these folders, all that is not frozen is only linked.
         self._appended: set[str] = set()  # The names that shell scripts append to, as they spell them.
         self._locks: set[str] = set()  # Those that they give to `flock`, likewise.
+        self._takes_locks = False
         self._lock, self._has_ended = threading.RLock(), False
         self._outputs: set[str] | None = None
         self._is_in_use = False
@@ -176,7 +179,7 @@ class WorkingCopy:
             state = json.loads(Path(self.path, _STATE).read_bytes())
             self._known, self._appended = state["known"], set(state["appended"])
             self._has_command, self._filled_at = state["has_command"], state["filled_at"]
-            self._checksums = state["checksums"]
+            self._checksums, self._takes_locks = state["checksums"], state.get("takes_locks", False)
         if self._known:
             with suppress(VoidAttempt):
                 self._send(is_last=True)
@@ -197,6 +200,7 @@ class WorkingCopy:
         """Note the files that a shell's command or script shares with other runs."""
         self._appended.update(_APPENDING.findall(text))
         if "flock" in text:
+            self._takes_locks = True
             self._locks.update(word for word in _LOCKED.findall(text) if is_lock(word) and "$" not in word)
 
     def _make_locks(self) -> None:
@@ -487,6 +491,8 @@ class WorkingCopy:
         known = self._known.get(path)
         is_linked = os.path.exists(path) and os.path.samestat(os.stat(path), status)
         if view.is_live(path):
+            if not is_linked:
+                self._check_locked_update(view, path)
             if not (known or is_linked) and os.path.lexists(path):  # Another run has made such a file meanwhile.
                 view.take(path, keeps_content=False)
         elif known and is_linked and known[0] == status.st_ino and not view.is_mine(path):
@@ -497,6 +503,15 @@ class WorkingCopy:
         elif known and isinstance(view, TrialView) and view.is_anothers(path):
             view.claims.mark_as_result(path)  # It was there, so the program may have gone by it.
             view.repeat(path)
+
+    def _check_locked_update(self, view: IsolatedView, path: str) -> None:
+        """A file that a program creates or replaces here reaches the other trials late, perhaps after its lock has."""
+        is_shared = self._takes_locks and view.live.is_given(path)
+        if is_shared and isinstance(view, TrialView) and view.claims.note_replacing(path) >= view.spec["began"]:
+            view.refuse(
+                f"a program has created or replaced {name_of(path, view.top)} while another trial did, so an update "
+                "may be lost in spite of `flock`: put that file in a folder, and give the folder to --link"
+            )
 
     def _send_appended(self, path: str, status: os.stat_result) -> bool:
         """Add what a shell has appended to the file that all trials share. Return False if that is not the case."""
@@ -574,6 +589,7 @@ class WorkingCopy:
             "known": self._known,
             "checksums": self._checksums,
             "appended": sorted(self._appended),
+            "takes_locks": self._takes_locks,
             "has_command": self._has_command,
             "filled_at": self._filled_at,
         }

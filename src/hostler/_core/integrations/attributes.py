@@ -17,6 +17,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
+from hostler._core.integrations import generators
 from hostler._core.integrations.digests import digest, is_array, is_tensor
 from hostler._core.integrations.pickling import Pickler
 from hostler._core.job.target import is_users_code
@@ -29,6 +30,7 @@ _SCALARS = (type(None), bool, int, float, str, bytes)
 _CONTAINERS = (list, tuple, dict, set, deque)
 _PLAIN_PACKAGES = ("builtins", "collections", "numpy", "random", "argparse", "types", "jax")
 _LIBRARIES = ("hostler", "torch", "transformers", "accelerate", "deepspeed", "lightning", "pytorch_lightning", "keras")
+_PREFIXES = (f"{sys.prefix}/lib/", f"{sys.base_prefix}/lib/")  # A quick way to rule out thousands of modules.
 _SMALL = 4096  # Elements.
 
 
@@ -103,6 +105,13 @@ def is_users_class(kind: type) -> bool:
     return _is_users_module(kind.__module__)
 
 
+def users_globals() -> dict[str, dict[str, Any]]:
+    """Return the variables of each of the user's modules."""
+    spaces = {name: vars(each) for name, each in list(sys.modules.items()) if type(each) is type(sys)}
+    outside = (name for name, each in spaces.items() if not str(each.get("__file__")).startswith(_PREFIXES))
+    return {name: spaces[name] for name in outside if _is_users_module(name)}
+
+
 @functools.cache
 def _is_users_module(name: str) -> bool:
     file = getattr(sys.modules.get(name), "__file__", None)
@@ -175,19 +184,7 @@ def _signature(value: Any, depth: int = 0) -> object:
         if isinstance(value, list | deque) and value:
             ends.append(value[-1])
         return len(value), [_signature(each, depth + 1) for each in ends] if depth < _MOST_DEPTH else None
-    return digest(_generator_state(value))
-
-
-def _generator_state(value: Any) -> Any:
-    """Return the state of a random generator, and None for anything else."""
-    match type(value).__module__.partition(".")[0], type(value).__name__:
-        case "random", "Random":
-            return hash(value.getstate()[1])
-        case ("numpy", "RandomState") | ("torch", "Generator"):
-            return value.get_state()
-        case "numpy", "Generator":
-            return value.bit_generator.state
-    return None
+    return digest(generators.state_of(value))
 
 
 class _PlainPickler(Pickler):
@@ -228,11 +225,7 @@ def _assign(owner: Any, name: str, value: Any) -> None:
     elif isinstance(current, dict | set):
         current.clear()
         current.update(value)
-    elif _generator_state(current) is None:
+    elif generators.state_of(current) is None:
         vars(owner)[name] = value
-    elif hasattr(current, "bit_generator"):
-        current.bit_generator.state = value.bit_generator.state
-    elif hasattr(current, "set_state"):
-        current.set_state(value.get_state())
     else:
-        current.setstate(value.getstate())
+        generators.set_state(current, generators.state_of(value))

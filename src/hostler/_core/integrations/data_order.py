@@ -21,6 +21,7 @@ from typing import Any, Literal
 
 from hostler._core.frameworks.patches import torch as patches
 from hostler._core.integrations import generators
+from hostler._core.integrations.attributes import users_globals
 from hostler._core.integrations.digests import digest, spread
 
 # What loading an example depends on, besides its index: nothing, the global generators, or what was loaded before.
@@ -46,6 +47,7 @@ class DataOrder:
     ) -> None:
         self.epochs: list[Epoch] = []
         self.was_loaded = False
+        generators.follow_globals(users_globals())
         given = (getattr(each, "generator", None) for each in (*loaders, *others))
         self.own_generators = [each for each in given if hasattr(each, "get_state")]
         self._before_last = deque[generators.States](maxlen=_LOOKAHEAD)
@@ -150,6 +152,20 @@ def probe(sources: Sequence[tuple[Any, Any]]) -> Probe:
     # A fork cannot use tensors that are on a GPU.
     tensors = [getattr(data, "tensors", data if isinstance(data, list) else None) for data, _ in sources]
     return Probe(digest(tensors), "generators") if all(each is not None for each in tensors) else Probe()
+
+
+def selection(loaders: Sequence[Any]) -> str:
+    """Return a digest of which examples the loaders' samplers choose from, or an empty text if they take all."""
+    found = []
+    for loader in loaders:
+        sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
+        # Lightning wraps it for several ranks.
+        sampler = getattr(getattr(sampler, "dataset", None), "_sampler", sampler)
+        for each in (sampler, getattr(sampler, "indices", None), getattr(sampler, "weights", None)):
+            if isinstance(each, list | tuple | range) or hasattr(each, "dtype"):
+                with suppress(TypeError, ValueError, RuntimeError):  # They are not numbers.
+                    found.append(sys.modules["torch"].as_tensor(each))
+    return digest(found) if found else ""
 
 
 def _load_twice(sources: Sequence[tuple[Any, Any]]) -> tuple[str, Loading, str]:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 States = dict[str, Any]
 
 _drawn: tuple[str, int] | None = None
+_in_globals: dict[str, Any] = {}  # The generators that the user's modules hold, by their variables.
 
 
 def draw_seed(earlier_states: Mapping[str, Any], process: str) -> int:
@@ -114,12 +115,44 @@ def _numpy_state(numpy_random: Any) -> Any:
     return cached.state
 
 
+def state_of(value: Any) -> Any:
+    """Return the state of a random generator, and None for anything else."""
+    match type(value).__module__.partition(".")[0], type(value).__name__:
+        case "random", "Random":
+            return value.getstate()
+        case ("numpy", "RandomState") | ("torch", "Generator"):
+            return value.get_state()
+        case "numpy", "Generator":
+            return value.bit_generator.state
+    return None
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if hasattr(generator, "bit_generator"):
+        generator.bit_generator.state = state
+    else:
+        (getattr(generator, "set_state", None) or generator.setstate)(state)
+
+
+def follow_globals(modules: Mapping[str, Any]) -> None:
+    """From now on, treat the generators in these modules' variables like Python's own."""
+    _in_globals.clear()
+    for module, space in modules.items():
+        _in_globals.update({f"{module}.{name}": each for name, each in list(space.items()) if _is_generator(each)})
+
+
+def _is_generator(value: Any) -> bool:
+    return type(value).__name__ in ("Random", "RandomState", "Generator") and state_of(value) is not None
+
+
 def host_states(others: Sequence[Any] = ()) -> States:
     """Return the states of Python's, NumPy's and PyTorch's generators on the CPU, and of these `torch.Generator`s.
 
     Two results may share a state, so do not change one.
     """
     states: States = {"others": [each.get_state() for each in others] if others else []}
+    if _in_globals:
+        states["globals"] = {name: state_of(each) for name, each in _in_globals.items()}
     if random := sys.modules.get("random"):
         states["random"] = _python_state(random)
     if numpy_random := sys.modules.get("numpy.random"):
@@ -144,6 +177,9 @@ def restore(states: States | None, others: Sequence[Any] = ()) -> None:
         return
     for generator, state in zip(others, states["others"], strict=False):
         generator.set_state(state)
+    for name, state in states.get("globals", {}).items():
+        if name in _in_globals:
+            set_state(_in_globals[name], state)
     if "random" in states:
         sys.modules["random"].setstate(states["random"])
     if "numpy" in states:

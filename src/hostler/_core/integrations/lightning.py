@@ -18,7 +18,7 @@ from hostler._core.frameworks.patches import lightning as patches
 from hostler._core.integrations import generators, identity, variables_for_subprocesses
 from hostler._core.integrations.attributes import Attributes, Root, is_users_class, names_used_by, numbered
 from hostler._core.integrations.capturing import capture_from_trainer
-from hostler._core.integrations.data_order import DataOrder, Probe, probe
+from hostler._core.integrations.data_order import DataOrder, Probe, probe, selection
 from hostler._core.integrations.hooking import guarded, hooked_runtime
 from hostler._core.integrations.identity import Facts, as_facts, numbers_in, torch_layers
 from hostler._core.integrations.save_places import pattern_in
@@ -331,9 +331,10 @@ class _Fit:
         if batch_size := getattr(loaders[0], "batch_size", None):
             facts["the batch size"] = batch_size * trainer.world_size
         facts |= identity.settings_read_by(model)
-        if self._probe.examples:
-            facts[identity.DATA] = self._probe.examples
-        if examples := _probe(patches.validation_loaders(trainer)).examples:
+        if examples := (self._probe.examples or "") + selection(loaders):
+            facts[identity.DATA] = examples
+        validation = patches.validation_loaders(trainer)
+        if examples := (_probe(validation).examples or "") + selection(validation):
             facts[identity.VALIDATION] = examples
         if not self._has_loaded_named:  # Else that checkpoint stands for them.
             schedulers = [each.scheduler for each in trainer.lr_scheduler_configs]

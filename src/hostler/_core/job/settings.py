@@ -103,7 +103,9 @@ class _WorkerSettings:
     )
     strategy_scope: bool = switch(False, "call the function inside strategy.scope()")
     ps: int | None = option(None, whole_number(1, MAX_WORKERS), "N", "parameter servers; 1 if not given")
-    seed: int | None = option(None, whole_number(0, 2**32 - 1), "N", "seed every generator", "--random-seed")
+    seed: int | None = option(
+        None, whole_number(0, 2**32 - 1), "N", "seed the global random generators", "--random-seed"
+    )
     deterministic: bool = switch(False, "use deterministic kernels only")
     env: tuple[str, ...] = option((), _variables, "K[=V]", "a variable to set, or to pass on", accepts="Pairs")
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import importlib
 import os
 import random
 import sys
@@ -15,6 +17,7 @@ from hostler._core.resumable.state.nodes import Root, UnsavableError
 
 SCOPE = ""  # Of its variables.
 _LOGGER = "the handlers of the logger "
+_SCIPY = "scipy.stats."
 _SIMULATORS = ("pybullet", "isaacgym", "horovod.torch")
 
 # With the function that reads each. The one that sets it has its name after `set_`.
@@ -24,6 +27,7 @@ _SETTINGS = {
     "float32_matmul_precision": "get_float32_matmul_precision",
 }
 _CUDNN = ("enabled", "benchmark", "deterministic")
+_NUMBA_BYTES = 2512  # Of its `rnd_state_t`: a twister and a spare normal value. Its `rnd_get_state` omits the spare.
 
 _entropy = random.Random()
 _environment = dict(os.environ)
@@ -106,7 +110,8 @@ def state() -> dict[str, Any]:
     torch, states = sys.modules["torch"], generators.all_states()
     for name, each in states.items():  # As lists, since pickling a tensor calls `torch.save`, which code may replace.
         states[name] = bytes(each.tolist()) if isinstance(each, torch.Tensor) else each
-    return {"generators": states, "entropy": _entropy.getstate(), "settings": _settings()}
+    numba = [ctypes.string_at(each, _NUMBA_BYTES) for each in _numba_generators()]
+    return {"generators": states, "numba": numba, "entropy": _entropy.getstate(), "settings": _settings()}
 
 
 def restore(saved: dict[str, Any]) -> None:
@@ -117,14 +122,26 @@ def restore(saved: dict[str, Any]) -> None:
             for name, each in saved["generators"].items()
         }
     )
+    if saved.get("numba"):
+        importlib.import_module("numba")  # The loop may have imported it.
+        for address, own in zip(_numba_generators(), saved["numba"], strict=True):
+            ctypes.memmove(address, own, len(own))
     _entropy.setstate(saved["entropy"])
     _restore_settings(saved["settings"])
 
 
-def variables(names: Collection[str] = ()) -> dict[Root, Any]:
-    """Return pyplot's figures, the hooks of all modules, and the handlers of loggers that write a file or are named.
+def _numba_generators() -> list[int]:
+    """Return the addresses of the generators that `random` and `numpy.random` stand for in Numba's compiled code."""
+    native = sys.modules.get("numba._helperlib")
+    return [native.rnd_get_py_state_ptr(), native.rnd_get_np_state_ptr()] if native else []
 
-    Unpickling the figures gives them back to pyplot, and the others are restored in place.
+
+def variables(names: Collection[str] = ()) -> dict[Root, Any]:
+    """Return the objects that the code changes and that only a library holds.
+
+    They are pyplot's figures, the hooks of all modules, SciPy's distributions that have a generator of their own, and
+    the handlers of loggers that write a file or are named. Unpickling the figures gives them back to pyplot, and the
+    others are restored in place.
     """
     helpers, logging = sys.modules.get("matplotlib._pylab_helpers"), sys.modules["logging"]
     figures = [each.canvas.figure for each in helpers.Gcf.figs.values()] if helpers else []
@@ -137,6 +154,11 @@ def variables(names: Collection[str] = ()) -> dict[Root, Any]:
     for name, hooks in vars(sys.modules["torch.nn.modules.module"]).items():
         if name.startswith("_global_") and isinstance(hooks, dict) and (hooks or name in names):
             found[SCOPE, name] = hooks
+    if stats := sys.modules.get("scipy.stats"):
+        usual = sys.modules["numpy.random"].mtrand._rand
+        for name, each in vars(stats).items():
+            if getattr(each, "__dict__", {}).get("_random_state", usual) is not usual or _SCIPY + name in names:
+                found[SCOPE, _SCIPY + name] = each
     return found | {(SCOPE, _LOGGER + each.name): each.handlers for each in loggers}
 
 

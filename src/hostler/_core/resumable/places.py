@@ -195,6 +195,7 @@ def _first_uses(loop: Any) -> dict[str, bool]:
 
 def users_modules() -> dict[str, Any]:
     spaces = {name: vars(each) for name, each in list(sys.modules.items()) if type(each) is type(sys)}
+    spaces.pop("__mp_main__", None)  # It is another name of `__main__`, which only some attempts have.
     found = {name: each for name, each in spaces.items() if each.get("__file__") in rewriting.sources}
     listed = set(map(id, found.values()))
     apart = {
@@ -211,8 +212,7 @@ def _scopes(loop: Loop) -> dict[str | int, tuple[FrameType | None, dict[str, Any
         if frame.f_code.co_name != "<module>":
             scopes[number] = frame, locals_of(frame)
     for module, space in users_modules().items():
-        if module != "__mp_main__":  # It is another name of `__main__`.
-            scopes[module] = None, {name: value for name, value in space.items() if not is_special(name)}
+        scopes[module] = None, {name: value for name, value in space.items() if not is_special(name)}
     added = vars(builtins).items()
     scopes["builtins"] = None, {name: each for name, each in added if name not in _BUILTINS and not is_special(name)}
     return scopes

@@ -26,7 +26,7 @@ from contextlib import suppress
 from typing import Any, cast
 
 from hostler._core.frameworks.patches import torch as patches
-from hostler._core.resumable.state import caches, generators, memory, pickled, streams
+from hostler._core.resumable.state import caches, generators, memory, pickled, sets, streams
 from hostler._core.resumable.state.nodes import MAPPINGS, Parts, UnsavableError
 
 BASES: dict[str, Any] = {
@@ -46,7 +46,7 @@ _HANDLES = re.compile(
     r"|tensorboardX?|torch\.utils\.tensorboard|tokenizers|sentencepiece|tiktoken|regex|re|pyarrow|lmdb|psutil|pygame"
     r"|numba|pynvml|torch\.(_dynamo|_inductor|_functorch|_ops|profiler|autograd\.profiler|cuda\.streams))\..*"
     r"|_thread\.(lock|RLock)|threading\.Condition|argparse\.(ArgumentParser|_\w+)"
-    r"|datasets\.table\.\w+|weakref\.finalize"
+    r"|datasets\.table\.\w+|weakref\.finalize|ctypes\.(\w+DLL|LibraryLoader)"
     r"|torch\.(distributed\.(distributed_c10d|device_mesh)|_C\._distributed_c10d)\.\w+|torch\.(memory_format|[fi]info)"
     r"|builtins\.(property|classmethod|staticmethod|traceback|frame|code|mappingproxy|\w+_descriptor)"
     r"|functools\.cached_property|_abc\.\w+|numpy\.(ufunc|[fi]info)|random\.SystemRandom"
@@ -124,7 +124,8 @@ class Describer:
         is_long = is_container and base.__len__(value) >= pickled.LONG and id(value) not in self.walked
         if is_long and kind.__module__ in ("builtins", "collections") and pickled.is_plain(value):
             factory = getattr(value, "default_factory", None)
-            return Parts("pickled", kind.__name__, [factory], ["__factory"], getattr(value, "maxlen", None))
+            data = sets.layout_of(value) or getattr(value, "maxlen", None)
+            return Parts("pickled", kind.__name__, [factory], ["__factory"], data)
         found = {"__class__": kind} if kind is not base else {}
         for label in labels:
             with suppress(AttributeError):  # A slot may be empty.
@@ -135,7 +136,7 @@ class Describer:
         elif is_container:
             items = list(base.__iter__(value))
         facts = (kind.__qualname__, value.maxlen if base is collections.deque else None)
-        return Parts(base.__name__, facts, [*found.values(), *items], tuple(found))
+        return Parts(base.__name__, facts, [*found.values(), *items], tuple(found), sets.layout_of(value))
 
     def of_class(self, kind: Any) -> Parts:
         name = (kind.__module__, kind.__qualname__)

@@ -19,7 +19,7 @@ from typing import Any
 
 from hostler._core.frameworks.patches import torch as patches
 from hostler._core.integrations.hooking import calling_frames
-from hostler._core.resumable.state import caches, generators, memory, pickled, streams
+from hostler._core.resumable.state import caches, generators, memory, pickled, sets, streams
 from hostler._core.resumable.state.nodes import MAPPINGS, Graph, MismatchError, Parts, Root, UnsavableError
 from hostler._core.resumable.state.parts import BASES, Describer, full_name, is_constant, look_up
 
@@ -238,6 +238,8 @@ class Restoration:
             get = self._value if node.kind == "tuple" else self._filled
             items = [get(each) for each in node.children[len(node.labels) :]]
             self._unfilled[index] = None
+            if type(live) is frozenset and all(map(is_constant, items)) and list(live) == items:
+                return live  # A new one might have another order.
             return base.__new__(kind, items)
         value = base.__new__(kind)
         if node.kind == "deque":
@@ -315,6 +317,9 @@ class Restoration:
         node, value = self._nodes[index], self._made[index]
         if node.kind == "pickled":
             content = self._pickled(index)
+            if node.facts == "set":
+                sets.refill(value, content, node.data)
+                return
             value.clear()
             if node.facts == "defaultdict":
                 value.default_factory = self._value(node.children[0])
@@ -363,11 +368,12 @@ class Restoration:
             base.clear(value)
             for key, item in pairs:
                 base.__setitem__(value, key, item)
-        elif node.kind in ("list", "deque", "set"):
-            content = list(map(self._filled if node.kind == "set" else self._value, items))
-            if node.kind != "set" or list(value) != content:  # A set's order depends on its history.
-                base.clear(value)
-                (base.update if node.kind == "set" else base.extend)(value, content)
+        elif node.kind == "set":
+            sets.refill(value, list(map(self._filled, items)), node.data)
+        elif node.kind in ("list", "deque"):
+            content = list(map(self._value, items))
+            base.clear(value)
+            base.extend(value, content)
 
     def _fill_tensor(self, index: int, node: Parts, tensor: Any) -> None:
         if index in self._live:
