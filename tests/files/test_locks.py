@@ -249,3 +249,17 @@ def test_a_linked_file_that_is_replaced_under_a_lock_has_every_update_that_succe
         assert (done.returncode, (project / "count").read_text()) == (0, "2")
     else:
         assert "give the folder to --link" in done.stderr
+
+
+def test_data_that_a_shell_makes_once_under_a_lock_is_not_doubled(project, tmp_path_factory):
+    (signals := tmp_path_factory.mktemp("signals") / "cache").mkdir()
+    script = """\
+        #!/bin/sh
+        touch "$SIGNALS/$$"; until [ "$(ls "$SIGNALS" | wc -l)" -ge 2 ]; do sleep 0.02; done
+        flock data.lock sh -c '[ -f rows ] || { echo 1 >> rows; echo 2 >> rows; }'
+        echo value: "$(wc -l < rows)"
+        """
+    project.write("job.sh", script)
+    sweep = project.json("sweep", "-j2", "--metric=value", "job.sh", "x=1,2", env={"SIGNALS": str(signals)})
+    assert [trial["value"] for trial in sweep["trials"]] == [2, 2]
+    assert (project / "rows").read_text() == "1\n2\n"

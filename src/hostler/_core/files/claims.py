@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import fcntl
 import functools
 import os
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Literal
 
 from hostler._core.project.paths import name_of, with_parents
@@ -157,6 +159,27 @@ class Claims:
 
     def _is_set(self, name: str) -> bool:
         return os.access(f"{self._folder}/{name}", os.F_OK)
+
+
+@contextmanager
+def one_at_a_time(name: str) -> Iterator[None]:
+    """Exclude the other trials from a short block. `name` is one of `Claims.folder_of_locks`."""
+    os.makedirs(os.path.dirname(name), exist_ok=True)
+    with opened_to_lock(f"{name}.lock", os.O_RDWR | os.O_CREAT) as descriptor:
+        with suppress(OSError):  # The file system of the runs has no locks.
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+
+
+@contextmanager
+def opened_to_lock(path: str, flags: int) -> Iterator[int]:
+    descriptor = os.open(path, flags, 0o666)
+    try:
+        yield descriptor
+    finally:
+        with suppress(OSError):  # Closing is not enough if another thread has forked meanwhile.
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+        os.close(descriptor)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -13,17 +13,17 @@ import os
 import sys
 import time
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 from hostler._core.files import hooks
+from hostler._core.files.claims import one_at_a_time, opened_to_lock
 from hostler._core.files.isolated import TrialView
 from hostler._core.files.process import ProcessFiles
 from hostler._core.project.paths import name_of
 
-_TURN = "turn"  # A trial locks this file while it reads the list and adds to it.
 _SHORTEST_PAUSE, _LONGEST_PAUSE, _SECONDS_BEFORE_NOTE = 0.001, 0.05, 5
 
 
@@ -57,17 +57,14 @@ class Copies(NamedTuple):
     def take_if_free(self, request: Request, take: Callable[[], bool]) -> bool | None:
         """Return what `take` does, or None if another copy has the lock."""
         os.makedirs(self.folder, exist_ok=True)
-        with _opened_to_lock(f"{self.folder}/{_TURN}", os.O_RDWR | os.O_CREAT) as turn:
-            with suppress(OSError):  # The file system of the runs has no locks.
-                fcntl.flock(turn, fcntl.LOCK_EX)
-            names = (name for name in os.listdir(self.folder) if name != _TURN)
-            return None if any(self._is_held(name, request) for name in names) else take()
+        with one_at_a_time(self.folder):
+            return None if any(self._is_held(name, request) for name in os.listdir(self.folder)) else take()
 
     def _is_held(self, name: str, request: Request) -> bool:
         if name.partition(" ")[0] == self.inode:  # The system's own lock serves for the same file.
             return False
         flags = os.O_RDWR if request.function.__name__ == "lockf" and request.operation & fcntl.LOCK_EX else os.O_RDONLY
-        with suppress(OSError), _opened_to_lock(f"{self.folder}/{name}", flags) as descriptor:
+        with suppress(OSError), opened_to_lock(f"{self.folder}/{name}", flags) as descriptor:
             if not request.try_on(descriptor):
                 return True
         if request.operation & fcntl.LOCK_EX and not request.part:  # It has no lock at all.
@@ -138,14 +135,3 @@ def wait_and_take(
             has_said = True
         time.sleep(pause := min(pause * 2, _LONGEST_PAUSE))
     return is_taken
-
-
-@contextmanager
-def _opened_to_lock(path: str, flags: int) -> Iterator[int]:
-    descriptor = os.open(path, flags, 0o666)
-    try:
-        yield descriptor
-    finally:
-        with suppress(OSError):  # Closing is not enough if another thread has forked meanwhile.
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-        os.close(descriptor)

@@ -24,6 +24,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hostler._core import boot
+from hostler._core.files.claims import one_at_a_time
 from hostler._core.files.databases import destination_of, is_sqlite
 from hostler._core.files.isolated import IsolatedView, TrialView
 from hostler._core.files.paths import database_of, is_database, is_lock, original_of
@@ -531,9 +532,18 @@ class WorkingCopy:
                 start = file.read(len(old))
             if path not in view.record.appended and (start != old or not new):
                 return False
-        with opened(view.for_writing(path, "append"), "ab") as file:
-            file.write(new)
+        if self._takes_locks and isinstance(view, TrialView) and not (old or path in view.record.appended):
+            with one_at_a_time(view.claims.folder_of_locks(path, "append")):
+                if _begins_alike(path, new):
+                    view.repeat(path)  # Under its lock, it should have found the file, and not have begun it again.
+                self._append(path, new)
+        else:
+            self._append(path, new)
         return True
+
+    def _append(self, path: str, data: bytes) -> None:
+        with opened(self._view.for_writing(path, "append"), "ab") as file:
+            file.write(data)
 
     def _send_removal(self, path: str) -> None:
         view, stamp = self._view, self._known.pop(path)
@@ -598,6 +608,12 @@ class WorkingCopy:
 
 def _stamp(status: os.stat_result) -> _Stamp:
     return [] if stat.S_ISDIR(status.st_mode) else [status.st_ino, status.st_size, status.st_mtime_ns]
+
+
+def _begins_alike(path: str, data: bytes) -> bool:
+    with suppress(FileNotFoundError), opened(path) as file:
+        return bool(start := file.read(len(data))) and data.startswith(start)
+    return False
 
 
 def _checksum(path: str, status: os.stat_result) -> int | None:
