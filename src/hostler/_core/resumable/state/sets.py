@@ -36,7 +36,7 @@ class Layout(NamedTuple):
 
 
 def layout_of(value: Any) -> Layout | None:
-    if not (_IS_KNOWN and isinstance(value, set)):
+    if not (_IS_KNOWN and issubclass(type(value), set)):  # Not `isinstance`, which a proxy can pass.
         return None
     table = _table_of(value)
     is_removed = bytes(map(_REMOVED_HASH.__eq__, hashes := table[1::2]))
