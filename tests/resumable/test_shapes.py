@@ -79,6 +79,7 @@ UNSEEDED = """\
     """
 
 
+@pytest.mark.slow
 def test_what_a_librarys_import_draws_does_not_shift_an_unseeded_generator(project):
     """One attempt may be warm, and so not import the library, and the next one cold."""
     printed = set()
@@ -114,6 +115,7 @@ RARE_DRAWS = """\
     """
 
 
+@pytest.mark.slow
 def test_the_order_of_sets_and_scipys_generators_are_restored_in_a_warm_attempt(project, unbroken):
     options = "run", "--name=a", "--seed=1"
     for each in project, unbroken:
