@@ -50,7 +50,9 @@ with scope:
         [keras.Input((3,)), keras.layers.Dense(8), keras.layers.Dropout(0.2), keras.layers.Dense(1)]
     )
     model.compile(keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(options.lr, 54)), "mse", metrics=["mae"])
+decayed, epochs = keras.Variable(1.0), []
 callbacks = [
+    keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, _: [epochs.append(epoch), decayed.assign(decayed / 2)]),
     counting := Counting(),
     keras.callbacks.EarlyStopping(min_delta=100, patience=3, restore_best_weights=True),
 ]
@@ -61,5 +63,6 @@ history = model.fit(**data, epochs=9, verbose=0, callbacks=callbacks)
 break_at("test")
 found = {"weights": [each.tolist() for each in model.get_weights()], "history": history.history}
 found |= {"steps": counting.steps, "updates": int(model.optimizer.iterations.numpy()), "next draw": np.random.rand()}
+found |= {"epochs": epochs, "decayed": float(decayed.numpy())}
 if os.environ.get("RANK", "0") == "0":
     Path("result.json").write_text(json.dumps(found | {"objective": min(history.history["val_loss"])}))

@@ -22,6 +22,7 @@ parser.add_argument("--resumes", action="store_true")
 parser.add_argument("--unseeded", action="store_true")
 parser.add_argument("--sharded", action="store_true")
 options = parser.parse_args()
+validations = []
 
 
 class Model(lightning.LightningModule):
@@ -53,6 +54,7 @@ class Model(lightning.LightningModule):
         self.worst(loss)
 
     def on_validation_epoch_end(self):
+        validations.append(self.global_step)
         self.log("worst", self.worst.compute(), sync_dist=True)
 
     def test_step(self, batch, _):
@@ -92,6 +94,7 @@ last = "out/last.ckpt" if options.resumes and os.path.exists("out/last.ckpt") el
 trainer.fit(model, data, validation, ckpt_path=last)
 weights = [getattr(each, "full_tensor", each.detach)().flatten().tolist() for each in model.parameters()]
 found = {"weights": weights, "steps": trainer.global_step, "losses": model.losses, "next draw": torch.rand(1).item()}
+found |= {"validations": validations}
 found |= {"metrics": {name: value.item() for name, value in trainer.callback_metrics.items()}}
 found |= {
     "best": os.path.basename(trainer.checkpoint_callback.best_model_path),

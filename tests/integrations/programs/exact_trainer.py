@@ -18,17 +18,20 @@ parser.add_argument("--noise", default="global")
 parser.add_argument("--resumes", action="store_true")
 parser.add_argument("--sharded", choices=["fsdp", "deepspeed"])
 options = parser.parse_args()
+loss_weight = 1.0
 
 
 class Model(torch.nn.Sequential):
     def forward(self, x, labels):
-        return {"loss": (super().forward(x) - labels).pow(2).mean()}
+        return {"loss": (super().forward(x) - labels).pow(2).mean() * (loss_weight if self.training else 1)}
 
 
 class Counting(TrainerCallback):
     epochs = 0
 
     def on_step_end(self, args, state, control, **_):
+        global loss_weight
+        loss_weight *= 0.9
         break_at(state.global_step)
 
     def on_evaluate(self, args, state, control, **_):

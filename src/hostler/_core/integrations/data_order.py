@@ -21,8 +21,8 @@ from typing import Any, Literal
 
 from hostler._core.frameworks.patches import torch as patches
 from hostler._core.integrations import generators
-from hostler._core.integrations.attributes import users_globals
 from hostler._core.integrations.digests import digest, spread
+from hostler._core.integrations.users_code import users_globals
 
 # What loading an example depends on, besides its index: nothing, the global generators, or what was loaded before.
 Loading = Literal["nothing", "generators", "history"]

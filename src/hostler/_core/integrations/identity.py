@@ -20,9 +20,8 @@ from types import FrameType
 from typing import Any
 
 from hostler._core.files import hooks
-from hostler._core.integrations.attributes import is_users_class
 from hostler._core.integrations.digests import digest
-from hostler._core.integrations.hooking import calling_frames
+from hostler._core.integrations.users_code import is_users_class, users_frames
 from hostler._core.job.target import is_users_code
 from hostler._core.store.places import Move, unmoved
 
@@ -39,13 +38,13 @@ def training_key(description: object, moves: Sequence[Move], *, by_command_line:
 
     It covers the description, the user's lines that led here, and the variables of the `for` loops around those.
     """
-    calls = [(_current_line(frame), _loop_variables(frame)) for frame in _users_frames()]
+    calls = [(_current_line(frame), _loop_variables(frame)) for frame in users_frames()]
     return _digest((description, calls, sys.argv[1:] if by_command_line else None), moves)
 
 
 def place_key(moves: Sequence[Move]) -> int:
     """Return a number for the user's lines that led here, by which a training is recognised when it has changed."""
-    return _digest([(_current_line(frame), _loop_variables(frame)) for frame in _users_frames()], moves)
+    return _digest([(_current_line(frame), _loop_variables(frame)) for frame in users_frames()], moves)
 
 
 def variables_digest(moves: Sequence[Move], ignored: object) -> int:
@@ -55,7 +54,7 @@ def variables_digest(moves: Sequence[Move], ignored: object) -> int:
         found = ((k, v) for k, v in frame.f_locals.items() if type(v) in (int, str) and not k.startswith("_"))
         return sorted((name, value) for name, value in found if value != ignored)
 
-    return _digest([variables(frame) for frame in _users_frames()], moves)
+    return _digest([variables(frame) for frame in users_frames()], moves)
 
 
 def as_facts(values: Mapping[str, Any], prefix: str = "", with_texts: bool = False) -> Facts:
@@ -167,14 +166,6 @@ def _users_functions(owners: Iterable[Any]) -> Iterator[Any]:
                 yield function
 
 
-def _users_frames() -> list[FrameType]:
-    return [
-        frame
-        for frame in calling_frames()
-        if is_users_code(frame.f_code.co_filename) and not str(frame.f_globals.get("__name__")).startswith("hostler.")
-    ]
-
-
 def _current_line(frame: FrameType) -> str:
     return linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
 
@@ -200,7 +191,7 @@ def call_site(arguments: Sequence[str]) -> tuple[str, str]:
 
     Unlike `training_key`, the first outlasts an edit of the calls' own arguments, and of other lines.
     """
-    calls, frames = [], _users_frames()
+    calls, frames = [], users_frames()
     for frame in frames:
         lines = linecache.getlines(frame.f_code.co_filename)[: frame.f_lineno]
         starts = [line.partition("(")[0].strip() for line in lines] or [""]

@@ -19,7 +19,6 @@ from typing import TYPE_CHECKING, Any
 from hostler._core.files.installing import note_best_checkpoint
 from hostler._core.frameworks.patches import keras as patches
 from hostler._core.integrations import generators, identity
-from hostler._core.integrations.attributes import Attributes, Root, is_users_class, names_used_by, numbered
 from hostler._core.integrations.capturing import capture_from_trainer
 from hostler._core.integrations.data_order import DataOrder, Epoch, probe
 from hostler._core.integrations.digests import digest, is_array
@@ -35,6 +34,9 @@ from hostler._core.integrations.training import (
     has_own_sigterm_handler,
     obstacle,
 )
+from hostler._core.integrations.users_code import is_users_class, names_used_by
+from hostler._core.integrations.variables.following import Variables
+from hostler._core.integrations.variables.walking import Library, Root, numbered
 
 if TYPE_CHECKING:
     from hostler._core.worker.managed import ManagedRuntime
@@ -42,7 +44,14 @@ if TYPE_CHECKING:
 _LIBRARY = "Keras"
 _OUR_CALLBACK = "hostler._core.frameworks.experiments.keras_callback"
 _EPOCHS = "progress.json"
-_STATEFUL_CALLBACKS = ("EarlyStopping", "ReduceLROnPlateau", "ModelCheckpoint")  # Keras saves nothing of theirs.
+# Keras saves nothing of these, or of the user's functions that they hold.
+_STATEFUL_CALLBACKS = (
+    "EarlyStopping",
+    "ReduceLROnPlateau",
+    "ModelCheckpoint",
+    "LambdaCallback",
+    "LearningRateScheduler",
+)
 _SETTINGS = (
     "epochs",
     "batch_size",
@@ -109,7 +118,7 @@ class _Fit(_Metrics):
         self.training = Training(runtime, _LIBRARY, "after each epoch and at a stop")
         self.training.write_progress = self._progress
         self._runtime, self._group, self._others, self._arguments = runtime, group, others, dict(arguments)
-        self._order, self._attributes = DataOrder(self.training.check_for_stop), Attributes(self._roots)
+        self._order, self._variables = DataOrder(self.training.check_for_stop), Variables(self.training, self._library)
         self._data: patches.TrainingData
         self._epoch = self._step = 0  # The complete epochs, and the steps done.
         self._history: list[tuple[int, dict[str, float]]] = []
@@ -154,8 +163,8 @@ class _Fit(_Metrics):
         if not has_own_sigterm_handler():
             self.training.start_polling()
         if self.training.is_resumable:
-            with guarded(f"{_LIBRARY}: reading the callbacks' state"):
-                self._attributes.start()
+            with guarded(f"{_LIBRARY}: reading the script's variables"):
+                self._variables.start()
         if self._found:
             self._load(self._found)
         if rate is not None and factor != 1:
@@ -252,6 +261,11 @@ class _Fit(_Metrics):
         facts[identity.WEIGHTS] = digest("".join(digest(_local_value(each)) for each in model.weights))
         return facts
 
+    def _library(self) -> Library:
+        model, optimizer = self.model, getattr(self.model, "optimizer", None)
+        saved = [model, optimizer, *model.variables, *model.metrics_variables, *getattr(optimizer, "variables", ())]
+        return Library(list(self._roots()), saved, is_stream=self._data.kind != "ArrayData")
+
     def _roots(self) -> Iterator[Root]:
         for name, each in numbered(self._others):
             if is_users_class(type(each)) or any(_is_a(each, kind) for kind in _STATEFUL_CALLBACKS):
@@ -269,7 +283,7 @@ class _Fit(_Metrics):
             "log sizes": {k: os.path.getsize(v.filename) for k, v in self._csv_loggers() if os.path.isfile(v.filename)},
             "seed": None if seed is None else seed.numpy(),
             "order": self._order.state(),
-            "attributes": self._attributes.changes(),
+            "variables": self._variables.changes(),
             "generators": generators.all_states(),
         }
 
@@ -344,7 +358,7 @@ class _Fit(_Metrics):
         return patches.has_global_seed() if self._data.kind == "TFDataset" else self._data.kind != "ArrayData"
 
     def _restore(self, progress: Mapping[str, Any]) -> None:
-        self._attributes.restore(progress["attributes"])
+        self._variables.restore()
         # A callback chooses it after its first epoch, and in doing so changes other attributes.
         for name, each in numbered(self._others):
             if name in progress["comparisons"] and not _comparison(each):

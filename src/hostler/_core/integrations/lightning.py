@@ -16,7 +16,6 @@ from typing import Any
 from hostler._core.files.installing import note_best_checkpoint
 from hostler._core.frameworks.patches import lightning as patches
 from hostler._core.integrations import generators, identity, variables_for_subprocesses
-from hostler._core.integrations.attributes import Attributes, Root, is_users_class, names_used_by, numbered
 from hostler._core.integrations.capturing import capture_from_trainer
 from hostler._core.integrations.data_order import DataOrder, Probe, probe, selection
 from hostler._core.integrations.hooking import guarded, hooked_runtime
@@ -32,6 +31,9 @@ from hostler._core.integrations.training import (
     obstacle,
     torch_group,
 )
+from hostler._core.integrations.users_code import is_users_class, library_base, names_used_by
+from hostler._core.integrations.variables.following import Variables
+from hostler._core.integrations.variables.walking import Library, Root, numbered, with_inner_parts
 from hostler._core.job.variables import temporarily
 
 _LIBRARY = "Lightning"
@@ -102,7 +104,7 @@ class _Fit:
         self._trainer, self._training = trainer, training
         self._handles_sigterm = has_own_sigterm_handler()
         self._order = DataOrder(self._check_for_stop)
-        self._attributes = Attributes(self._roots, None)
+        self._variables = Variables(training, self._library)
         self._probe = Probe()
         self._description: object = None
         self._named: str | None = None  # The checkpoint that the code asks for.
@@ -141,7 +143,6 @@ class _Fit:
 
     def start_training(self, original: Callable[[], None]) -> None:
         trainer, training = self._trainer, self._training
-        self._attributes = Attributes(self._roots, trainer.lightning_module)
         folders = {each.dirpath for each in trainer.checkpoint_callbacks if getattr(each, "dirpath", None)}
         patterns = [pattern_in(each, "*.ckpt") for each in sorted(folders, key=str)]
         plan = Plan(lambda: self._description, self._facts, patterns, self._named, ("max_epochs", "max_steps"))
@@ -163,8 +164,8 @@ class _Fit:
             return
         loaders = patches.train_loaders(trainer), patches.validation_loaders(trainer)
         self._order = DataOrder(self._check_for_stop, *loaders)
-        with guarded(f"{_LIBRARY}: reading the callbacks' state"):
-            self._attributes.start()
+        with guarded(f"{_LIBRARY}: reading the script's variables"):
+            self._variables.start()
         if training.progress:
             self._resume(training.progress)
 
@@ -174,7 +175,7 @@ class _Fit:
         self._goes_on_in_epoch, self._has_validated = progress["is_in_epoch"], progress["has_validated"]
         loading = self._probe.needs(progress["stream"])
         if loading != "history":
-            self._attributes.restore(progress["attributes"], "data")
+            self._variables.restore(only_loading=True)
         if not (self._goes_on_in_epoch and patches.restore_loaders(trainer)):
             for epoch in order.epochs:
                 with order.skipping(epoch, self._goes_on_in_epoch and epoch is order.epochs[-1], loading):
@@ -187,7 +188,7 @@ class _Fit:
         for each in patches.validation_loaders(trainer) if self._has_validated else ():
             if getattr(each, "persistent_workers", False):
                 iter(each)  # It draws a seed only the first time.
-        self._attributes.restore(progress["attributes"])
+        self._variables.restore()
         patches.restore_logged_values(trainer, progress["logged"])
         trainer.should_stop = progress["should_stop"] and not training.is_from_other_run
         if training.has_own_progress:
@@ -302,9 +303,15 @@ class _Fit:
             "logged": patches.logged_values(self._trainer),
             "order": self._order.state(),
             "stream": self._probe.stream,
-            "attributes": self._attributes.changes(),
+            "variables": self._variables.changes(),
             "generators": generators.all_states(self._order.own_generators),
         }
+
+    def _library(self) -> Library:
+        trainer, loaders = self._trainer, patches.train_loaders(self._trainer)
+        optimizing = with_inner_parts([*trainer.optimizers, *(each.scheduler for each in trainer.lr_scheduler_configs)])
+        data = [getattr(each, name, None) for each in loaders for name in ("dataset", "collate_fn")]
+        return Library(list(self._roots()), [trainer.lightning_module, *optimizing], data, self._probe.examples is None)
 
     def _roots(self) -> Iterator[Root]:
         trainer = self._trainer
@@ -315,8 +322,7 @@ class _Fit:
         yield "datamodule", trainer.datamodule, names_used_by(package.LightningDataModule)
         for name, each in numbered(trainer.callbacks):
             if is_users_class(type(each)):
-                library = next(kind for kind in type.mro(type(each)) if not is_users_class(kind))
-                yield name, each, names_used_by(library)
+                yield name, each, names_used_by(library_base(each))
 
     def _facts(self) -> Facts:
         trainer, model = self._trainer, self._trainer.lightning_module

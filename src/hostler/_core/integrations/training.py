@@ -120,6 +120,7 @@ class Training:
         self.write_progress: Callable[[], dict[str, Any]] = dict
         self.progress: dict[str, Any] | None = None  # This rank's at the checkpoint, or else the chief's.
         self.has_own_progress = False
+        self._lacks = ""  # In the progress that was last written.
         self._saves, self._next_look = 0, 0
         self._last_save = time.monotonic(), 0  # With its step.
         self._key, self._variables = "", 0
@@ -261,6 +262,15 @@ class Training:
         if not self._commit(step, folder, folder, progress if is_written else b"") and self.group.rank == 0:
             shutil.rmtree(draft, ignore_errors=True)
 
+    def cannot_resume(self, why: str) -> None:
+        """While the progress is written: have a resume start over, unless the code itself asks for a checkpoint."""
+        self._lacks = self._lacks or why
+        self.warn(f"a resume would start over, since {why}")
+
+    def warn(self, text: str) -> None:
+        if self.group.rank == 0:
+            _say_once(f"warning: {self._library}: {text}")
+
     def before_own_save(self, path: str | os.PathLike[str]) -> None:
         """The code is about to save there. If the attempt ends before the next checkpoint, that is moved away."""
         path = save_places.full_path(path)
@@ -283,6 +293,7 @@ class Training:
         return self._folder() / f"step-{step}-{self._runtime.rank_info.restarts}.{self._saves}"
 
     def _pickled_progress(self) -> bytes:
+        self._lacks = ""
         with guarded(f"{self._library}: saving a checkpoint"):
             return Pickler.dumps(self.write_progress())
         return b""
@@ -300,6 +311,8 @@ class Training:
                 (progress_folder / _PROGRESS).write_bytes(pickle.dumps((self.group.size, of_all_ranks)))
                 sync_shared(progress_folder)
                 record = self._record_of(step, folder)
+                if self._lacks:
+                    record["lacks"] = self._lacks
                 if progress_folder != folder:
                     record["progress"] = self._record_of(step, progress_folder)
                 # The code's own stay for as long as it keeps them. It may delete the newest, and keep the best.
@@ -371,6 +384,9 @@ class Training:
                 checkpoint = next((each for each in reversed(recorded) if self.group.all(self._is_intact(each))), None)
                 if recorded and not checkpoint:
                     why = f"{_shown(self._path_of(recorded[-1]))} is gone or has changed"
+                elif checkpoint and "lacks" in checkpoint and not plan.named and not earlier["has_ended"]:
+                    why, checkpoint = checkpoint["lacks"], None
+                if why:
                     self._retire(self._key)
             if is_own:
                 named = described.get(self._key, {}).get("named")

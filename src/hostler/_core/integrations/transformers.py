@@ -19,7 +19,6 @@ from typing import Any
 from hostler._core.files.installing import note_best_checkpoint
 from hostler._core.frameworks.patches import transformers as patches
 from hostler._core.integrations import generators, identity
-from hostler._core.integrations.attributes import Attributes, Root, is_users_class, names_used_by, numbered
 from hostler._core.integrations.capturing import capture_from_trainer
 from hostler._core.integrations.data_order import DataOrder, Probe, probe
 from hostler._core.integrations.hooking import guarded, hooked_runtime, say
@@ -36,6 +35,9 @@ from hostler._core.integrations.training import (
     obstacle,
     torch_group,
 )
+from hostler._core.integrations.users_code import is_users_class, names_used_by
+from hostler._core.integrations.variables.following import Variables
+from hostler._core.integrations.variables.walking import Library, Root, numbered, with_inner_parts
 
 _LIBRARY = "Trainer"
 _MODULE = "transformers.trainer"
@@ -119,7 +121,7 @@ class _Loop(_Callback):
         self._trainer, self._training = trainer, training
         self._has_own_optimizer = trainer.optimizer is not None
         self._order = DataOrder(training.check_for_stop)
-        self._attributes = Attributes(self._roots, trainer.model)
+        self._variables = Variables(training, self._library)
         self._probe, self._checkpoint = Probe(), ""
         self._write = functools.partial(patches.save_into, trainer)
         self._loader: Any = None
@@ -183,8 +185,8 @@ class _Loop(_Callback):
         if not has_own_sigterm_handler():  # Not sooner: `enable_jit_checkpoint` installs one at this event.
             training.start_polling()
         if training.is_resumable:
-            with guarded(f"{_LIBRARY}: reading the callbacks' state"):
-                self._attributes.start()
+            with guarded(f"{_LIBRARY}: reading the script's variables"):
+                self._variables.start()
         if training.saved_step:
             self._skips_evaluation = trainer.args.eval_on_start
             if math.isfinite(total := float(training.resumed_note)):
@@ -201,7 +203,7 @@ class _Loop(_Callback):
         # With other workers, only the Trainer's own count of steps can say where the data goes on.
         is_exact = training.has_own_progress and progress["batch_size"] == trainer.args.train_batch_size
         if not is_exact or trainer.args.ignore_data_skip or (training.is_from_other_run and progress["has_ended"]):
-            self._attributes.restore(progress["attributes"])
+            self._variables.restore()
             trainer.control.should_training_stop = self._has_ended = has_ended
             return
         patches.set_loss_sums(trainer, progress["losses"])
@@ -222,7 +224,7 @@ class _Loop(_Callback):
     def _go_through_data(self, progress: Mapping[str, Any], goes_on: bool = False) -> None:
         order, loading = self._order, self._probe.needs(progress["stream"])
         if loading != "history":
-            self._attributes.restore(progress["attributes"], "data")
+            self._variables.restore(only_loading=True)
         for epoch in order.epochs:
             with order.skipping(epoch, goes_on and epoch is order.epochs[-1], loading):
                 order.go_to(epoch, "start")
@@ -232,7 +234,7 @@ class _Loop(_Callback):
         if progress["has_evaluated"] and self._trainer.args.dataloader_persistent_workers:
             for name in _validation_sets(self._trainer):
                 list(itertools.islice(self._trainer.get_eval_dataloader(name), 1))  # It draws a seed only once.
-        self._attributes.restore(progress["attributes"])
+        self._variables.restore()
         type(self._trainer)._load_rng_state(self._trainer, self._checkpoint)  # It knows more kinds of device.
         generators.restore(progress["generators"], order.own_generators)
         self._is_resuming = False
@@ -346,9 +348,15 @@ class _Loop(_Callback):
             "losses": patches.loss_sums(self._trainer),
             "order": self._order.state(),
             "stream": self._probe.stream,
-            "attributes": self._attributes.changes(),
+            "variables": self._variables.changes(),
             "generators": generators.all_states(self._order.own_generators),
         }
+
+    def _library(self) -> Library:
+        trainer = self._trainer
+        saved = [trainer.model, *with_inner_parts([trainer.optimizer, trainer.lr_scheduler])]
+        data = [trainer.train_dataset, trainer.data_collator]
+        return Library(list(self._roots()), saved, data, self._probe.examples is None)
 
     def _roots(self) -> Iterator[Root]:
         trainer = self._trainer

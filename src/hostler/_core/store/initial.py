@@ -28,6 +28,7 @@ _KINDS: tuple[Kind, ...] = ("state", "folder")
 
 
 class _WithProgress(TypedDict, total=False):
+    lacks: str  # Why a training that went on from it would not end as an unbroken one.
     progress: LibraryCheckpoint  # For one that the code has saved: our folder with what the library does not save.
 
 

@@ -1,0 +1,57 @@
+"""Tells the user's modules, classes and functions from the libraries'."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from types import FrameType
+from typing import Any
+
+from hostler._core.integrations.hooking import calling_frames
+from hostler._core.job.target import is_users_code
+
+_LIBRARIES = ("hostler", "torch", "transformers", "accelerate", "deepspeed", "lightning", "pytorch_lightning", "keras")
+_PREFIXES = (f"{sys.prefix}/lib/", f"{sys.base_prefix}/lib/")  # A quick way to rule out thousands of modules.
+
+
+def is_users_class(kind: type) -> bool:
+    return is_users_module(str(kind.__module__))
+
+
+def users_globals() -> dict[str, dict[str, Any]]:
+    """Return the variables of each of the user's modules."""
+    spaces = {name: vars(each) for name, each in list(sys.modules.items()) if type(each) is type(sys)}
+    outside = (name for name, each in spaces.items() if not str(each.get("__file__")).startswith(_PREFIXES))
+    return {name: spaces[name] for name in outside if is_users_module(name)}
+
+
+@functools.cache
+def is_users_module(name: str) -> bool:
+    file = getattr(sys.modules.get(name), "__file__", None)
+    is_library = name.partition(".")[0] in _LIBRARIES  # Also if it is installed from a clone.
+    return name == "__main__" or (bool(file) and is_users_code(str(file)) and not is_library)
+
+
+def users_frames() -> list[FrameType]:
+    """Return this thread's frames in the user's files, innermost first."""
+    return [
+        frame
+        for frame in calling_frames()
+        if is_users_code(frame.f_code.co_filename) and not str(frame.f_globals.get("__name__")).startswith("hostler.")
+    ]
+
+
+@functools.cache
+def names_used_by(kind: type) -> frozenset[str]:
+    """Return the names that a library's class and its bases use, among them all attributes that are its own."""
+    names: set[str] = set()
+    for member in (each for base in kind.__mro__ for each in vars(base).values()):
+        function = inspect.unwrap(member) if inspect.isfunction(member) else getattr(member, "fset", None)
+        names.update(getattr(getattr(function, "__code__", None), "co_names", ()))
+    return frozenset(names)
+
+
+def library_base(value: object) -> Any:
+    """Return the nearest of an object's classes that is not the user's."""
+    return next(each for each in type.mro(type(value)) if not is_users_class(each))
