@@ -63,6 +63,20 @@ def test_another_rate_is_named_and_the_best_model_is_kept(project, program, save
     assert resumed["weights"] == result(project)["weights"]
 
 
+def test_a_training_that_reads_a_generator_starts_over(project):
+    words = ("run", "--restarts=1", "exact_trainer.py", "--decays")
+    assert "it starts over, since decays is an iterator" in said(project.hostler(*words, env=killed_at(6)["env"]))
+    resumed = result(project)
+    project.python("exact_trainer.py", "--decays")
+    assert resumed == result(project)
+
+
+@pytest.mark.release
+def test_a_script_that_resumes_itself_is_told_of_its_generator(project):
+    words = ("run", "--restarts=1", "exact_trainer.py", "--decays", "--resumes")
+    assert "as your set-up has made them: decays" in said(project.hostler(*words, env=killed_at(6)["env"]))
+
+
 @pytest.mark.parametrize("through", [(), pytest.param(("sh", "-c", 'python "$0" "$@"'), marks=pytest.mark.release)])
 def test_a_script_without_a_seed_starts_alike_in_each_attempt(project, through):
     words = ("run", "--restarts=1", *through, "exact_lightning.py", "--unseeded")

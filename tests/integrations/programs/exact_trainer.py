@@ -17,8 +17,10 @@ parser.add_argument("--arguments", type=json.loads, default={})
 parser.add_argument("--noise", default="global")
 parser.add_argument("--resumes", action="store_true")
 parser.add_argument("--sharded", choices=["fsdp", "deepspeed"])
+parser.add_argument("--decays", action="store_true")
 options = parser.parse_args()
 loss_weight = 1.0
+decays = (1 - step / 100 for step in range(100))
 
 
 class Model(torch.nn.Sequential):
@@ -31,7 +33,7 @@ class Counting(TrainerCallback):
 
     def on_step_end(self, args, state, control, **_):
         global loss_weight
-        loss_weight *= 0.9
+        loss_weight *= next(decays) if options.decays else 0.9
         break_at(state.global_step)
 
     def on_evaluate(self, args, state, control, **_):

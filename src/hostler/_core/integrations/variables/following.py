@@ -89,10 +89,11 @@ class Variables:
             if values.is_iterator(value):
                 if address not in loading and not walk.library.is_stream:
                     self._training.cannot_resume(f"{_named(address)} is an iterator, whose place cannot be saved")
-            elif isinstance(error, TooLargeError) and not owners.is_module(value):
-                self._training.cannot_resume(f"{_named(address)} has over {_MOST_BYTES >> 30} GiB")
+                    lost.append(_named(address))  # For code that itself asks for the checkpoint.
             elif isinstance(error, TooLargeError) or address in same or (was_of_kind and values.is_data(value)):
                 lost.append(_named(address))
+                if isinstance(error, TooLargeError) and not owners.is_module(value):
+                    self._training.cannot_resume(f"{_named(address)} has over {_MOST_BYTES >> 30} GiB")
         return lost
 
     def restore(self, only_loading: bool = False) -> None:
