@@ -12,9 +12,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from hostler._core.integrations.hooking import calling_frames
 from hostler._core.integrations.loop.reporting import report_finding, users_line
-from hostler._core.job.target import is_users_code
+from hostler._core.integrations.users_code import users_frames
 from hostler._core.protocol.findings import MemorySeries, growth_text
 
 _MEANT_TO_FILL = re.compile(r"replay|buffer|memory|experience|transition|rollout|cache|dataset", re.IGNORECASE)
@@ -94,10 +93,9 @@ def resident_bytes() -> int:
 def _containers() -> Iterator[tuple[str, Any]]:
     """Yield those that the user's variables hold, themselves or in attributes, the nearest first."""
     pending: deque[tuple[str, Any, int]] = deque()
-    for frame in calling_frames():
-        if is_users_code(frame.f_code.co_filename) and not str(frame.f_globals.get("__name__")).startswith("hostler."):
-            variables = itertools.islice({**frame.f_globals, **frame.f_locals}.items(), _MOST_VARIABLES)
-            pending += [(name, value, 1) for name, value in variables if not name.startswith("__")]
+    for frame in users_frames():
+        variables = itertools.islice({**frame.f_globals, **frame.f_locals}.items(), _MOST_VARIABLES)
+        pending += [(name, value, 1) for name, value in variables if not name.startswith("__")]
     seen: set[int] = set()
     dataset = sys.modules["torch"].utils.data.Dataset
     while pending and len(seen) < _MOST_OBJECTS:

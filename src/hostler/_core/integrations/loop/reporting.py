@@ -5,8 +5,8 @@ from __future__ import annotations
 import linecache
 import os
 
-from hostler._core.integrations.hooking import calling_frames, runtime_spec, send, torch_group
-from hostler._core.job.target import is_users_code
+from hostler._core.integrations.hooking import runtime_spec, send, torch_group
+from hostler._core.integrations.users_code import users_frames
 from hostler._core.protocol import messages
 from hostler._core.protocol.findings import FindingKind, place_text
 
@@ -22,9 +22,8 @@ def rank_and_size() -> tuple[int, int]:
 
 def users_line() -> str:
     """Return the innermost line of the user's own code that this thread is in."""
-    for frame in calling_frames():
-        path = frame.f_code.co_filename
-        if is_users_code(path) and path[0] != "<" and not str(frame.f_globals.get("__name__")).startswith("hostler."):
+    for frame in users_frames():
+        if not (path := frame.f_code.co_filename).startswith("<"):
             return place_text(path, frame.f_lineno, linecache.getline(path, frame.f_lineno))
     return "the training loop"
 
