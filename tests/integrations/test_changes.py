@@ -63,6 +63,18 @@ def test_another_rate_is_named_and_the_best_model_is_kept(project, program, save
     assert resumed["weights"] == result(project)["weights"]
 
 
+@pytest.mark.parametrize("most_bytes", ["", pytest.param("10", marks=pytest.mark.release)])
+def test_each_fold_finds_the_files_that_it_has_written(project, most_bytes):
+    env = {"BREAKS": json.dumps({"1.2": ["kill", 0], "2.1": ["kill", 0]}), "MOST_BYTES": most_bytes}
+    text = said(project.hostler("run", "--restarts=2", "folds.py", env=env))
+    assert ("has been replaced, and was too large to keep" in text) == bool(most_bytes) and "warning" not in text
+    resumed = result(project)
+    project.python("folds.py")
+    whole = result(project)
+    assert resumed["weights"] == whole["weights"] and resumed["last.csv"] == whole["last.csv"]
+    assert most_bytes or (resumed == whole and text.count("it resumes from") == 5)
+
+
 def test_a_training_that_reads_a_generator_starts_over(project):
     words = ("run", "--restarts=1", "exact_trainer.py", "--decays")
     assert "it starts over, since decays is an iterator" in said(project.hostler(*words, env=killed_at(6)["env"]))

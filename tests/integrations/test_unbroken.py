@@ -116,6 +116,17 @@ def test_a_broken_training_ends_as_an_unbroken_one(project, request, command):
 
 
 @pytest.mark.release
+def test_a_gan_goes_on_with_both_its_optimizers(project):
+    project.env["KERAS_BACKEND"] = "tensorflow"
+    assert "resumes from step 8" in run_with_breaks(
+        project, {2: ("kill", 0)}, "run", "--name=a", "--restarts=1", "gan.py"
+    )
+    resumed = result(project)
+    project.python("gan.py")
+    assert resumed == result(project)
+
+
+@pytest.mark.release
 @pytest.mark.usefixtures("without_tensorflow")
 @pytest.mark.parametrize("program", [TRAINER, LIGHTNING, KERAS])
 def test_the_hooks_do_not_change_the_result(project, program):

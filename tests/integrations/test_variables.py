@@ -8,6 +8,7 @@ import sys
 import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from hostler._core.integrations.variables import following
@@ -15,7 +16,7 @@ from hostler._core.integrations.variables.following import Variables
 from hostler._core.integrations.variables.walking import Library
 
 torch = pytest.importorskip("torch")
-pytest.importorskip("pandas")
+pd = pytest.importorskip("pandas")
 
 
 class Attempt:
@@ -32,9 +33,10 @@ class Attempt:
         spec.loader.exec_module(script)
         self.data, self.said, self.progress = [], [], None
         self.warn = self.cannot_resume = self.said.append
+        script.optimizer = torch.optim.SGD(script.model.parameters(), 0.1)
         set_up(script)
         roots = [("model", script.model, ()), ("callback", script.callback, ())]
-        self.variables = Variables(self, lambda: Library(roots, [script.model], self.data))
+        self.variables = Variables(self, lambda: Library(roots, [script.model, script.optimizer], self.data))
         self.variables.start()
         if earlier:
             weights, self.progress = pickle.loads(earlier)
@@ -63,7 +65,50 @@ def test_any_changes_with_any_breaks_end_as_without_breaks(monkeypatch, seed):
 def test_what_the_training_has_not_changed_belongs_to_the_attempt(monkeypatch):
     first = Attempt(monkeypatch, set_up=lambda script: vars(script).update(folder="monday", data=[{"x": [1]}] * 999))
     first.script.train(1)
-    assert first.variables.changes() == {"changes": {}, "lost": []}
+    assert not any(first.variables.changes().values())
+
+
+def test_tables_and_estimators_are_saved_only_when_they_have_changed(monkeypatch):
+    def set_up(script):
+        columns = {"text": ["a", "b"], "kind": pd.Categorical(["x", "y"]), "count": pd.array([1, None], "Int64")}
+        script.wide = pd.DataFrame(columns | {"day": pd.date_range("2020", periods=2, tz="UTC"), "any": [[1], None]})
+        script.grouped = script.wide.set_index(["text", "kind"])
+        script.scaler = pytest.importorskip("sklearn.preprocessing").StandardScaler().fit([[0], [2]])
+
+    first = Attempt(monkeypatch, set_up=set_up)
+    first.script.grouped.loc["a"], first.script.wide["text"].tolist()
+    assert not any(first.variables.changes().values())
+    first.script.scaler.partial_fit([[7]])
+    second = Attempt(monkeypatch, first.save(), set_up)
+    scaler = second.script.scaler
+    second.variables.restore()
+    assert scaler.mean_ == 3
+
+
+def test_a_mapped_file_is_opened_again(monkeypatch, tmp_path):
+    first = Attempt(monkeypatch)
+    first.script.callback.stats = np.memmap(tmp_path / "losses", "uint8", "w+", shape=1_000_000)
+    first.script.callback.stats[0] = 1
+    saved = first.save()
+    assert len(saved) < 10_000
+    (second := Attempt(monkeypatch, saved)).variables.restore()
+    second.script.callback.stats[1] = 2
+    assert (tmp_path / "losses").read_bytes()[:3] == b"\1\2\0"
+
+
+STRUCTURES = {
+    "has changed the model's hooks": lambda script: script.model.register_forward_hook(script.train),
+    "has replaced an optimizer": lambda script: vars(script).update(optimizer=script.teacher_optimizer),
+    "has added a group": lambda script: script.optimizer.add_param_group({"params": [script.temperature]}),
+}
+
+
+@pytest.mark.parametrize("change", STRUCTURES)
+def test_a_change_that_no_checkpoint_has_rules_out_a_resume(monkeypatch, change):
+    attempt = Attempt(monkeypatch)
+    STRUCTURES[change](attempt.script)
+    attempt.save()
+    assert len(attempt.said) == 1 and change in attempt.said[0]
 
 
 def test_another_runs_script_gives_only_its_callbacks_state(monkeypatch):
@@ -114,6 +159,9 @@ def test_a_variable_that_is_too_large_rules_out_a_resume(monkeypatch):
 
 def test_a_list_that_cannot_be_saved_is_named(monkeypatch):
     first = Attempt(monkeypatch)
+    first.script.curves["locks"] = [threading.Lock()]
     first.script.callback.records.append((1, threading.Lock()))
     (second := Attempt(monkeypatch, first.save())).variables.restore()
-    assert second.said == ["these could not be restored, and are as your set-up has made them: callback.records"]
+    assert second.said == [
+        "these could not be restored, and are as your set-up has made them: callback.records, curves"
+    ]

@@ -40,8 +40,12 @@ class Callback:
     def __init__(self):
         self.counts, self.records, self.meter, self.loss = counts, [], Meter(), functional.mse_loss
         self.average = self.optimizer = self.lock = self.stats = None
-        self.is_ready, self.files, self.seen = False, {}, [0] * 500
+        self.is_ready, self.is_new, self.files, self.seen = False, True, {}, [0] * 500
         self.recent = collections.deque([Record(0, Path()), Record(0, Path())], maxlen=2)
+
+
+class History(list):
+    best = 0
 
 
 def counter():
@@ -66,6 +70,8 @@ curves, by_class = {"losses": losses}, collections.defaultdict(lambda: [0])
 table, when, best, weights = pd.DataFrame({"step": [0]}), None, None, None
 ids, names = itertools.count(), iter(range(1000))
 first = second = None
+rows, frame = [{"label": 0} for _ in range(1000)], pd.DataFrame({"loss": np.zeros(1000), "name": ["a"] * 1000})
+bank, history, recency = torch.zeros(3000, 64), History(), collections.OrderedDict(a=1, b=2)
 callback, count, counted = Callback(), counter(), functools.partial(counter(), 2)
 
 
@@ -89,6 +95,15 @@ def change_in_place(step):
     options.weight *= 0.9
     temperature.data *= 0.9
     table.loc[len(table)] = [step]
+
+
+def change_few_items(step):
+    rows[step + 1]["label"] += 1
+    frame.loc[step + 1, "loss" if step % 2 else "name"] = step if step % 2 else "b"
+    bank[step + 1, 3] = step
+    history.best += step
+    recency.move_to_end(next(iter(recency)))
+    vars(callback).pop("is_new", None)
 
 
 def train_teacher(step):
@@ -145,7 +160,7 @@ def train(step):
 
 
 CHANGES = [rebind, rebind_two_names, change_in_place, train_teacher, average_weights, record, replace_meter, measure]
-CHANGES += [use_resources, call_closures, train]
+CHANGES += [use_resources, call_closures, train, change_few_items]
 
 
 def summary():
@@ -157,5 +172,13 @@ def summary():
         "arrays": [counts.nonzero()[0].tolist(), callback.counts.sum(), [each.tolist() for each in tensors]],
         "objects": [repr(callback.records), repr(callback.recent), callback.loss.__name__, callback.files.get("uses")],
         "stats": callback.stats and {key: dict(each) for key, each in callback.stats.items()},
+        "items": [
+            rows,
+            frame.to_dict("list"),
+            bank.sum().item(),
+            history.best,
+            [*recency],
+            hasattr(callback, "is_new"),
+        ],
         "closures": [count(), counted(), next(ids), next(names)],
     }

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import threading
 from pathlib import Path
 
 import lightning
@@ -40,13 +41,20 @@ class Model(lightning.LightningModule):
 
     def on_train_start(self):
         self.worst.reset()
+        self.first_weights = None if options.sharded else self.layers[0].weight.tolist()
+
+    def on_train_epoch_start(self):
+        self.lock = threading.Lock()
+        if self.current_epoch == 1 and not options.sharded:
+            self.trainer.gradient_clip_val = 0.5
 
     def training_step(self, batch, _):
         break_at(self.global_step)
         self.log("loss", loss := self.loss(batch), on_epoch=True, sync_dist=True)
         self.mean(loss.detach())
         self.log("mean", self.mean, on_step=False, on_epoch=True)
-        self.losses.append(loss.item())
+        with self.lock:
+            self.losses.append(loss.item())
         return loss
 
     def validation_step(self, batch, _):
@@ -94,7 +102,7 @@ last = "out/last.ckpt" if options.resumes and os.path.exists("out/last.ckpt") el
 trainer.fit(model, data, validation, ckpt_path=last)
 weights = [getattr(each, "full_tensor", each.detach)().flatten().tolist() for each in model.parameters()]
 found = {"weights": weights, "steps": trainer.global_step, "losses": model.losses, "next draw": torch.rand(1).item()}
-found |= {"validations": validations}
+found |= {"validations": validations, "first weights": model.first_weights}
 found |= {"metrics": {name: value.item() for name, value in trainer.callback_metrics.items()}}
 found |= {
     "best": os.path.basename(trainer.checkpoint_callback.best_model_path),

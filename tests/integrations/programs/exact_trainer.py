@@ -19,7 +19,7 @@ parser.add_argument("--resumes", action="store_true")
 parser.add_argument("--sharded", choices=["fsdp", "deepspeed"])
 parser.add_argument("--decays", action="store_true")
 options = parser.parse_args()
-loss_weight = 1.0
+loss_weight, saves = 1.0, []
 decays = (1 - step / 100 for step in range(100))
 
 
@@ -30,6 +30,12 @@ class Model(torch.nn.Sequential):
 
 class Counting(TrainerCallback):
     epochs = 0
+
+    def on_train_begin(self, args, state, control, **_):
+        self.first_weights = None if options.sharded else model[0].weight.tolist()
+
+    def on_save(self, args, state, control, **_):
+        saves.append(state.global_step)
 
     def on_step_end(self, args, state, control, **_):
         global loss_weight
@@ -43,6 +49,8 @@ class Counting(TrainerCallback):
 
     def on_epoch_end(self, args, state, control, **_):
         self.epochs += 1
+        if self.epochs == 1:
+            args.max_grad_norm = 0.5
 
 
 def save_or_break(state, path, *more, save=torch.save, **keywords):
@@ -96,4 +104,5 @@ weights = [getattr(each, "full_tensor", each.detach)().flatten().tolist() for ea
 if trainer.is_world_process_zero():
     found = {"weights": weights, "objective": objective, "steps": outcome.global_step, "epochs": counting.epochs}
     found |= {"train_loss": outcome.training_loss, "best": trainer.state.best_model_checkpoint}
+    found |= {"first weights": counting.first_weights, "saves": saves}
     Path("result.json").write_text(json.dumps(found | {"next draw": torch.rand(1).item()}))

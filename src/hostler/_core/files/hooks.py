@@ -56,6 +56,7 @@ observer: Observer | None = None
 # These are told of each path that the code reads, and of each that it replaces, as it spells them.
 on_read: Callable[[str], None] | None = None
 on_replace: Callable[[str], None] | None = None
+on_change: Callable[[str, str], None] | None = None  # Also how: as `Writing` says, or "move" or "remove".
 _thread = _Thread()
 _usual: dict[str, Any] = {}
 
@@ -162,6 +163,8 @@ def _tell(listener: Callable[[str], None] | None, file: Any) -> None:
 def _announce(file: Any, how: str, source: Any = None) -> None:
     if observer and _is_the_codes(file):
         observer.before_change(file, how, source)
+    if on_change and _is_the_codes(file):
+        unhooked(on_change, os.fsdecode(file), how)
 
 
 def _check_hidden(file: Any) -> None:
@@ -496,7 +499,7 @@ def removing(usual: Callable[..., None]) -> Callable[..., None]:
             files.mend_link(place.path)
             return ""
 
-        if observer and keywords.get("dir_fd") is None and _is_the_codes(path) and os.path.lexists(path):
+        if (observer or on_change) and keywords.get("dir_fd") is None and _is_the_codes(path) and os.path.lexists(path):
             _announce(path, "remove")
         is_hidden = observer and observer.is_returning and _is_the_codes(path) and observer.hides(path)
         if keywords.get("dir_fd") is not None or (text_of(path) is None and not is_hidden):

@@ -12,6 +12,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -34,7 +35,7 @@ from hostler._core.integrations.training import (
     has_own_sigterm_handler,
     obstacle,
 )
-from hostler._core.integrations.users_code import is_users_class, names_used_by
+from hostler._core.integrations.users_code import is_users_class, library_base, names_used_by
 from hostler._core.integrations.variables.following import Variables
 from hostler._core.integrations.variables.walking import Library, Root, numbered
 
@@ -123,7 +124,8 @@ class _Fit(_Metrics):
         self._epoch = self._step = 0  # The complete epochs, and the steps done.
         self._history: list[tuple[int, dict[str, float]]] = []
         self._found: Path | None = None
-        self._has_resumed, self._resumed_epochs = False, 0
+        self._undoing = ExitStack()  # The code may give its callbacks to another `fit`.
+        self._resumed_epochs = 0
         self._is_in_epoch = self._goes_on_in_epoch = self._has_ended = False
         self._backup = next((each for each in others if _is_a(each, "BackupAndRestore")), None)
         # One of ours goes with each checkpoint that the code saves within an epoch.
@@ -140,17 +142,23 @@ class _Fit(_Metrics):
         found = self.training.begin(self._group, plan)
         if self._backup and found != named:
             self._backup.on_train_begin = lambda logs=None: None  # It would load its own, which may be half written.
+            self._undoing.callback(vars(self._backup).pop, "on_train_begin", None)
         if found and self.training.saved_step is not None:
             self._found = Path(found)
-            sizes = {} if self.training.is_from_other_run else (self.training.progress or {}).get("log sizes", {})
-            for name, each in self._csv_loggers():
-                each.append = True  # It would empty its file, and the earlier epochs do not come again.
-                if (
-                    self._is_chief
-                    and os.path.isfile(each.filename)
-                    and os.path.getsize(each.filename) > sizes.get(name, math.inf)
-                ):
-                    os.truncate(each.filename, sizes[name])  # An epoch's row is written before its checkpoint.
+            self._continue_logs()
+
+    def _continue_logs(self) -> None:
+        """A `CSVLogger` would empty its file, and the earlier epochs do not come again."""
+        progress = {} if self.training.is_from_other_run else self.training.progress or {}
+        # An epoch's row is written before its checkpoint. The rows after a training's end are another's.
+        sizes = progress["log sizes"] if "log sizes" in progress and not progress["has_ended"] else {}
+        for name, each in self._csv_loggers():
+            if not each.append:
+                self._undoing.callback(vars(each).update, append=False, append_header=True)
+                each.append = True
+            size = os.path.getsize(each.filename) if self._is_chief and os.path.isfile(each.filename) else 0
+            if size > sizes.get(name, math.inf):
+                os.truncate(each.filename, sizes[name])
 
     def _csv_loggers(self) -> list[tuple[str, Any]]:
         return [(name, each) for name, each in numbered(self._others) if _is_a(each, "CSVLogger")]
@@ -209,17 +217,11 @@ class _Fit(_Metrics):
             self.training.save(self._step, self._write)
 
     def clean_up(self) -> None:
-        if self._has_resumed:
-            patches.clear_initial_epoch(self.model)
-        if self._backup:
-            vars(self._backup).pop("on_train_begin", None)
+        self._undoing.close()
 
     def complete(self, history: Any) -> None:
-        """Put the epochs of earlier attempts before this one's, in what `fit` returns."""
-        for epoch, logs in reversed(self._history[: self._resumed_epochs]):
-            history.epoch.insert(0, epoch)
-            for name, value in logs.items():
-                history.history.setdefault(name, []).insert(0, value)
+        """Add the numbers of earlier attempts' epochs to what `fit` returns. Keras empties them after `_load`."""
+        history.epoch[:0] = [epoch for epoch, _ in self._history[: self._resumed_epochs]]
 
     def _stop_if_asked(self, can_save: bool) -> None:
         if self.training.should_stop():
@@ -262,8 +264,11 @@ class _Fit(_Metrics):
         return facts
 
     def _library(self) -> Library:
-        model, optimizer = self.model, getattr(self.model, "optimizer", None)
-        saved = [model, optimizer, *model.variables, *model.metrics_variables, *getattr(optimizer, "variables", ())]
+        from hostler._core.frameworks.experiments import keras_files
+
+        model, optimizers = self.model, keras_files.optimizers_of(self.model).values()
+        saved = [*patches.layers_of(model), *model.variables, *model.metrics_variables, *optimizers]
+        saved += [each for optimizer in optimizers for each in optimizer.variables]
         return Library(list(self._roots()), saved, is_stream=self._data.kind != "ArrayData")
 
     def _roots(self) -> Iterator[Root]:
@@ -272,6 +277,9 @@ class _Fit(_Metrics):
                 yield name, each, ("_model", "params")
         if is_users_class(type(self.model)):
             yield "model", self.model, names_used_by(sys.modules["keras"].Model)
+        for name, each in numbered(patches.layers_of(self.model)[1:]):
+            if is_users_class(type(each)):
+                yield name, each, names_used_by(library_base(each))
 
     def _progress(self) -> dict[str, Any]:
         seed = patches.seed_state()
@@ -303,7 +311,12 @@ class _Fit(_Metrics):
         has_ended = progress and progress["has_ended"] and not self.training.is_from_other_run
         patches.set_initial_epoch(self.model, self.params["epochs"] if has_ended else epochs["epoch"])
         self._step, self._history = self.training.saved_step or 0, epochs["history"]
-        self._has_resumed, self._resumed_epochs = True, len(self._history)
+        self._resumed_epochs = len(self._history)
+        self._undoing.callback(patches.clear_initial_epoch, self.model)
+        for _, logs in self._history:
+            self.model.history = self._data.history
+            for name, value in logs.items():
+                self._data.history.history.setdefault(name, []).append(value)
         if progress is None:
             _load_callbacks_of_format_1(self._others, epochs["callbacks"], folder)
             return

@@ -33,7 +33,8 @@ from hostler._core.integrations.training import (
 )
 from hostler._core.integrations.users_code import is_users_class, library_base, names_used_by
 from hostler._core.integrations.variables.following import Variables
-from hostler._core.integrations.variables.walking import Library, Root, numbered, with_inner_parts
+from hostler._core.integrations.variables.owners import users_method
+from hostler._core.integrations.variables.walking import Library, Root, numbered, settings_of, with_inner_parts
 from hostler._core.job.variables import temporarily
 
 _LIBRARY = "Lightning"
@@ -151,13 +152,19 @@ class _Fit:
             groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
             factors = training.rate_factors([float(each.get("initial_lr", each["lr"]) or 0) for each in groups])
         self._is_resuming = training.saved_step is not None
+        # The code's hook is to see the starting weights, as in the first attempt. It may copy them, or set some.
+        has_hook = any(users_method(each, "on_train_start") for _, each, _ in self._roots())
+        is_swapped = has_hook and training.progress and not training.is_from_other_run
+        others = _copy_weights(trainer) if is_swapped and _strategy_kind(trainer) not in _SHARDED else {}
         if found and (self._is_resuming or not self._has_loaded_named):
             patches.load_checkpoint(trainer, f"{found}/{_FILE}" if self._is_resuming else found, self._restore)
             patches.forget_restart(trainer) if training.progress else patches.restart_as_lightning_does(trainer)
         if any(factor != 1 for factor in factors):
             with guarded(f"{_LIBRARY}: setting the learning rates after --init-from"):
                 _scale_rates(trainer, factors)
+        _swap_weights(trainer, others)
         original()
+        _swap_weights(trainer, others)
         if not self._handles_sigterm:
             training.start_polling()
         if not training.is_resumable:
@@ -188,6 +195,9 @@ class _Fit:
         for each in patches.validation_loaders(trainer) if self._has_validated else ():
             if getattr(each, "persistent_workers", False):
                 iter(each)  # It draws a seed only the first time.
+        for name, each, _ in self._roots() if self._goes_on_in_epoch else ():
+            if self._variables.must_make_again(name, begin := users_method(each, "on_train_epoch_start")):
+                begin() if name == "model" else begin(trainer, trainer.lightning_module)
         self._variables.restore()
         patches.restore_logged_values(trainer, progress["logged"])
         trainer.should_stop = progress["should_stop"] and not training.is_from_other_run
@@ -311,12 +321,15 @@ class _Fit:
         trainer, loaders = self._trainer, patches.train_loaders(self._trainer)
         optimizing = with_inner_parts([*trainer.optimizers, *(each.scheduler for each in trainer.lr_scheduler_configs)])
         data = [getattr(each, name, None) for each in loaders for name in ("dataset", "collate_fn")]
-        return Library(list(self._roots()), [trainer.lightning_module, *optimizing], data, self._probe.examples is None)
+        saved, is_stream = [trainer.lightning_module, *optimizing], self._probe.examples is None
+        restores_groups = any(hasattr(each, "finetune_function") for each in trainer.callbacks)
+        return Library(list(self._roots()), saved, data, is_stream, restores_groups)
 
     def _roots(self) -> Iterator[Root]:
         trainer = self._trainer
         package = sys.modules[type(trainer.fit_loop).__module__.removesuffix(".loops.fit_loop")]
-        yield "model", trainer.lightning_module, names_used_by(package.LightningModule) - {"training"}
+        yield "model", trainer.lightning_module, names_used_by(package.LightningModule) - {"training", "_hparams"}
+        yield settings_of("trainer", trainer)
         if is_users_class(type(data := getattr(patches.train_loaders(trainer)[0], "dataset", None))):
             yield "data", data, ()
         yield "datamodule", trainer.datamodule, names_used_by(package.LightningDataModule)
@@ -351,6 +364,22 @@ class _Fit:
 
 def _probe(loaders: Sequence[Any]) -> Probe:
     return probe([(getattr(each, "dataset", None), getattr(each, "collate_fn", None)) for each in loaders])
+
+
+def _weights(trainer: Any) -> dict[str, Any]:
+    named = (*trainer.lightning_module.named_parameters(), *trainer.lightning_module.named_buffers())
+    return {name: each.data for name, each in named if type(each).__name__ in ("Parameter", "Tensor")}
+
+
+def _copy_weights(trainer: Any) -> dict[str, Any]:
+    return {name: each.to("cpu", copy=True) for name, each in _weights(trainer).items()}
+
+
+def _swap_weights(trainer: Any, others: dict[str, Any]) -> None:
+    for name, each in _weights(trainer).items() if others else ():
+        if name in others and others[name].shape == each.shape and 0 not in each.stride():
+            others[name], other = each.to("cpu", copy=True), others[name]
+            each.copy_(other)
 
 
 def _ignore(*_: Any, **__: Any) -> None:

@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING, Any
 from hostler._core.errors import UsageError
 from hostler._core.files.fingerprints import fingerprint
 from hostler._core.files.paths import original_of
-from hostler._core.integrations import generators, identity, save_places
+from hostler._core.integrations import generators, identity, save_places, written_files
 from hostler._core.integrations.digests import digest
 from hostler._core.integrations.hooking import guarded, is_called_from, say
 from hostler._core.integrations.identity import ORIGIN, Facts
@@ -138,6 +138,7 @@ class Training:
     def __exit__(self, *error: Any) -> None:
         global _active
         _active = None
+        written_files.end_training()
         if error[0] is None and self.is_resumable:
             with guarded(f"{self._library}: keeping track of checkpoints"):
                 self._keep(has_ended=True)
@@ -386,6 +387,9 @@ class Training:
                     why = f"{_shown(self._path_of(recorded[-1]))} is gone or has changed"
                 elif checkpoint and "lacks" in checkpoint and not plan.named and not earlier["has_ended"]:
                     why, checkpoint = checkpoint["lacks"], None
+                lost = checkpoint and self.group.rank == 0 and written_files.lost(runtime, self._key)
+                if self.group.from_chief(bool(lost)):
+                    why, checkpoint = f"{_shown(Path(lost or ''))} has been replaced, and was too large to keep", None
                 if why:
                     self._retire(self._key)
             if is_own:
@@ -409,6 +413,8 @@ class Training:
         if not chosen or why:
             self._take_places(plan.patterns, named, is_continuing=is_continuing)
         save_places.note_taken(plan.patterns, self._key)
+        if self.group.rank == 0:
+            written_files.begin_training(runtime, self._key, plan.patterns, is_resumed=bool(checkpoint))
         hooked = f"recording metrics, and saving {self._saves_when}"
         if checkpoint:
             self._checkpoints = recorded[: recorded.index(checkpoint) + 1]
@@ -459,6 +465,7 @@ class Training:
             for pattern in patterns:
                 save_places.note_place(self._runtime, pattern, self._key)
         elif self.group.rank == 0:
+            written_files.forget(self._runtime, unfinished)
             spared = [save_places.full_path(named)] if named else []
             _say_kept(self._library, save_places.take(self._runtime, patterns, self._key, spared))
             for path in filter(os.path.lexists, unfinished):

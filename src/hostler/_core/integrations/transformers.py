@@ -11,7 +11,7 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -37,7 +37,8 @@ from hostler._core.integrations.training import (
 )
 from hostler._core.integrations.users_code import is_users_class, names_used_by
 from hostler._core.integrations.variables.following import Variables
-from hostler._core.integrations.variables.walking import Library, Root, numbered, with_inner_parts
+from hostler._core.integrations.variables.owners import users_method
+from hostler._core.integrations.variables.walking import Library, Root, numbered, settings_of, with_inner_parts
 
 _LIBRARY = "Trainer"
 _MODULE = "transformers.trainer"
@@ -129,6 +130,9 @@ class _Loop(_Callback):
         self._began = time.time()
         self._last_logs: tuple[Any, float | None] = (None, None)  # The gradient's norm, and the rate.
         self._is_in_epoch = self._is_exhausted = self._is_resuming = self._has_ended = self._skips_evaluation = False
+        self._load_later: Callable[[], object] = _ignore
+        self._rest_of_save: ExitStack | None = None  # While the Trainer may save, and then call the code's `on_save`.
+        self._has_own_on_save = self._has_hook("on_save")
         training.write_progress = self._progress
         training.write_note = lambda: repr(patches.loss_total(trainer))
 
@@ -162,6 +166,8 @@ class _Loop(_Callback):
         ]
         if self._training.progress:
             wrappers.append((handler, "on_step_end", self._end_step))
+            if self._has_hook("on_train_begin") and not self._training.is_from_other_run:
+                wrappers.append((trainer, "_load_from_checkpoint", self._load_weights))
         with ExitStack() as stack:
             for owner, name, wrapper in wrappers:
                 stack.enter_context(patches.replaced(owner, name, wrapper))
@@ -174,9 +180,20 @@ class _Loop(_Callback):
     def on_prediction_step(self, *_: Any, **__: Any) -> None:
         self._training.show_progress()
 
+    def _has_hook(self, name: str) -> bool:
+        return any(users_method(each, name) for each in self._trainer.callback_handler.callbacks)
+
+    def _load_weights(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        """Let the code's `on_train_begin` see the starting weights, as in the first attempt. It may copy them."""
+        if self._trainer.is_fsdp_enabled:
+            original(*args, **kwargs)
+        else:
+            self._load_later = functools.partial(original, *args, **kwargs)
+
     def _begin_training(self, original: Callable[..., Any], *args: Any) -> Any:
         trainer, training = self._trainer, self._training
         trainer.control = original(*args)
+        self._load_later()
         self._loader, self._began = trainer.callback_handler.train_dataloader, time.time()
         self._order = DataOrder(training.check_for_stop, [self._loader])
         if training.is_from_other_run and not self._has_own_optimizer:
@@ -296,7 +313,10 @@ class _Loop(_Callback):
         if self._has_ended:
             return
         self._last_logs = grad_norm, kwargs.get("learning_rate")
-        original(loss, grad_norm, *args, **kwargs)
+        self._rest_of_save = ExitStack() if self._has_own_on_save else None
+        with self._rest_of_save or nullcontext():
+            original(loss, grad_norm, *args, **kwargs)
+        self._rest_of_save = None
         training, step = self._training, self._trainer.state.global_step
         if self._is_last_step():
             if not self._is_in_epoch and training.is_resumable and training.has_period and step != training.saved_step:
@@ -311,10 +331,23 @@ class _Loop(_Callback):
         trainer, training = self._trainer, self._training
         folder = Path(trainer.args.output_dir) / f"checkpoint-{trainer.state.global_step}"
         training.before_own_save(folder)
-        with patches.rotating_afterwards(trainer):  # The one before must stay until this one is recorded.
+        with ExitStack() as stack:
+            stack.enter_context(
+                patches.rotating_afterwards(trainer)
+            )  # The one before must stay until this is recorded.
             original(*args, **kwargs)
             if training.is_resumable and not trainer.args.save_only_model:
-                training.adopt(trainer.state.global_step, folder)
+                stack.enter_context(self._adopting(folder))
+            if self._rest_of_save:  # The progress must have what `on_save` changes.
+                self._rest_of_save.push(stack.pop_all())
+
+    @contextmanager
+    def _adopting(self, folder: Path) -> Iterator[None]:
+        """Resume from a checkpoint from the end of the block on, unless that has deleted a part of it."""
+        parts = [each for each in folder.glob("*") if each.suffix in (".pt", ".pth", ".bin", ".safetensors", ".json")]
+        yield
+        if self._training.group.all(all(each.exists() for each in parts)):
+            self._training.adopt(self._trainer.state.global_step, folder)
 
     def _evaluate(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Leave out that of `eval_on_start` after a resume. It would use up some of early stopping's patience."""
@@ -354,7 +387,12 @@ class _Loop(_Callback):
 
     def _library(self) -> Library:
         trainer = self._trainer
-        saved = [trainer.model, *with_inner_parts([trainer.optimizer, trainer.lr_scheduler])]
+        saved = [
+            trainer.model,
+            trainer.state,
+            trainer.control,
+            *with_inner_parts([trainer.optimizer, trainer.lr_scheduler]),
+        ]
         data = [trainer.train_dataset, trainer.data_collator]
         return Library(list(self._roots()), saved, data, self._probe.examples is None)
 
@@ -362,6 +400,11 @@ class _Loop(_Callback):
         trainer = self._trainer
         yield "model", trainer.model, ()
         yield "trainer", trainer, names_used_by(sys.modules[_MODULE].Trainer)
+        yield settings_of("args", trainer.args)
+        yield settings_of("config", getattr(trainer.model, "config", None))
+        yield settings_of("label_smoother", trainer.label_smoother)
+        if not is_users_class(type(trainer.data_collator)):
+            yield settings_of("data_collator", trainer.data_collator)
         if is_users_class(type(trainer.train_dataset)):
             yield "data", trainer.train_dataset, ()
         for name, each in numbered(trainer.callback_handler.callbacks):

@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 import tempfile
 import warnings
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from hostler._core.experiment.engine import checkpoint_mismatch
 from hostler._core.frameworks.patches import keras as patches
 
 _FULL_MODEL, _WEIGHTS, _SEEDS, _BUILD = "model.keras", "model.weights.h5", "seeds.json", "build.json"
+_OPTIMIZERS = "optimizers.json"  # For each, the numbers of the weights that it trains.
 
 
 def save_model(model: keras.Model, folder: Path | None) -> None:
@@ -38,19 +40,44 @@ def save_weights(model: keras.Model, folder: Path | None) -> None:
         with tempfile.TemporaryDirectory() as scratch:  # Reading some variables takes all workers.
             save_weights(model, Path(scratch))
         return
-    model.save_weights(folder / _WEIGHTS)
+    with _as_built(model):
+        model.save_weights(folder / _WEIGHTS)
     _save_seeds(model, folder)
+    numbers = {id(each): number for number, each in enumerate(model.weights)}
+    trained = {
+        name: [numbers.get(id(each)) for each in patches.trained_by(one)] for name, one in optimizers_of(model).items()
+    }
+    (folder / _OPTIMIZERS).write_text(json.dumps(trained))
     (folder / _BUILD).write_text(json.dumps(keras.saving.serialize_keras_object(model.get_build_config())))
 
 
 def resume_from_weights(model: keras.Model, folder: Path) -> None:
     """Load the weights, the optimizer and the seeds as `fit` begins, when the variables may not exist yet."""
     with model.distribute_strategy.scope() if hasattr(model, "distribute_strategy") else nullcontext():
-        if not model.built:
-            model.build_from_config(keras.saving.deserialize_keras_object(json.loads((folder / _BUILD).read_text())))
-        if model.optimizer is not None and not model.optimizer.built:
-            model.optimizer.build(model.trainable_variables)
-    load_model(model, folder, resume=True)
+        if not model.built and (config := json.loads((folder / _BUILD).read_text())):
+            model.build_from_config(keras.saving.deserialize_keras_object(config))
+        file, weights = folder / _OPTIMIZERS, model.weights
+        trained = json.loads(file.read_text()) if file.exists() else {"optimizer": [None]}
+        for name, optimizer in optimizers_of(model).items():
+            if (numbers := trained.get(name)) and not optimizer.built:
+                optimizer.build(model.trainable_variables if None in numbers else [weights[each] for each in numbers])
+    with _as_built(model):
+        load_model(model, folder, resume=True)
+
+
+def optimizers_of(model: keras.Model) -> dict[str, Any]:
+    """Return the optimizers among its attributes, which Keras saves with it. A GAN has several."""
+    return {name: each for name, each in vars(model).items() if isinstance(each, keras.optimizers.Optimizer)}
+
+
+@contextmanager
+def _as_built(model: keras.Model) -> Iterator[None]:
+    """Let Keras save or load a model that trains without ever being called, as a GAN does."""
+    was_built, model.built = model.built, True
+    try:
+        yield
+    finally:
+        model.built = was_built
 
 
 def _save_seeds(model: keras.Model, folder: Path) -> None:

@@ -202,6 +202,7 @@ class TrainingData:
         while frame.f_code.co_name != "fit" or "epoch_iterator" not in frame.f_locals:
             frame = frame.f_back
         self._iterator = frame.f_locals["epoch_iterator"]
+        self.history = frame.f_locals["callbacks"]._history
         self.steps: Callable[[], Iterator[Any]] = self._iterator._enumerate_iterator
         adapter = self._iterator.data_adapter
         self.kind = type(adapter).__name__.removesuffix("Adapter")
@@ -224,6 +225,15 @@ class TrainingData:
     def ending_with_the_data(self) -> Any:
         """Return the context in which `StopIteration` ends an epoch."""
         return self._iterator.catch_stop_iteration()
+
+
+def layers_of(model: Any) -> list[Any]:
+    """Return a model, and its layers at any depth."""
+    return list(model._flatten_layers())
+
+
+def trained_by(optimizer: Any) -> list[Any]:
+    return list(optimizer._trainable_variables)
 
 
 def seed_state() -> Any:

@@ -32,6 +32,7 @@ class Change(NamedTuple):
     pickled: bytes
     is_in_place: bool  # The variable has the object that it had at the start, and this is its content.
     is_whole: bool = True  # Else it has those items of a dict that could be pickled.
+    lacks_data: bool = False  # One of the other items is a container or an array.
 
 
 class Variables:
@@ -43,6 +44,7 @@ class Variables:
         self._kinds: Kinds | None = None
         self._identities: dict[Address, tuple[int, type]] = {}  # These two as they were at the start.
         self._signatures: dict[Address, object] = {}
+        self._structure: dict[str, object] = {}
         self._restored: set[Address] = set()
 
     def start(self) -> None:
@@ -59,13 +61,17 @@ class Variables:
         self._identities = {address: _identity(each) for address, each in walk.variables.items()}
         self._signatures = {address: walk.signature(each) for address, each in walk.variables.items()}
         self._kinds = {address: (id(each), owners.kind_of(each)) for address, each in walk.owners.items()}
+        self._structure = walk.structure()
 
     def changes(self) -> dict[str, Any]:
         """Return what `restore` finds in the training's progress. Tell the training if that is not enough."""
         found, unsaved = dict[Address, Change](), dict[Address, Exception]()
         if self._kinds is None:
-            return {"changes": found, "lost": []}
+            return {}
         walk = Walk(self._library(), self._script, self._kinds)
+        for change, now in walk.structure().items():
+            if now != self._structure[change]:
+                self._training.cannot_resume(f"the training {change}")
         same = {at: each for at, each in walk.variables.items() if self._identities.get(at) == _identity(each)}
         mutable = {at: each for at, each in same.items() if type(each) not in (*SCALARS, tuple)}
         writer = Writer(walk.owners | walk.saved | mutable)
@@ -78,7 +84,15 @@ class Variables:
                     unsaved[address] = error
         for address in _flags_of(unsaved, walk):
             found.pop(address, None)
-        return {"changes": found, "lost": self._lost(walk, unsaved, same)}
+        deleted = [at for at in self._identities if at not in walk.variables and _is_gone(walk, at)]
+        lost = self._lost(walk, unsaved, same) + [_named(at) for at, each in found.items() if each.lacks_data]
+        return {"changes": found, "deleted": deleted, "unsaved": [*unsaved], "lost": lost}
+
+    def must_make_again(self, root: str, method: Any) -> bool:
+        """Tell whether a method of a root names an attribute that could not be saved, such as a progress bar."""
+        unsaved = (self._training.progress or {}).get("variables", {}).get("unsaved", ())
+        names = method.__code__.co_names if hasattr(method, "__code__") else ()
+        return any((root, name) in unsaved for name in names)
 
     def _lost(self, walk: Walk, unsaved: dict[Address, Exception], same: dict[Address, Any]) -> list[str]:
         """Return the names of the unsaved variables that the code may not make again, as it does a file or a logger."""
@@ -100,7 +114,7 @@ class Variables:
         """Restore all that was saved, or only what loading an example may read."""
         training = self._training
         saved = (training.progress or {}).get("variables")
-        if not saved or not (saved["changes"] or saved["lost"]):
+        if not saved or not any(saved.values()):
             return
         changes: dict[Address, Change] = saved["changes"]
         walk, lost = Walk(self._library(), self._script, self._kinds), list(saved["lost"])
@@ -118,6 +132,9 @@ class Variables:
                     lost.append(_named(address))
                 else:
                     self._restored.add(address)
+        for address in () if only_loading or training.is_from_other_run else saved["deleted"]:
+            if address in walk.variables:
+                owners.delete(walk.owners[address[:-1]], address[-1])
         if lost and not only_loading:
             training.warn(f"these could not be restored, and are as your set-up has made them: {', '.join(lost)}")
 
@@ -133,7 +150,8 @@ def _pickled(walk: Walk, writer: Writer, address: Address) -> Change:
             raise
     # Some items are resources, such as open files, which the code will make again.
     items = {key: each for key, each in content.items() if writer.can_dump((key, each))}
-    return Change(writer.dumps(items, most_bytes, is_content=True, address=address), True, is_whole=False)
+    lacks_data = any(values.is_data(each) for key, each in content.items() if key not in items)
+    return Change(writer.dumps(items, most_bytes, is_content=True, address=address), True, False, lacks_data)
 
 
 def _put(walk: Walk, address: Address, change: Change, content: Any) -> None:
@@ -143,6 +161,12 @@ def _put(walk: Walk, address: Address, change: Change, content: Any) -> None:
     elif not (change.is_in_place and walk.values.refill(current, content)):
         owners.assign(walk.owners[address[:-1]], address[-1], content)
         walk.variables[address] = content
+
+
+def _is_gone(walk: Walk, address: Address) -> bool:
+    """Tell whether a variable that the walk no longer has is deleted, and not merely left alone."""
+    owner = walk.owners.get(address[:-1])
+    return owner is not None and all(name != address[-1] for name, _ in owners.variables_of(owner))
 
 
 def _flags_of(unsaved: dict[Address, Exception], walk: Walk) -> list[Address]:

@@ -20,6 +20,7 @@ Address = tuple[str, ...]  # A root's name, and the variables that lead on from 
 SCALARS = (type(None), bool, int, float, str, bytes)
 CONTAINERS = (list, tuple, dict, set, deque)
 _MOST_ITEMS = 16  # Of a container whose items are owners.
+_OF_METRICS = ("_update_count", "_computed", "_increment_called")  # Those of TorchMetrics.
 _NAMESPACES = ("argparse.Namespace", "types.SimpleNamespace")
 
 
@@ -54,6 +55,12 @@ def is_owner(value: Any) -> bool:
     return f"{kind.__module__}.{kind.__name__}" in _NAMESPACES or (is_module(value) and not is_keras_object(value))
 
 
+def users_method(held: Any, name: str) -> Any:
+    """Return an object's method if the user has written it, as a callback's hook."""
+    method = getattr(held, name, None)
+    return method if is_owner(method) else None
+
+
 def kind_of(owner: Any) -> object:
     """Return what another owner must have in common with this one, for its variables alone to tell them apart."""
     if type(owner) in (MethodType, functools.partial):
@@ -67,6 +74,19 @@ def owners_within(name: str, value: Any) -> list[tuple[str, Any]]:
         return []
     items = dict.items(value) if isinstance(value, dict) else enumerate(value)
     return [(f"{name}[{key}]", each) for key, each in items if is_owner(each)]
+
+
+class _Attributes:
+    """Shares another object's `__dict__`."""
+
+
+def beside_items(value: Any) -> _Attributes | None:
+    """Return an owner of the attributes that the user's subclass of a container has beside its items."""
+    kind: Any = type(value)
+    if not (issubclass(kind, CONTAINERS) and kind.__dictoffset__ and is_users_class(kind)) or vars(value) is value:
+        return None
+    (owner := _Attributes()).__dict__ = vars(value)
+    return owner
 
 
 def variables_of(owner: Any, has_saved_weights: bool = False) -> Iterator[tuple[str, Any]]:
@@ -100,6 +120,12 @@ def _of_object(owner: Any) -> Iterator[tuple[str, Any]]:
             yield name, slot.__get__(owner)
 
 
+def attributes_of(owner: Any) -> Any:
+    """Return an object's attributes, quickly, since a data set may have millions of objects."""
+    kind: Any = type(owner)
+    return dict(_of_object(owner)) if _slots(kind) else _attributes(owner)
+
+
 def _attributes(owner: Any) -> dict[str, Any]:
     return object.__getattribute__(owner, "__dict__") if type(owner).__dictoffset__ else {}
 
@@ -111,10 +137,10 @@ def _slots(kind: type) -> dict[str, Any]:
 
 
 def _of_module(owner: Any, has_saved_weights: bool) -> Iterator[tuple[str, Any]]:
-    torch, is_metric = sys.modules["torch"], "_update_count" in vars(owner)
+    torch = sys.modules["torch"]
     for name, value in list(vars(owner).items()):
         is_own = is_users_class(type(owner)) and name not in names_used_by(torch.nn.Module)
-        if not name.startswith("_") or is_own or (is_metric and name in ("_update_count", "_computed")):
+        if not name.startswith("_") or is_own or name in _OF_METRICS:
             yield name, value
     yield from ((name, each) for name, each in owner._modules.items() if each is not None)
     for name, buffer in owner._buffers.items():
@@ -142,6 +168,19 @@ def assign(owner: Any, name: str, value: Any) -> None:
         owner._parameters[name.partition(".")[0]].requires_grad_(value)
     else:
         sys.modules["torch"].nn.Module.__setattr__(owner, name, value)
+
+
+def delete(owner: Any, name: str) -> None:
+    if issubclass(type(owner), type):
+        type.__delattr__(owner, name)
+    else:
+        _attributes(owner).pop(name, None)
+
+
+def count_hooks(module: Any) -> int:
+    """Return how many hooks the user's code, or pruning, has registered on a PyTorch module."""
+    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values(), *module._backward_hooks.values())
+    return sum(is_owner(each) or type(each).__module__.startswith("torch.nn.utils") for each in hooks)
 
 
 def assigned_with(names: set[str], functions: Iterable[FunctionType]) -> set[str]:

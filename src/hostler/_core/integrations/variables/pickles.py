@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import io
 import marshal
 import math
+import mmap
 import pickle
 import sys
 from collections.abc import Callable, Mapping
@@ -12,10 +15,10 @@ from contextlib import suppress
 from types import FunctionType
 from typing import Any
 
-from hostler._core.integrations.digests import is_tensor
+from hostler._core.integrations.digests import is_array, is_tensor
 from hostler._core.integrations.pickling import Pickler
 from hostler._core.integrations.users_code import is_users_class
-from hostler._core.integrations.variables import owners
+from hostler._core.integrations.variables import owners, values
 from hostler._core.integrations.variables.owners import SCALARS, Address
 
 # An object that each attempt has, or a tensor on its memory; or else one by its number in a variable's pickle.
@@ -27,6 +30,7 @@ _DATA_PACKAGES = {
     *("random", "pathlib", "datetime", "decimal", "fractions", "enum", "numpy", "jax", "jaxlib", "pandas", "scipy"),
     *("pyarrow", "polars", "pytz", "zoneinfo", "dateutil", "sklearn", "PIL"),
 }
+_OTHER_DATA = ("BytesIO", "EagerTensor", "EvalPrediction", "BatchEncoding")
 _TORCH_DATA = ("Tensor", "Parameter", "Storage", "Generator", "Size", "dtype", "device", "layout")
 
 
@@ -57,7 +61,7 @@ class Writer:
                 return None
             return self._known.get(id(each)) or (self._known.get(_memory_of(each)) if is_tensor(each) else None)
 
-        kind = type("Pickler", (_DataPickler,), {"persistent_id": staticmethod(reference)})
+        kind = type("Pickler", (_DataPickler,), {"persistent_id": staticmethod(reference), "known": self._known})
         (pickler := kind(buffer := _Bounded(most_bytes))).dump(value)
         for identity, (number, each) in pickler.memo.copy().items():
             is_shared = type(each) not in (*SCALARS, tuple) and not _is_named(type(each))
@@ -121,24 +125,45 @@ class _DataPickler(Pickler):
     """Refuses all but data and models. A copy of a file, a logger or a trainer could not stand for the original."""
 
     has_met_model = False  # Its parts may be of any library, as a config is.
+    known: Mapping[object, Reference]
 
     def reducer_override(self, value: Any) -> Any:
         kind: Any = type(value)
         if kind is FunctionType and "<" in value.__qualname__ and not value.__closure__ and owners.is_owner(value):
             return rebuild_function, (marshal.dumps(value.__code__), value.__module__, value.__defaults__)
+        if is_array(value) and values.is_mapped(value):
+            if type(value.base) is mmap.mmap and getattr(value, "filename", None) and value.mode != "c":
+                order, mode = "C" if value.flags.c_contiguous else "F", "r" if value.mode == "r" else "r+"
+                return kind, (value.filename, value.dtype, mode, value.offset, value.shape, order)
+            if value.flags.writeable:  # A copy would not write to the file.
+                raise pickle.PicklingError(kind.__name__)
+        if variables := values.keras_variables(value):
+            return self._reduce_keras_object(value, variables)
         self.has_met_model |= owners.is_module(value)
         if not _is_named(kind) and not self._is_data(kind):
             raise pickle.PicklingError(kind.__name__)
         return super().reducer_override(value)
 
+    def _reduce_keras_object(self, value: Any, variables: list[Any]) -> Any:
+        if any(id(each) in self.known for each in variables):  # A copy would not share them.
+            raise pickle.PicklingError(type(value).__name__)
+        if value is variables[0] and type(value).__module__.startswith("keras"):
+            return functools.partial(sys.modules["keras"].Variable, dtype=value.dtype, trainable=value.trainable), (
+                value.numpy(),
+            )
+        return NotImplemented
+
     def _is_data(self, kind: type) -> bool:
+        if kind.__name__ in _OTHER_DATA:
+            return True
         libraries = {each for each in type.mro(kind) if not is_users_class(each)}
         packages = {each.__module__.partition(".")[0] for each in libraries} - _DATA_PACKAGES
         if kind.__name__ == "DTensor" or not packages.isdisjoint(("keras", "tf_keras", "tensorflow", "hostler")):
             return False
         is_optimizer = any(each.__module__.startswith("torch.optim") for each in libraries)
         is_torch_data = packages == {"torch"} and (kind.__name__.endswith(_TORCH_DATA) or is_optimizer)
-        return not packages or is_torch_data or self.has_met_model
+        is_record = issubclass(kind, tuple | dict) or dataclasses.is_dataclass(kind)  # Such as a model's output.
+        return not packages or is_torch_data or is_record or self.has_met_model
 
 
 def rebuild_function(code: bytes, module: str, defaults: tuple[Any, ...] | None) -> FunctionType:

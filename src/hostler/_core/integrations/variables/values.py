@@ -1,25 +1,19 @@
-"""What is done with a variable's value: telling that it has changed, and putting saved content into it."""
+"""The kinds of a variable's value, reading its content, and putting saved content into it."""
 
 from __future__ import annotations
 
-import gc
-import sys
-from collections import deque
+import mmap
+from collections import OrderedDict, UserDict, UserList, deque
 from collections.abc import Container, Iterator
-from itertools import islice
 from types import GeneratorType
 from typing import Any
 
 from hostler._core.integrations import generators
-from hostler._core.integrations.digests import digest, is_array, is_tensor, spread
+from hostler._core.integrations.digests import is_array, is_tensor
 from hostler._core.integrations.users_code import is_users_class
 from hostler._core.integrations.variables import owners
-from hostler._core.integrations.variables.owners import CONTAINERS, SCALARS, is_keras_object, packages_of
+from hostler._core.integrations.variables.owners import CONTAINERS, is_keras_object, packages_of
 
-_MOST_DEPTH = 4
-_SAMPLES = 32  # Of a container's items. Of a dict's at the top, eight times as many.
-_MOST_SCALARS = 100_000  # A container of up to so many is compared whole.
-_MOST_ELEMENTS = 1 << 22  # So is an array.
 # Their objects with a `state_dict` are in the library's checkpoint, or need all ranks to give one.
 _TRAINERS = ("transformers", "accelerate", "deepspeed", "lightning", "pytorch_lightning", "lightning_fabric")
 
@@ -47,47 +41,23 @@ def is_iterator(value: Any) -> bool:
     return is_known and issubclass(kind, Iterator) and not (kind is GeneratorType and value.gi_frame is None)
 
 
+def is_library_data(kind: type) -> bool:
+    """Tell whether its objects are like a table, a sparse matrix or an estimator: data that changes in place."""
+    return kind.__module__.startswith(("pandas", "scipy.sparse", "sklearn"))
+
+
+def is_mapped(array: Any) -> bool:
+    """Tell whether an array's memory is a file's."""
+    while is_array(array):
+        array = array.base
+    return isinstance(array.obj if isinstance(array, memoryview) else array, mmap.mmap)
+
+
 class Values:
     """Reads and sets the content of values. `apart` has the ids of those that are saved in another way."""
 
     def __init__(self, apart: Container[int]) -> None:
-        self._apart = apart
-
-    def signature(self, value: Any, depth: int = 0) -> object:
-        """Return something that changes when the value does, without reading all of a large one."""
-        kind: Any = type(value)
-        if issubclass(kind, SCALARS):
-            return kind, value if value == value else "nan"
-        if depth > _MOST_DEPTH or (depth and id(value) in self._apart):
-            return kind
-        if issubclass(kind, CONTAINERS):
-            return len(value), self._items_signature(value, depth)
-        if is_tensor(value):
-            if sys.modules["torch"].nn.parameter.is_lazy(value) or kind.__name__ == "DTensor" or value.is_sparse:
-                return None
-            # Not by the count of its changes, which misses those made through `.data`.
-            return digest(value if value.numel() <= _MOST_ELEMENTS else value.detach().reshape(-1)[:: _stride(value)])
-        if is_array(value):
-            return digest(value if value.size <= _MOST_ELEMENTS else value.flat[:: _stride(value)])
-        if (content := self.content(value)) is not value:
-            return self.signature(content, depth)
-        if "pandas" in packages_of(kind) and hasattr(kind, "iloc"):
-            return value.shape, digest(value.iloc[spread(len(value))])
-        if owners.is_owner(value) and not callable(value):
-            return [(name, self.signature(each, depth + 1)) for name, each in owners.variables_of(value, True)]
-        return _Same(value), self.signature(_position(value), depth + 1) if is_iterator(value) else None
-
-    def _items_signature(self, value: Any, depth: int) -> object:
-        items = dict.values(value) if isinstance(value, dict) else value
-        if len(value) <= (_SAMPLES if depth else _MOST_SCALARS) and set(map(type, items)) <= set(SCALARS):
-            return list(dict.items(value) if isinstance(value, dict) else value)
-        if isinstance(value, dict):
-            samples = list(islice(dict.items(value), _SAMPLES if depth else 8 * _SAMPLES))
-            return [(self.signature(key, _MOST_DEPTH), self.signature(each, depth + 1)) for key, each in samples]
-        samples = (
-            [*islice(value, _SAMPLES)] if isinstance(value, set) else [value[i] for i in spread(len(value), _SAMPLES)]
-        )
-        return [self.signature(each, depth + 1) for each in samples]
+        self.apart = apart
 
     def content(self, value: Any) -> Any:
         """Return the data from which `refill` can restore a value. For most that is the value itself."""
@@ -96,7 +66,9 @@ class Values:
         if has_state_dict(value):
             return value.state_dict()
         if variables := self._keras_variables(value):
-            return [each.numpy() for each in variables]
+            # An optimizer makes its variables at its first step, for the weights that it is then given.
+            trained = value._trainable_variables if _is_keras_optimizer(value) else ()
+            return list(trained), [each.numpy() for each in variables]
         return value
 
     def refill(self, value: Any, content: Any) -> bool:
@@ -105,13 +77,16 @@ class Values:
             generators.set_state(value, content)
         elif has_state_dict(value):
             value.load_state_dict(content)
-        elif variables := self._keras_variables(value):
-            for variable, saved in zip(variables, content, strict=True):
+        elif self._keras_variables(value):
+            trained, arrays = content
+            if trained and not value.built:
+                value.build(trained)
+            for variable, saved in zip(self._keras_variables(value), arrays, strict=True):
                 variable.assign(saved)
-        elif isinstance(value, list | deque):
+        elif isinstance(value, list | deque | bytearray | UserList):
             value.clear()
             value.extend(content)
-        elif isinstance(value, dict | set):
+        elif isinstance(value, dict | set | UserDict):
             value.clear()
             value.update(content)
         elif is_tensor(value) and is_tensor(content):
@@ -121,55 +96,35 @@ class Values:
                 value.data.copy_(content)
         elif is_array(value) and is_array(content) and value.shape == content.shape and value.flags.writeable:
             value[...] = content
+        elif type(content) is type(value) and is_library_data(type(value)) and hasattr(value, "__dict__"):
+            value.__setstate__(content.__getstate__()) if hasattr(value, "iloc") else vars(value).update(vars(content))
         else:
             return False
         return True
 
     def _keras_variables(self, value: Any) -> list[Any]:
-        """Return those of a layer, or the variable itself. The trained model's are in Keras's checkpoint."""
-        if not is_keras_object(value):
-            return []
-        is_layer = hasattr(type(value), "get_weights")
-        found = value.variables if is_layer else [value] if hasattr(type(value), "assign") else []
-        return [each for each in found if id(each) not in self._apart]
+        """The trained model's are in Keras's checkpoint."""
+        return [each for each in keras_variables(value) if id(each) not in self.apart]
 
 
-class _Same:
-    """Equals what holds the same object. Holding it keeps its id from being used again."""
-
-    __hash__ = None  # type: ignore[assignment]
-
-    def __init__(self, value: Any) -> None:
-        self._value = value
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other._value is self._value
+def keras_variables(value: Any) -> list[Any]:
+    """Return those of a layer, a metric, an optimizer or a seed generator, or the variable itself."""
+    kind = type(value)
+    if not is_keras_object(value):
+        return []
+    if hasattr(kind, "get_weights") or hasattr(kind, "update_state") or _is_keras_optimizer(value):
+        return list(value.variables)
+    return [value.state] if kind.__name__ == "SeedGenerator" else [value] if hasattr(kind, "assign") else []
 
 
-def _stride(value: Any) -> int:
-    return int(value.numel() if is_tensor(value) else value.size) // 4096 | 1
-
-
-def _position(iterator: Any) -> Any:
-    """Return what shows how far an iterator has come."""
-    if frame := getattr(iterator, "gi_frame", None):
-        return [frame.f_lasti, *frame.f_locals.values(), *_referents(iterator)]
-    if hasattr(iterator, "_num_yielded"):
-        return iterator._num_yielded
-    if type(iterator).__name__ == "count":
-        return repr(iterator)
-    return iterator.__length_hint__() if hasattr(iterator, "__length_hint__") else _referents(iterator)
-
-
-def _referents(iterator: Any) -> list[Any]:
-    """Return the iterators, and the lists or tuples of them, that this one takes its items from."""
-    return [each for each in gc.get_referents(iterator) if type(each) in (list, tuple) or is_iterator(each)]
+def _is_keras_optimizer(value: Any) -> bool:
+    return is_keras_object(value) and hasattr(type(value), "apply_gradients")
 
 
 def plain_copy(value: Any) -> Any:
     """Return a container's items in a built-in one, and a parameter's values in a tensor."""
     if isinstance(value, dict):
-        return dict(dict.items(value))
+        return dict(OrderedDict.items(value) if isinstance(value, OrderedDict) else dict.items(value))
     if isinstance(value, list | deque | set):
         return list(value)
     return value.detach() if is_tensor(value) else value

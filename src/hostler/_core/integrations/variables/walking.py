@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from hostler._core.integrations.users_code import library_base, names_used_by
 from hostler._core.integrations.variables import owners
-from hostler._core.integrations.variables.owners import Address
+from hostler._core.integrations.variables.owners import SCALARS, Address
+from hostler._core.integrations.variables.signatures import signature
 from hostler._core.integrations.variables.values import Values, has_state_dict
 
 Root = tuple[str, Any, Collection[str]]  # A name, an owner, and its variables to leave alone.
@@ -28,6 +28,7 @@ class Library:
     saved: list[Any]  # What its checkpoint has: of a PyTorch module the weights, and all of anything else.
     data: list[Any] = field(default_factory=list)  # What loads an example.
     is_stream: bool = False  # Loading the batches may advance any of the script's iterators.
+    restores_groups: bool = False  # Those that the training adds to an optimizer.
 
 
 class Walk:
@@ -41,6 +42,7 @@ class Walk:
         self.owners: dict[Address, Any] = {}
         self.variables: dict[Address, Any] = {}
         self.saved: dict[Address, Any] = {}
+        self._signatures: dict[int, object] = {}
         self._with_saved_weights: set[int] = set()
         for number, each in enumerate(library.saved):
             if owners.is_module(each) and not owners.is_keras_object(each):
@@ -71,6 +73,8 @@ class Walk:
                         self._apart.add(id(each))
                         queue.append(((*address, label), each, _of_library(each), depth + (not is_module)))
                         is_followed = label == name
+                if depth < _MOST_DEPTH and name not in left_alone and (beside := owners.beside_items(value)):
+                    queue.append(((*address, f"{name}.__dict__"), beside, (), _MOST_DEPTH))
                 if not is_followed and name not in left_alone:
                     self.variables[(*address, name)] = value
 
@@ -83,9 +87,20 @@ class Walk:
         return identity == id(owner) or kind is owners.kind_of(owner)
 
     def signature(self, value: Any) -> object:
-        with suppress(Exception):  # It is a proxy, or a tensor that has no values here.
-            return None if id(value) in self._apart and value is not None else self.values.signature(value)
-        return None
+        if id(value) not in self._signatures:  # A data set often has several names.
+            self._signatures[id(value)] = signature(value, self.values)
+        return self._signatures[id(value)]
+
+    def structure(self) -> dict[str, object]:
+        """Return what no checkpoint has, by the words for a change of it."""
+        optimizers = [each for each in self.saved.values() if hasattr(each, "param_groups")]
+        groups = [] if self.library.restores_groups else [len(each.param_groups) for each in optimizers]
+        modules = ((address, each) for address, each in self.owners.items() if owners.is_module(each))
+        return {
+            "has replaced an optimizer": list(map(id, optimizers)),
+            "has added a group of parameters to an optimizer": groups,
+            "has changed the model's hooks": {at: count for at, each in modules if (count := owners.count_hooks(each))},
+        }
 
     def at(self, address: Address) -> Any:
         return next(each[address] for each in (self.variables, self.owners, self.saved) if address in each)
@@ -104,6 +119,13 @@ def numbered(callbacks: Iterable[Any]) -> Iterator[tuple[str, Any]]:
         name = type(each).__name__
         counts[name] = counts.get(name, 0) + 1
         yield f"{name}-{counts[name]}", each
+
+
+def settings_of(name: str, held: Any) -> Root:
+    """Return a root for the numbers, texts and switches of a library's object, such as a config."""
+    attributes = getattr(held, "__dict__", {})
+    others = {key for key, each in attributes.items() if key.startswith("_") or type(each) not in SCALARS}
+    return name, held if attributes else None, others
 
 
 def with_inner_parts(optimizers_and_schedulers: Iterable[Any]) -> list[Any]:
