@@ -13,15 +13,13 @@ class GAN(keras.Model):
     def __init__(self):
         super().__init__()
         self.generator, self.critic = (keras.Sequential([keras.Input((4,)), keras.layers.Dense(n)]) for n in (4, 1))
-        self.critics_optimizer, self.seed = keras.optimizers.Adam(0.01), keras.random.SeedGenerator(1)
+        self.rules, self.seed = [keras.optimizers.Adam(0.01)], keras.random.SeedGenerator(1)
 
     def train_step(self, x):
         with tf.GradientTape(persistent=True) as tape:
             fake = self.critic(self.generator(keras.random.normal(tf.shape(x), seed=self.seed)))
             losses = tf.nn.softplus(fake) + tf.nn.softplus(-self.critic(x)), tf.nn.softplus(-fake)
-        for optimizer, part, loss in zip(
-            (self.critics_optimizer, other), (self.critic, self.generator), losses, strict=True
-        ):
+        for optimizer, part, loss in zip((*self.rules, other), (self.critic, self.generator), losses, strict=True):
             optimizer.apply(tape.gradient(loss, part.trainable_weights), part.trainable_weights)
         return {"loss": tf.reduce_mean(losses[0])}
 

@@ -14,6 +14,8 @@ import os
 import stat
 import sys
 from _thread import _local
+from _weakref import ref
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar
@@ -57,6 +59,8 @@ observer: Observer | None = None
 on_read: Callable[[str], None] | None = None
 on_replace: Callable[[str], None] | None = None
 on_change: Callable[[str, str], None] | None = None  # Also how: as `Writing` says, or "move" or "remove".
+last_read: deque[Any] = deque(maxlen=8)  # What the code has last opened for reading.
+text_outputs: dict[int, tuple[ref[Any], str]] = {}  # The text files that it has opened for writing, by descriptor.
 _thread = _Thread()
 _usual: dict[str, Any] = {}
 
@@ -187,6 +191,8 @@ def open_unobserved(path: str, flags: int) -> int:
 
 def for_reading(file: Any) -> Any:
     _tell(on_read, file)
+    if not _thread.is_busy:
+        last_read.append(file)
     _check_hidden(file)
     if (path := text_of(file)) is None:
         return file
@@ -274,6 +280,7 @@ def _open(usual: Callable[..., Any]) -> Callable[..., Any]:
         if type(file) is str and mode in _READ_MODES and files and not is_watched:  # A data loader's way is short.
             folder, _, name = file.rpartition("/")
             if (names := files.shortcuts.get(folder)) is not None and name not in names:
+                last_read.append(file)
                 return usual(file, mode, *arguments, **keywords)
         if has_opener := keywords.get("opener") or len(arguments) > 5 or not isinstance(mode, str):
             actual = file  # An opener comes here by `os.open`.
@@ -286,8 +293,11 @@ def _open(usual: Callable[..., Any]) -> Callable[..., Any]:
         if actual is not file:  # With an opener, the file keeps the name that the code gave.
             keywords["opener"] = lambda _, flags: _call(_usual["os.open"], file, actual, flags, 0o666)
         opened = usual(file, mode, *arguments, **keywords)
-        if observer and not has_opener and _is_the_codes(file) and opened.writable():
-            observer.after_opening(opened, file, mode)
+        if not has_opener and _is_the_codes(file) and opened.writable():
+            if "b" not in mode:
+                text_outputs[opened.fileno()] = ref(opened), os.path.abspath(os.fsdecode(file))
+            if observer:
+                observer.after_opening(opened, file, mode)
         return opened
 
     return open

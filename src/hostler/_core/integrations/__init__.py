@@ -18,6 +18,7 @@ from hostler._core.errors import UsageError
 from hostler._core.frameworks.import_hooks import when_imported
 from hostler._core.integrations import loop, own_checkpoints, parameters, saves
 from hostler._core.job.variables import GIVEN_GPUS
+from hostler._core.store.layout import LIBRARY_CHECKPOINTS, WRITTEN_FILES
 
 if TYPE_CHECKING:
     from hostler._core.protocol.specs import RuntimeSpec
@@ -52,7 +53,12 @@ def install() -> None:
     _hook_when_imported((*_HOOKS.items(), *parameters.HOOKS, *loop.HOOKS))
     from hostler._core.integrations.hooking import runtime_spec
 
-    if runtime_spec()["passed"]:
+    spec = runtime_spec()
+    if spec["rank_info"]["rank"] == 0 and os.path.isdir(f"{spec['run_dir']}/{LIBRARY_CHECKPOINTS}/{WRITTEN_FILES}"):
+        from hostler._core.integrations import written_files
+
+        written_files.follower(spec["run_dir"])  # The set-up may replace an earlier attempt's files.
+    if spec["passed"]:
         from hostler._core.integrations.parameters import swept
 
         swept.begin()

@@ -164,6 +164,7 @@ class _Fit(_Metrics):
         return [(name, each) for name, each in numbered(self._others) if _is_a(each, "CSVLogger")]
 
     def on_train_begin(self, logs: Any = None) -> None:
+        self.training.after_start_hooks()
         rate, factor = getattr(getattr(self.model, "optimizer", None), "learning_rate", None), 1.0
         if rate is not None and not _schedule_of(self.model):  # A schedule is not loaded.
             with guarded(f"{_LIBRARY}: reading the learning rate"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import csv
 import functools
 import os
 import signal
@@ -165,6 +166,10 @@ class _Fit:
         _swap_weights(trainer, others)
         original()
         _swap_weights(trainer, others)
+        training.after_start_hooks()
+        if self._is_resuming:
+            with guarded(f"{_LIBRARY}: continuing the CSV logs"):
+                _continue_logs(trainer)
         if not self._handles_sigterm:
             training.start_polling()
         if not training.is_resumable:
@@ -273,6 +278,7 @@ class _Fit:
 
     def remove_own_checkpoint(self, original: Callable[[Any, Any], None], trainer: Any, filepath: Any) -> None:
         """Wait for our next checkpoint, since the last may name this one as the best."""
+        self._training.before_own_removal(filepath)
         self._removals.append(functools.partial(original, trainer, filepath))
         if not self._training.is_resumable or len(self._removals) > len(trainer.checkpoint_callbacks):
             self._remove_old_checkpoints()
@@ -380,6 +386,16 @@ def _swap_weights(trainer: Any, others: dict[str, Any]) -> None:
         if name in others and others[name].shape == each.shape and 0 not in each.stride():
             others[name], other = each.to("cpu", copy=True), others[name]
             each.copy_(other)
+
+
+def _continue_logs(trainer: Any) -> None:
+    """Tell each `CSVLogger` the columns of a file that has been put back. It would fail on those that it lacks."""
+    for logger in trainer.loggers if trainer.is_global_zero else ():
+        if any(kind.__name__ == "CSVLogger" for kind in type.mro(type(logger))):
+            writer = logger.experiment
+            if os.path.isfile(writer.metrics_file_path):
+                with open(writer.metrics_file_path, newline="") as file:
+                    writer.metrics_keys = next(csv.reader(file), [])
 
 
 def _ignore(*_: Any, **__: Any) -> None:

@@ -111,6 +111,7 @@ class Training:
 
     def __init__(self, runtime: ManagedRuntime, library: str, saves_when: str) -> None:
         self._runtime, self._library, self._saves_when = runtime, library, saves_when
+        self._files = written_files.follower(runtime.run_dir())
         self.group = Group()
         self.is_resumable = False  # A later attempt would use its checkpoints.
         self.saved_step: int | None = None
@@ -138,7 +139,7 @@ class Training:
     def __exit__(self, *error: Any) -> None:
         global _active
         _active = None
-        written_files.end_training()
+        self._files.end()
         if error[0] is None and self.is_resumable:
             with guarded(f"{self._library}: keeping track of checkpoints"):
                 self._keep(has_ended=True)
@@ -195,6 +196,15 @@ class Training:
         else:
             return self._resume(plan, facts, place, is_own)
         return plan.named
+
+    def after_start_hooks(self) -> None:
+        """The code's hooks for the start have run again. Put back the files that they have begun anew."""
+        if self.saved_step is None or self.is_from_other_run:
+            return
+        self.group.all(True)  # Each rank's hooks may write them.
+        lost = self._files.after_start_hooks()
+        if self.group.from_chief(bool(lost)):
+            raise RuntimeError(f"{self._library} cannot go on, since {_too_large(lost)}; a resume will start over")
 
     def start_polling(self) -> None:
         """Stop interrupting the code at a stop: from now on the training must ask `should_stop`."""
@@ -284,6 +294,10 @@ class Training:
                     self._unfinished.append(path)
                     self._keep()
 
+    def before_own_removal(self, path: str | os.PathLike[str]) -> None:
+        """That checkpoint of the code's goes after our next one, so a resume must not bring it back."""
+        self._files.forget(save_places.full_path(path))
+
     def adopt(self, step: int, folder: Path) -> None:
         """Resume from a checkpoint that the code has had the library save. Our progress goes in the run folder."""
         self._commit(step, folder, self._new_folder(step), self._pickled_progress())
@@ -320,6 +334,7 @@ class Training:
                 its_own = [each for each in self._checkpoints if "progress" in each and each["path"] != record["path"]]
                 others = [each for each in its_own if self._path_of(each).is_dir()][-_MOST_OLDER:]
                 self._checkpoints, self._unfinished = [*others, record], []
+                self._files.keep()  # First: a file that is ahead of the checkpoint will be written again.
                 self._keep()
                 self._runtime.report_checkpoint(step)
                 is_kept = True
@@ -381,15 +396,17 @@ class Training:
             if earlier["has_ended"] and not self.group.from_chief(bool(is_same)):
                 why = _MAY_BE_ANOTHER
             else:
-                self._take_places(plan.patterns, named, earlier.get("unfinished", ()))
+                # One that has ended saves no more, and a later one gets its files back from their copies.
+                spared = self._files.copied() if earlier["has_ended"] else []
+                self._take_places(plan.patterns, named, earlier.get("unfinished", ()), spared)
                 checkpoint = next((each for each in reversed(recorded) if self.group.all(self._is_intact(each))), None)
                 if recorded and not checkpoint:
                     why = f"{_shown(self._path_of(recorded[-1]))} is gone or has changed"
                 elif checkpoint and "lacks" in checkpoint and not plan.named and not earlier["has_ended"]:
                     why, checkpoint = checkpoint["lacks"], None
-                lost = checkpoint and self.group.rank == 0 and written_files.lost(runtime, self._key)
+                lost = self._files.lost(self._key) if checkpoint and self.group.rank == 0 else None
                 if self.group.from_chief(bool(lost)):
-                    why, checkpoint = f"{_shown(Path(lost or ''))} has been replaced, and was too large to keep", None
+                    why, checkpoint = _too_large(lost), None
                 if why:
                     self._retire(self._key)
             if is_own:
@@ -414,7 +431,9 @@ class Training:
             self._take_places(plan.patterns, named, is_continuing=is_continuing)
         save_places.note_taken(plan.patterns, self._key)
         if self.group.rank == 0:
-            written_files.begin_training(runtime, self._key, plan.patterns, is_resumed=bool(checkpoint))
+            self._files.begin(self._key, plan.patterns, is_resumed=bool(checkpoint))
+        else:
+            self._files.leave_to_chief()
         hooked = f"recording metrics, and saving {self._saves_when}"
         if checkpoint:
             self._checkpoints = recorded[: recorded.index(checkpoint) + 1]
@@ -457,7 +476,12 @@ class Training:
             self._runtime.keep_state(key, {**state, "checkpoint": None, "older": older})
 
     def _take_places(
-        self, patterns: Sequence[str], named: str | None, unfinished: Sequence[str] = (), is_continuing: bool = False
+        self,
+        patterns: Sequence[str],
+        named: str | None,
+        unfinished: Sequence[str] = (),
+        spared: Sequence[str] = (),
+        is_continuing: bool = False,
     ) -> None:
         """Have the places where the code saves hold this training's checkpoints, and no other's."""
         self._patterns = list(patterns)
@@ -465,8 +489,7 @@ class Training:
             for pattern in patterns:
                 save_places.note_place(self._runtime, pattern, self._key)
         elif self.group.rank == 0:
-            written_files.forget(self._runtime, unfinished)
-            spared = [save_places.full_path(named)] if named else []
+            spared = [*spared, save_places.full_path(named)] if named else spared
             _say_kept(self._library, save_places.take(self._runtime, patterns, self._key, spared))
             for path in filter(os.path.lexists, unfinished):
                 save_places.set_aside(path, "unfinished")
@@ -524,6 +547,10 @@ class Training:
 def _changes(earlier: dict[str, Any], facts: Facts, plan: Plan) -> list[str]:
     changed = identity.changes(earlier["facts"], facts)
     return [name for name in changed if name != identity.WEIGHTS or plan.first_epoch <= earlier["first_epoch"]]
+
+
+def _too_large(path: str | None) -> str:
+    return f"{_shown(Path(path)) if path else 'a file'} has been replaced, and was too large to keep"
 
 
 def _origin_fact(named: str | None) -> str:

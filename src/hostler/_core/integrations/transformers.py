@@ -194,6 +194,7 @@ class _Loop(_Callback):
         trainer, training = self._trainer, self._training
         trainer.control = original(*args)
         self._load_later()
+        training.after_start_hooks()
         self._loader, self._began = trainer.callback_handler.train_dataloader, time.time()
         self._order = DataOrder(training.check_for_stop, [self._loader])
         if training.is_from_other_run and not self._has_own_optimizer:

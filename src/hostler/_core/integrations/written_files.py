@@ -1,143 +1,277 @@
-"""Gives a resumed training the files that it had written, after later code has replaced or removed them.
+"""Keeps copies of the files that a training has written with its latest checkpoint, and puts them back at a resume.
 
-The folds of a cross-validation often save their best weights under one name, and load them after `fit`. A resume passes
-over a fold that has ended, and that fold would load the next one's weights. So a training's file is copied into the run
-folder before anything but that training changes it. Only the chief does this.
+By then the set-up may have emptied its log, and a later fold or another run may have replaced its best weights. A file
+that others may add to, such as a table of results, is put back only if that takes nothing of theirs away. Only the
+chief does this.
+
+Each training has a folder with the copies and a list. The list's first line has the files at the checkpoint, and each
+later line names one that this run has since replaced or removed.
 """
 
 from __future__ import annotations
 
+import fcntl
 import fnmatch
 import json
 import os
 import shutil
 import threading
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any, NamedTuple
 
 from hostler._core.files import hooks
-from hostler._core.files.paths import original_of
+from hostler._core.files.paths import is_device, original_of
 from hostler._core.integrations.digests import digest
 from hostler._core.integrations.hooking import guarded
-from hostler._core.project.paths import is_within
-from hostler._core.store.layout import LIBRARY_CHECKPOINTS
+from hostler._core.project.opening import copy_file, opened
+from hostler._core.project.paths import is_within, with_parents
+from hostler._core.store.files import replace_file, replacing
+from hostler._core.store.layout import LIBRARY_CHECKPOINTS, WRITTEN_FILES
 
-if TYPE_CHECKING:
-    from hostler._core.worker.managed import ManagedRuntime
+_MOST_BYTES = 1 << 30  # Of one training's copies, which bounds the time that they add to a checkpoint.
+_WEIGHTS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".h5", ".hdf5", ".keras", ".msgpack", ".npy", ".npz")
+_LIST = "list.jsonl"
 
-_MOST_BYTES = 1 << 30  # Of one training's copies. The code may remove its files to make room.
-
-_files: _Files | None = None
-
-
-def begin_training(runtime: ManagedRuntime, key: str, patterns: Sequence[str], is_resumed: bool) -> None:
-    """Count the files that are written from now on as this training's."""
-    files = _files_of(runtime)
-    if is_resumed:
-        files.put_back(key)
-    files.writer, files.patterns = key, patterns
+_follower: Follower | None = None
 
 
-def end_training() -> None:
-    if _files:
-        _files.writer = None
+def follower(run_dir: str | Path) -> Follower:
+    """Return the process's follower, which sees the changes to files from the first call on."""
+    global _follower
+    if _follower is None:
+        _follower = hooks.unhooked(Follower, Path(run_dir) / LIBRARY_CHECKPOINTS)
+        hooks.on_change = _follower.before_change
+    return _follower
 
 
-def forget(runtime: ManagedRuntime, paths: Sequence[str]) -> None:
-    """Never put these back, since they may be half written."""
-    files = _files_of(runtime)
-    for path in paths:
-        files.note(path, None, None)
+class _File(NamedTuple):
+    """A file as it was at a checkpoint."""
+
+    stamp: str  # Its size and time.
+    is_shared: bool  # Others may add to it.
+    has_copy: bool
 
 
-def lost(runtime: ManagedRuntime, key: str) -> str | None:
-    """Return a file of this training's that has been changed, and of which there is no copy."""
-    files = _files_of(runtime)
-    changed = (path for path, stamp in files.taken[key].items() if _stamp(path) != stamp)
-    return next((path for path in changed if not files.copy_of(key, path).exists()), None)
+class _Kept:
+    """One training's files at its latest checkpoint."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.files: dict[str, _File] = {}
+        self.replaced: dict[str, bool] = {}  # Since then. True if by the training itself, which will do so again.
+        with suppress(FileNotFoundError):
+            files, *replaced = map(json.loads, (folder / _LIST).read_text().split("\n")[:-1])
+            self.files, self.replaced = {path: _File(*each) for path, each in files.items()}, dict(replaced)
+
+    def copy_of(self, path: str) -> Path:
+        return self.folder / digest((path, self.files[path].stamp))
+
+    def note_replaced(self, path: str, is_by_itself: bool) -> None:
+        if path in self.files and self.replaced.get(path) not in (False, is_by_itself):
+            self.replaced[path] = is_by_itself
+            with (self.folder / _LIST).open("a") as lines:
+                lines.write(json.dumps([path, is_by_itself]) + "\n")
+
+    def write(self) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        lines = (self.files, *self.replaced.items())
+        replace_file(self.folder / _LIST, "".join(f"{json.dumps(each)}\n" for each in lines).encode())
+
+    def needs_putting_back(self, path: str) -> bool:
+        file, stamp = self.files[path], _stamp(path)
+        if not file.has_copy:  # One that something else has removed, as to make room, is not needed to go on.
+            is_changed = path in self.replaced or (stamp is not None and not file.is_shared)
+            return is_changed and stamp != file.stamp and not self.replaced.get(path)
+        if path in self.replaced or stamp is None:
+            return True
+        return stamp != file.stamp and (not file.is_shared or _is_start_of(_actual(path), self.copy_of(path)))
 
 
-def _files_of(runtime: ManagedRuntime) -> _Files:
-    global _files
-    if _files is None:
-        _files = _Files(runtime.run_dir() / LIBRARY_CHECKPOINTS)
-        hooks.on_change = _files.before_change
-    return _files
-
-
-class _Files:
-    """Knows which training has written each file, from a log of JSON lines that all attempts add to."""
+class Follower:
+    """Knows which files the current training writes, and which of any training's this run has replaced."""
 
     def __init__(self, checkpoints: Path) -> None:
-        self.writer: str | None = None
-        self.patterns: Sequence[str] = ()
-        self.taken = defaultdict[str, dict[str, str]](dict)  # By training: its files that others have changed.
-        self._checkpoints, self._folder = os.path.realpath(checkpoints), checkpoints / "written-files"
-        self._writers: dict[str, str] = {}
-        self._copied = Counter[str]()  # Bytes, by training.
-        self._pid, self._lock = os.getpid(), threading.Lock()
-        log = self._folder / "log.jsonl"
-        for line in log.read_text().split("\n")[:-1] if log.exists() else ():
-            self._apply(*json.loads(line))
+        self._checkpoints, self._folder = os.path.realpath(checkpoints), checkpoints / WRITTEN_FILES
+        self._kept = {each.name: _Kept(each) for each in self._folder.glob("*")}
+        self._current: _Kept | None = None
+        self._patterns: Sequence[str] = ()
+        self._written: dict[str, bool] = {}  # By the current training, with whether each is shared.
+        self._fresh: set[str] = set()  # Those of them that it has written since its latest checkpoint.
+        self._is_resuming = False  # What it writes until its first step, it has written before the checkpoint.
+        self._pid, self._lock = os.getpid(), threading.RLock()
 
-    def copy_of(self, key: str, path: str) -> Path:
-        return self._folder / key / digest(path)
+    def lost(self, key: str) -> str | None:
+        """Return a file that a resume of this training needs, and of which there is no copy."""
+        return hooks.unhooked(_lost, self._kept[key]) if key in self._kept else None
 
-    def put_back(self, key: str) -> None:
-        for path, stamp in list(self.taken[key].items()):
-            if _stamp(path) != stamp:  # Else it has been moved away and back.
-                os.makedirs(os.path.dirname(path), exist_ok=True)
-                shutil.copyfile(self.copy_of(key, path), path)
-            self.note(path, key, None)
-            self.copy_of(key, path).unlink(missing_ok=True)
+    def copied(self) -> list[str]:
+        """Return the files of which some training has a copy."""
+        return [path for kept in self._kept.values() for path, file in kept.files.items() if file.has_copy]
+
+    def leave_to_chief(self) -> None:
+        """In another rank: note no more changes."""
+        self._kept.clear()
+
+    def begin(self, key: str, patterns: Sequence[str], is_resumed: bool) -> None:
+        """Count the files that are written from now on as this training's."""
+        self._current = self._kept.setdefault(key, hooks.unhooked(_Kept, self._folder / key))
+        self._patterns, self._written, self._fresh, self._is_resuming = patterns, {}, set(), is_resumed
+        hooks.last_read.clear()
+        if is_resumed:
+            self._put_back(self._current)
+
+    def after_start_hooks(self) -> str | None:
+        """Put back what a resumed training's hooks have written again. Return a file for which that is impossible."""
+        if not (self._current and self._is_resuming):
+            return None
+        if not (lost := hooks.unhooked(_lost, self._current)):
+            self._put_back(self._current)
+        self._is_resuming = False
+        return lost
+
+    def end(self) -> None:
+        self._current = None
+        hooks.last_read.clear()
+
+    def forget(self, path: str) -> None:
+        """Leave a file that is about to be removed out of the next checkpoint."""
+        self._written.pop(path, None)
 
     def before_change(self, spelled: str, how: str) -> None:
-        """The file hooks call this, on any thread. What is appended to or updated is meant to be shared."""
-        if how in ("append", "update") or os.getpid() != self._pid or not (self.writer or self._writers):
+        """The file hooks call this, on any thread."""
+        if os.getpid() != self._pid:
             return
         with self._lock, guarded("keeping the files that a training has written"):
-            path = original_of(os.path.abspath(spelled))
-            # A library's checkpoint folder has a fingerprint, and `save_places` moves it.
-            is_in_checkpoint = any(fnmatch.fnmatchcase(os.path.dirname(path), each) for each in self.patterns)
-            is_other = path.startswith(("/dev/", "/proc/")) or "/.cache/" in path or "/__pycache__/" in path
-            is_ours = is_within(os.path.realpath(path), self._checkpoints)
-            writer = self.writer if how == "replace" and not (is_in_checkpoint or is_other or is_ours) else None
-            if os.path.isdir(_actual(path)):
-                for each in [each for each in self._writers if is_within(each, path)]:
-                    self._hand_over(each, None)
-            elif self._writers.get(path) != writer:
-                self._hand_over(path, writer)
+            path = _full(spelled)
+            if is_within(path, self._checkpoints):
+                return
+            is_weights, is_gone = path.lower().endswith(_WEIGHTS), how in ("remove", "move")
+            # Code that reads a file and then writes it may be adding its entry to those of other runs.
+            if is_gone or (how == "replace" and (is_weights or path not in _paths_last_read())):
+                is_folder = os.path.isdir(_actual(path))
+                for kept in self._kept.values():
+                    for each in [each for each in kept.files if is_within(each, path)] if is_folder else [path]:
+                        kept.note_replaced(each, kept is self._current and not self._is_resuming)
+                is_shared = not is_weights and _stamp(path) is None
+            else:
+                is_shared = True
+            if self._current and not is_gone and self._is_followed(path):
+                self._written[path] = is_shared
+                self._fresh.add(path)
 
-    def _hand_over(self, path: str, writer: str | None) -> None:
-        earlier, actual = self._writers.get(path), _actual(path)
-        stamp = _stamp(actual) if earlier not in (None, self.writer) else None
-        if earlier and stamp:
-            (copy := self.copy_of(earlier, path)).unlink(missing_ok=True)
-            self._copied[earlier] += os.path.getsize(actual)
-            if self._copied[earlier] <= _MOST_BYTES:
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(actual, copy)
-        self.note(path, writer, stamp)
+    def keep(self) -> None:
+        """Copy the current training's files, as they are at a new checkpoint."""
+        logs = _flushed_text_files()
+        with self._lock:
+            if self._current:
+                self._written |= {path: True for path in logs.values() if self._is_followed(path)}
+                hooks.unhooked(self._keep, self._current, _held_open(logs))
 
-    def note(self, path: str, writer: str | None, stamp: str | None) -> None:
-        """Record a file's new writer. With a `stamp`, the one before is to get the file back."""
-        self._folder.mkdir(parents=True, exist_ok=True)
-        with (self._folder / "log.jsonl").open("a") as log:
-            log.write(json.dumps([path, writer, stamp]) + "\n")
-        self._apply(path, writer, stamp)
+    def _keep(self, kept: _Kept, held_open: set[tuple[int, int]]) -> None:
+        found = {each: is_shared for path, is_shared in self._written.items() for each in _files_at(path)}
+        found = {path: is_shared for path, is_shared in found.items() if _identity(path) not in held_open}
+        if not (found or kept.files):
+            return
+        stamps = {path: stamp for path in found if (stamp := _stamp(path))}
+        kept.files, kept.replaced, room = {}, {}, _MOST_BYTES
+        for size, path in sorted((int(stamp.split()[0]), path) for path, stamp in stamps.items()):
+            room -= size
+            kept.files[path] = _File(stamps[path], found[path], has_copy=room >= 0)
+            # Some file systems keep times only to the second.
+            if room >= 0 and (path in self._fresh or not kept.copy_of(path).exists()):
+                with replacing(kept.copy_of(path)) as draft:
+                    copy_file(_actual(path), str(draft))
+        kept.write()
+        self._fresh.clear()
+        for old in set(kept.folder.iterdir()) - {kept.folder / _LIST, *map(kept.copy_of, kept.files)}:
+            old.unlink()
 
-    def _apply(self, path: str, writer: str | None, stamp: str | None) -> None:
-        if (earlier := self._writers.pop(path, None)) and stamp:
-            self.taken[earlier][path] = stamp
-        if writer:
-            self._writers[path] = writer
-            self.taken[writer].pop(path, None)
+    def _put_back(self, kept: _Kept) -> None:
+        logs, replaced = _flushed_text_files(), kept.replaced
+        held_open = _held_open(logs)
+        for path in [path for path, file in kept.files.items() if file.has_copy]:
+            if hooks.unhooked(lambda path: kept.needs_putting_back(path) and _identity(path) not in held_open, path):
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+                hooks.unhooked(self.before_change, path, "remove")
+                shutil.copyfile(kept.copy_of(path), path)
+                os.utime(path, ns=(int(kept.files[path].stamp.split()[1]),) * 2)
+                for file in [file for file, its_path in logs.items() if its_path == path]:
+                    file.seek(0, os.SEEK_END)
+        with self._lock:
+            self._written |= {path: file.is_shared for path, file in kept.files.items()}
+            kept.replaced = {path: True for path in replaced if replaced[path] and not kept.files[path].has_copy}
+            if kept.files:
+                hooks.unhooked(kept.write)
+
+    def _is_followed(self, path: str) -> bool:
+        # A library's checkpoint folder has a fingerprint, and `save_places` moves it.
+        is_in_checkpoint = any(fnmatch.fnmatchcase(os.path.dirname(path), each) for each in self._patterns)
+        if is_in_checkpoint or is_device(path) or is_within(path, self._checkpoints) or not hooks.files:
+            return False
+        view = hooks.files.view
+        is_live = hooks.unhooked(view.live.__contains__, path) and not view.live.is_given(path)
+        return not is_live and "tfevents" not in path and view.record.temporary.isdisjoint(with_parents(path))
+
+
+def _lost(kept: _Kept) -> str | None:
+    without_copy = (path for path, file in kept.files.items() if not (file.has_copy and kept.copy_of(path).exists()))
+    return next(filter(kept.needs_putting_back, without_copy), None)
+
+
+def _flushed_text_files() -> dict[Any, str]:
+    """Return the text files that the code has open for writing, with their paths."""
+    found = {}
+    for reference, path in list(hooks.text_outputs.values()):
+        with suppress(ValueError):  # It is closed, or its buffer has been detached.
+            if (file := reference()) is not None and file.seekable():
+                file.flush()
+                found[file] = original_of(path)
+    return found
+
+
+def _held_open(text_files: dict[Any, str]) -> set[tuple[int, int]]:
+    """Return the identities of the other open files. An archive or a database cannot go on from a copy."""
+    found = set()
+    for descriptor in set(map(int, hooks.unhooked(os.listdir, "/dev/fd"))) - {each.fileno() for each in text_files}:
+        with suppress(OSError):
+            if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY:
+                found.add(((status := os.fstat(descriptor)).st_dev, status.st_ino))
+    return found
+
+
+def _paths_last_read() -> list[str]:
+    return [_full(os.fsdecode(each)) for each in list(hooks.last_read) if isinstance(each, str | bytes | os.PathLike)]
+
+
+def _files_at(path: str) -> Iterator[str]:
+    """Yield the path, or the files in a folder that has been renamed to it."""
+    if not os.path.isdir(actual := _actual(path)):
+        yield path
+    for folder, _, names in os.walk(actual):
+        yield from (f"{path}{folder[len(actual) :]}/{name}" for name in names)
+
+
+def _is_start_of(path: str, whole: Path) -> bool:
+    if not whole.exists() or os.path.getsize(path) > whole.stat().st_size:
+        return False
+    with opened(path) as file, whole.open("rb") as copy:
+        return copy.read(len(content := file.read())) == content
 
 
 def _stamp(path: str) -> str | None:
-    return f"{os.path.getsize(path)} {os.stat(path).st_mtime_ns}" if os.path.isfile(path) else None
+    actual = _actual(path)
+    return f"{os.path.getsize(actual)} {os.stat(actual).st_mtime_ns}" if os.path.isfile(actual) else None
+
+
+def _identity(path: str) -> tuple[int, int] | None:
+    status = os.stat(actual) if os.path.isfile(actual := _actual(path)) else None
+    return status and (status.st_dev, status.st_ino)
+
+
+def _full(path: str) -> str:
+    return original_of(os.path.abspath(path))
 
 
 def _actual(path: str) -> str:

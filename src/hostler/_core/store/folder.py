@@ -21,7 +21,15 @@ from hostler._core.errors import UsageError, did_you_mean
 from hostler._core.store import lock, places
 from hostler._core.store.checkpoints import Checkpoints
 from hostler._core.store.files import DRAFT_NAME, ignore_in_git, is_ignored_by_us, make_root, replace_file, shown_path
-from hostler._core.store.layout import FIRST_FILES, LIBRARY_CHECKPOINTS, NEW_FOLDER_MARK, TAGS, WANDB_CONFIG, owner_of
+from hostler._core.store.layout import (
+    FIRST_FILES,
+    LIBRARY_CHECKPOINTS,
+    NEW_FOLDER_MARK,
+    TAGS,
+    WANDB_CONFIG,
+    WRITTEN_FILES,
+    owner_of,
+)
 from hostler._core.store.secrets import Secrets, for_view
 
 FORMAT = 1
@@ -235,9 +243,10 @@ class Folder:
             return not isinstance(error, FileNotFoundError)
         return not data.endswith(_signature(data[: -len(_signature(b""))]))
 
-    def delete_loop_checkpoints(self) -> None:
-        """Delete what `--resumable` has saved."""
-        for path in (self.path / LIBRARY_CHECKPOINTS).glob("loop*"):
+    def delete_what_only_resumes_read(self) -> None:
+        """Delete what `--resumable` has saved, and the copies of the trainings' files."""
+        folder = self.path / LIBRARY_CHECKPOINTS
+        for path in (*folder.glob("loop*"), folder / WRITTEN_FILES):
             shutil.rmtree(path, ignore_errors=True)
         with suppress(OSError):
             (self.path / LIBRARY_CHECKPOINTS).rmdir()

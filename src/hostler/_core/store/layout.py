@@ -16,9 +16,8 @@ SYNC_STATE_FILE = ".mirrored.json"
 NEW_FOLDER_MARK = ".hostler-new"  # In a folder that Hostler has made, until it has a `run.json`.
 EXPERIMENT_PROGRESS = "progress.json"  # In an Experiment's checkpoint: all that resuming needs but the model's state.
 EARLIER_TRIALS = "earlier-trials.json"  # In a sweep: the trials of `--from`, as a list of events.
-LIBRARY_CHECKPOINTS = (
-    "library-checkpoints"  # In a run: what Trainer, Lightning, Keras or `--resumable` has saved for us.
-)
+LIBRARY_CHECKPOINTS = "library-checkpoints"  # In a run: those of Trainer, Lightning, Keras and `--resumable`.
+WRITTEN_FILES = "written-files"  # In that folder: copies of the files that each training has written.
 CUT_FROM_LOGS = "cut-from-logs"  # In a run: the ends that `--resumable` has cut off logs, which may be another run's.
 WANDB_CONFIG = "wandb-config.yaml"
 TAGS = ".tags"  # A folder with an empty file for each tag.

@@ -378,9 +378,9 @@ class Supervisor(Controller):
         self.outcome = dataclasses.replace(self.outcome, is_recorded=self._is_recorded)
         if self._events_since_summary >= _EVENTS_WORTH_A_SUMMARY and self._is_recorded:
             write_summary(self._state)
-        # Nothing reads a loop's checkpoints after a success. With other hosts, copying their files back may yet fail.
-        if self._settings.resumable and self.outcome.status == "succeeded" and not self._mirrors.current:
-            self.folder.delete_loop_checkpoints()
+        # With other hosts, copying their files back may yet fail.
+        if self.outcome.status == "succeeded" and not self._mirrors.current:
+            self.folder.delete_what_only_resumes_read()
         self._observer.on_end()
 
     def _note_stop(self, request: Stop) -> None:

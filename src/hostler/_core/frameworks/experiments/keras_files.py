@@ -66,8 +66,15 @@ def resume_from_weights(model: keras.Model, folder: Path) -> None:
 
 
 def optimizers_of(model: keras.Model) -> dict[str, Any]:
-    """Return the optimizers among its attributes, which Keras saves with it. A GAN has several."""
-    return {name: each for name, each in vars(model).items() if isinstance(each, keras.optimizers.Optimizer)}
+    """Return the optimizers that Keras saves with it, by their places: attributes of its layers, also in a list."""
+    found: dict[int, tuple[str, Any]] = {}
+    for number, layer in enumerate(patches.layers_of(model)):
+        for name, value in vars(layer).items():
+            items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+            for index, each in enumerate(items):
+                if isinstance(each, keras.optimizers.Optimizer):
+                    found.setdefault(id(each), (f"{number}.{name}.{index}" if number or index else name, each))
+    return dict(found.values())
 
 
 @contextmanager
