@@ -77,18 +77,6 @@ def test_each_fold_finds_the_files_that_it_has_written(project, most_bytes):
     assert most_bytes or not (project / "earlier-checkpoints").exists()
 
 
-@pytest.mark.release_with("keras", "trainer")
-@pytest.mark.parametrize("library", ["lightning", "keras", "trainer"])
-def test_a_resume_puts_back_what_the_set_up_and_the_start_hooks_write_again(project, library):
-    env = {"BREAKS": json.dumps({2: ["kill", 0], 3: ["kill", 0]}), "SAVES_AT_START": "1"}
-    text = said(project.hostler("run", "--name=a", "--restarts=2", "writing.py", library, env=env))
-    assert text.count("it resumes from") == 2 and "hostler: warning" not in text
-    assert not (project / "runs/a/library-checkpoints/written-files").exists()
-    resumed = result(project)
-    project.python("writing.py", library)
-    assert resumed == result(project)
-
-
 def test_a_resume_gets_its_weights_back_from_another_run_and_keeps_that_ones_entry(project):
     project.hostler("run", "--name=a", "writing.py", "keras", **killed_at(1))
     best = np.load(project / "best.npy").tolist()

@@ -12,7 +12,7 @@ import signal
 
 import pytest
 
-from integrations.runs import curve, names, result
+from integrations.runs import curve, names, result, said
 from support import require_package, wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
@@ -113,6 +113,19 @@ def test_a_broken_training_ends_as_an_unbroken_one(project, request, command):
     check_breaks(project, command)
     if any("--sharded" in str(each) for each in command):
         assert [*project.path.glob("out/**/__1_0.distcp"), *project.path.glob("out/**/*zero_pp_rank_1_*")]
+
+
+@pytest.mark.release_with("keras", "trainer")
+@pytest.mark.usefixtures("without_tensorflow")
+@pytest.mark.parametrize("library", ["lightning", "keras", "trainer"])
+def test_a_resume_puts_back_what_the_set_up_and_the_start_hooks_write_again(project, library):
+    env = {"BREAKS": json.dumps({2: ["kill", 0], 3: ["kill", 0]}), "SAVES_AT_START": "1"}
+    text = said(project.hostler("run", "--name=a", "--restarts=2", "writing.py", library, env=env))
+    assert text.count("it resumes from") == 2 and "hostler: warning" not in text
+    assert not (project / "runs/a/library-checkpoints/written-files").exists()
+    resumed = result(project)
+    project.python("writing.py", library)
+    assert resumed == result(project)
 
 
 @pytest.mark.release
