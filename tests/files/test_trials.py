@@ -148,6 +148,18 @@ def test_a_download_a_table_and_files_of_one_trial_stay_shared(project, command)
     assert command == ["t.py"] or (project / "shell.log").read_text().split() == ["--x=1", "--x=2", "--x=3"]
 
 
+def test_a_table_that_only_one_trial_writes_is_whole_in_its_place_after_it_is_rewritten(project):
+    steps = """
+    for mode, text in (("w", "a"), ("a", "b"), ("w", "abc"), ("a", "d")):
+        with open(f"log-{'abc'[x - 1]}.csv", mode) as file:
+            file.write(text)
+    hostler.log(value=x)
+    """
+    project.write("t.py", START + steps)
+    sweep(project, "-j2", "t.py")
+    assert [each.read_text() for each in project.path.glob("log-?.csv")] == ["abcd"] * 3
+
+
 @pytest.mark.parametrize("parallel", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_shell_trials_are_kept_apart(project, tmp_path_factory, parallel):
     elsewhere = tmp_path_factory.mktemp("disk") / "model"

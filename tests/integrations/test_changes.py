@@ -81,9 +81,12 @@ def test_a_resume_gets_its_weights_back_from_another_run_and_keeps_that_ones_ent
     project.hostler("run", "--name=a", "writing.py", "keras", **killed_at(1))
     best = np.load(project / "best.npy").tolist()
     project.hostler("run", "--name=b", "writing.py", "keras", "--rate=0.1")
-    assert result(project)["best"] != best
-    assert "it resumes from" in said(project.hostler("resume", "a"))
-    assert result(project)["best"] == best
+    others = {each: each.read_bytes() for each in project.path.glob("weights-0.1-*")}
+    assert result(project)["best"] != best and len(others) == 4
+    assert "something else has replaced best.pkl" in said(project.hostler("resume", "a"))
+    resumed = result(project)
+    assert resumed["best"] == resumed["pickled"] == best
+    assert others == {each: each.read_bytes() for each in others}
     assert result(project, "table.json") == {"0.05": 3, "0.1": 3}
 
 

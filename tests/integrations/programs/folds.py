@@ -26,9 +26,9 @@ class Best(keras.callbacks.Callback):
 
 
 if os.environ.get("MOST_BYTES") and os.environ.get("HOSTLER_WORKER"):
-    from hostler._core.integrations import written_files
+    from hostler._core.integrations.written_files import copies
 
-    written_files._MOST_BYTES = int(os.environ["MOST_BYTES"])
+    copies._MOST_BYTES = int(os.environ["MOST_BYTES"])
 
 x, found, mean = np.random.RandomState(0).randn(16, 4).astype("float32"), [], keras.metrics.Mean()
 logs = [keras.callbacks.CSVLogger("all.csv", append=True), keras.callbacks.CSVLogger("last.csv")]

@@ -1,9 +1,11 @@
 """A training of four epochs, in any of three libraries, that writes files in the ways that scripts do."""
 
 import argparse
+import codecs
 import gzip
 import json
 import os
+import pickle
 import shutil
 import time
 from pathlib import Path
@@ -21,6 +23,7 @@ shutil.rmtree("logs", ignore_errors=True)
 os.mkdir("logs")
 Path("rows.csv").write_text(f"begun at {time.time()}\n")
 logs = {"set-up": open("set-up.txt", "w"), "archive": gzip.open("archive.gz", "wt")}  # noqa: SIM115
+logs["codecs"] = codecs.open("logs/codecs.txt", "w", "utf-8")  # noqa: SIM115
 
 
 def start(weights):
@@ -31,12 +34,19 @@ def start(weights):
 
 
 def end_epoch(epoch, weights):
+    if "late" not in logs:
+        logs["late"] = open("logs/late.txt", "w")  # noqa: SIM115
+        print("header", file=logs["late"])
     for file in logs.values():
         print(epoch, weights.sum(), file=file)
     with open("rows.csv", "a") as file:
         print(epoch, file=file)
     if epoch == 0:
         np.save("best.npy", weights)
+        Path("best.pkl").write_bytes(pickle.dumps(weights))
+    np.save(saved := f"weights-{options.rate}-{epoch}.npy", weights)
+    Path("latest.npy").unlink(missing_ok=True)
+    os.symlink(saved, "latest.npy")
     table = json.loads(Path("table.json").read_text()) if os.path.exists("table.json") else {}
     Path("table.json").write_text(json.dumps(table | {str(options.rate): epoch}))
 
@@ -77,12 +87,16 @@ def with_lightning():
             return torch.optim.SGD(self.parameters(), options.rate)
 
     lightning.seed_everything(0)
-    model, logger = Model(), lightning.pytorch.loggers.CSVLogger("logs", name="", version="")
+    model, kind = Model(), lightning.pytorch.loggers.CSVLogger
+    logger = [kind("logs", name="", version=""), kind("versions")]
+    best = lightning.pytorch.callbacks.ModelCheckpoint("logs", monitor="loss", mode="max", save_last=True)
     model.layer = torch.nn.Linear(4, 1)
     trainer = lightning.Trainer(
-        max_epochs=4, accelerator="cpu", enable_progress_bar=False, logger=logger, log_every_n_steps=1
+        max_epochs=4, accelerator="cpu", enable_progress_bar=False, logger=logger, log_every_n_steps=1, callbacks=best
     )
     trainer.fit(model, torch.utils.data.DataLoader(x, 4))
+    shutil.copy(f"{logger[1].log_dir}/metrics.csv", "logs/of-its-version.csv")
+    Path("logs/last.txt").write_text(str(torch.load("logs/last.ckpt", weights_only=False)["global_step"]))
 
 
 def with_trainer():
@@ -113,7 +127,8 @@ globals()[f"with_{options.library}"]()
 for each in logs.values():
     each.close()
 assert gzip.decompress(Path("archive.gz").read_bytes())
-found = {str(each): each.read_text() for each in (*Path("logs").glob("*.[tc]*"), Path("set-up.txt"))}
+found = {str(each): each.read_text() for each in (*Path("logs").glob("*.[tc][xs][tv]"), Path("set-up.txt"))}
 found |= {"rows": Path("rows.csv").read_text().split("\n")[1:], "best": np.load("best.npy").tolist()}
+found["pickled"] = pickle.loads(Path("best.pkl").read_bytes()).tolist()
 found["checkpoints"] = sorted(map(str, Path("logs").rglob("*.ckpt")))
 Path("result.json").write_text(json.dumps(found))

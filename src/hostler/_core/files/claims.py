@@ -16,8 +16,8 @@ SOME_TRIAL = "?"  # The owner of a file that any of several trials may have writ
 EVERY_TRIAL = "*"  # The owner of a file that trials append to.
 
 # `contested`: a second trial has written it. `input`: it is one, whatever its time. `named`: a folder that
-# a shell script makes, which may have been there before.
-Mark = Literal["contested", "input", "named"]
+# a shell script makes, which may have been there before. `joined`: a trial has appended to it without beginning it.
+Mark = Literal["contested", "input", "named", "joined"]
 
 
 class Claims:

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _READ_MODES = frozenset({"r", "rb", "rt"})
+_PATH_MODULES = ("genericpath", "posixpath", "pathlib")
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 
 
@@ -59,8 +60,9 @@ observer: Observer | None = None
 on_read: Callable[[str], None] | None = None
 on_replace: Callable[[str], None] | None = None
 on_change: Callable[[str, str], None] | None = None  # Also how: as `Writing` says, or "move" or "remove".
-last_read: deque[Any] = deque(maxlen=8)  # What the code has last opened for reading.
-text_outputs: dict[int, tuple[ref[Any], str]] = {}  # The text files that it has opened for writing, by descriptor.
+# The latest paths that the code has opened for reading, and those that it has missed, with the source that looked.
+requests: deque[tuple[str, str | None]] = deque(maxlen=10_000)
+outputs: dict[int, tuple[ref[Any], str]] = {}  # The files that it has opened for writing, by their descriptors.
 _thread = _Thread()
 _usual: dict[str, Any] = {}
 
@@ -191,11 +193,10 @@ def open_unobserved(path: str, flags: int) -> int:
 
 def for_reading(file: Any) -> Any:
     _tell(on_read, file)
-    if not _thread.is_busy:
-        last_read.append(file)
     _check_hidden(file)
     if (path := text_of(file)) is None:
         return file
+    requests.append((path, None))
     folder, _, name = path.rpartition("/")
     if files and (names := files.shortcuts.get(folder)) is not None and name not in names:
         return file
@@ -237,8 +238,10 @@ def for_entering(folder: Any) -> Any:
 
 def _for_creating(file: Any) -> Any:
     """Return the path to open for a file that must not exist yet."""
-    if text_of(file) is not None and os.path.lexists(file):
-        raise _error(errno.EEXIST, file)
+    if (path := text_of(file)) is not None:
+        requests.append((path, None))
+        if os.path.lexists(file):
+            raise _error(errno.EEXIST, file)
     return for_writing(file, "replace")
 
 
@@ -261,6 +264,16 @@ def _note_if_temporary(files: ProcessFiles, place: Place) -> None:
         files.view.note_temporary(place.path)
 
 
+def _note_missed(file: Any) -> None:
+    if (path := text_of(file)) is None:
+        return
+    frame: Any = sys._getframe(1).f_back
+    while frame and (module := str(frame.f_globals.get("__name__"))).startswith(_PATH_MODULES):
+        frame = frame.f_back
+    if frame and not module.startswith("hostler."):
+        requests.append((path, frame.f_code.co_filename))
+
+
 def _call(usual: Callable[..., T], file: Any, actual: Any, *arguments: Any, **keywords: Any) -> T:
     """Call a function on the actual path, and have its errors name the one that the code gave."""
     try:
@@ -280,7 +293,7 @@ def _open(usual: Callable[..., Any]) -> Callable[..., Any]:
         if type(file) is str and mode in _READ_MODES and files and not is_watched:  # A data loader's way is short.
             folder, _, name = file.rpartition("/")
             if (names := files.shortcuts.get(folder)) is not None and name not in names:
-                last_read.append(file)
+                requests.append((file, None))
                 return usual(file, mode, *arguments, **keywords)
         if has_opener := keywords.get("opener") or len(arguments) > 5 or not isinstance(mode, str):
             actual = file  # An opener comes here by `os.open`.
@@ -294,8 +307,7 @@ def _open(usual: Callable[..., Any]) -> Callable[..., Any]:
             keywords["opener"] = lambda _, flags: _call(_usual["os.open"], file, actual, flags, 0o666)
         opened = usual(file, mode, *arguments, **keywords)
         if not has_opener and _is_the_codes(file) and opened.writable():
-            if "b" not in mode:
-                text_outputs[opened.fileno()] = ref(opened), os.path.abspath(os.fsdecode(file))
+            outputs[opened.fileno()] = ref(opened), os.path.abspath(os.fsdecode(file))
             if observer:
                 observer.after_opening(opened, file, mode)
         return opened
@@ -336,8 +348,12 @@ def _looking(follows: bool) -> Callable[[Callable[..., Any]], Callable[..., Any]
                 return usual(path, *arguments, **keywords)
             if type(path) is str and path in files.above_libraries:
                 return usual(path, *arguments, **keywords)
-            actual = for_looking(path, follows and keywords.get("follow_symlinks", True))
-            return _call(usual, path, actual, *arguments, **keywords)
+            try:
+                actual = for_looking(path, follows and keywords.get("follow_symlinks", True))
+                return _call(usual, path, actual, *arguments, **keywords)
+            except FileNotFoundError:
+                _note_missed(path)
+                raise
 
         return look
 

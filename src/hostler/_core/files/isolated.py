@@ -419,9 +419,15 @@ class TrialView(IsolatedView):
         if how == "append" and not self.is_hidden(path):
             if claims.owner(path) != EVERY_TRIAL:
                 claims.share(path)
+            if path not in self.record.written and path not in self.record.appended:
+                claims.mark(path, "joined")
             return True
-        if claims.owner(path) == EVERY_TRIAL and self.record.appended.get(path):
-            return False
+        if claims.owner(path) == EVERY_TRIAL:
+            # A logger rewrites the table that it has begun when it gets a new column.
+            if path in self.record.written and not claims.is_marked(path, "joined"):
+                return True
+            if self.record.appended.get(path):
+                return False
         is_free = self.is_mine(path) or not (os.path.lexists(path) or self.frozen.copy_of(path))
         if is_free and claims.claim(path) and not self._is_shared_folder(path):
             return True

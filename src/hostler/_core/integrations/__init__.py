@@ -55,9 +55,9 @@ def install() -> None:
 
     spec = runtime_spec()
     if spec["rank_info"]["rank"] == 0 and os.path.isdir(f"{spec['run_dir']}/{LIBRARY_CHECKPOINTS}/{WRITTEN_FILES}"):
-        from hostler._core.integrations import written_files
+        from hostler._core.integrations.written_files.following import follower
 
-        written_files.follower(spec["run_dir"])  # The set-up may replace an earlier attempt's files.
+        follower(spec["run_dir"])  # The set-up may replace an earlier attempt's files.
     if spec["passed"]:
         from hostler._core.integrations.parameters import swept
 

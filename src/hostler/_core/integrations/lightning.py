@@ -21,7 +21,7 @@ from hostler._core.integrations.capturing import capture_from_trainer
 from hostler._core.integrations.data_order import DataOrder, Probe, probe, selection
 from hostler._core.integrations.hooking import guarded, hooked_runtime
 from hostler._core.integrations.identity import Facts, as_facts, numbers_in, torch_layers
-from hostler._core.integrations.save_places import pattern_in
+from hostler._core.integrations.save_places import full_path, pattern_in
 from hostler._core.integrations.stages import begin_training
 from hostler._core.integrations.training import (
     Group,
@@ -167,9 +167,10 @@ class _Fit:
         original()
         _swap_weights(trainer, others)
         training.after_start_hooks()
-        if self._is_resuming:
+        if training.progress and not training.is_from_other_run:
+            patches.restore_last_saves(trainer, training.progress.get("last saves", ()))
             with guarded(f"{_LIBRARY}: continuing the CSV logs"):
-                _continue_logs(trainer)
+                self._continue_logs(training.progress.get("logs", ()))
         if not self._handles_sigterm:
             training.start_polling()
         if not training.is_resumable:
@@ -208,6 +209,14 @@ class _Fit:
         trainer.should_stop = progress["should_stop"] and not training.is_from_other_run
         if training.has_own_progress:
             generators.restore(progress["generators"], order.own_generators)
+
+    def _continue_logs(self, earlier: Sequence[str]) -> None:
+        """Give each `CSVLogger` its earlier rows, also in a new version's folder. It must know their columns."""
+        for writer, old in zip(_csv_writers(self._trainer), earlier, strict=False):
+            self._training.files.carry_over(old, path := full_path(writer.metrics_file_path))
+            if os.path.isfile(path):
+                with open(path, newline="") as file:
+                    writer.metrics_keys = next(csv.reader(file), [])
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         """Have each `ModelCheckpoint` keep its best model, which it forgets if its folder has changed.
@@ -278,7 +287,7 @@ class _Fit:
 
     def remove_own_checkpoint(self, original: Callable[[Any, Any], None], trainer: Any, filepath: Any) -> None:
         """Wait for our next checkpoint, since the last may name this one as the best."""
-        self._training.before_own_removal(filepath)
+        self._training.files.forget(full_path(filepath))
         self._removals.append(functools.partial(original, trainer, filepath))
         if not self._training.is_resumable or len(self._removals) > len(trainer.checkpoint_callbacks):
             self._remove_old_checkpoints()
@@ -317,6 +326,8 @@ class _Fit:
             "has_validated": self._has_validated,
             "should_stop": self._trainer.should_stop,
             "logged": patches.logged_values(self._trainer),
+            "logs": [full_path(each.metrics_file_path) for each in _csv_writers(self._trainer)],
+            "last saves": patches.last_saves(self._trainer),
             "order": self._order.state(),
             "stream": self._probe.stream,
             "variables": self._variables.changes(),
@@ -388,14 +399,9 @@ def _swap_weights(trainer: Any, others: dict[str, Any]) -> None:
             each.copy_(other)
 
 
-def _continue_logs(trainer: Any) -> None:
-    """Tell each `CSVLogger` the columns of a file that has been put back. It would fail on those that it lacks."""
-    for logger in trainer.loggers if trainer.is_global_zero else ():
-        if any(kind.__name__ == "CSVLogger" for kind in type.mro(type(logger))):
-            writer = logger.experiment
-            if os.path.isfile(writer.metrics_file_path):
-                with open(writer.metrics_file_path, newline="") as file:
-                    writer.metrics_keys = next(csv.reader(file), [])
+def _csv_writers(trainer: Any) -> list[Any]:
+    loggers = trainer.loggers if trainer.is_global_zero else ()
+    return [each.experiment for each in loggers if any(kind.__name__ == "CSVLogger" for kind in type.mro(type(each)))]
 
 
 def _ignore(*_: Any, **__: Any) -> None:

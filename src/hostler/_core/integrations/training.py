@@ -22,11 +22,12 @@ from typing import TYPE_CHECKING, Any
 from hostler._core.errors import UsageError
 from hostler._core.files.fingerprints import fingerprint
 from hostler._core.files.paths import original_of
-from hostler._core.integrations import generators, identity, save_places, written_files
+from hostler._core.integrations import generators, identity, save_places
 from hostler._core.integrations.digests import digest
 from hostler._core.integrations.hooking import guarded, is_called_from, say
 from hostler._core.integrations.identity import ORIGIN, Facts
 from hostler._core.integrations.pickling import Pickler
+from hostler._core.integrations.written_files.following import follower
 from hostler._core.protocol.messages import INITIAL_STATE_KEY
 from hostler._core.store.checkpoints import sync_shared
 from hostler._core.store.folder import Folder
@@ -111,7 +112,7 @@ class Training:
 
     def __init__(self, runtime: ManagedRuntime, library: str, saves_when: str) -> None:
         self._runtime, self._library, self._saves_when = runtime, library, saves_when
-        self._files = written_files.follower(runtime.run_dir())
+        self.files = follower(runtime.run_dir())
         self.group = Group()
         self.is_resumable = False  # A later attempt would use its checkpoints.
         self.saved_step: int | None = None
@@ -139,7 +140,7 @@ class Training:
     def __exit__(self, *error: Any) -> None:
         global _active
         _active = None
-        self._files.end()
+        self.files.end()
         if error[0] is None and self.is_resumable:
             with guarded(f"{self._library}: keeping track of checkpoints"):
                 self._keep(has_ended=True)
@@ -202,7 +203,7 @@ class Training:
         if self.saved_step is None or self.is_from_other_run:
             return
         self.group.all(True)  # Each rank's hooks may write them.
-        lost = self._files.after_start_hooks()
+        lost = self.files.after_start_hooks()
         if self.group.from_chief(bool(lost)):
             raise RuntimeError(f"{self._library} cannot go on, since {_too_large(lost)}; a resume will start over")
 
@@ -294,10 +295,6 @@ class Training:
                     self._unfinished.append(path)
                     self._keep()
 
-    def before_own_removal(self, path: str | os.PathLike[str]) -> None:
-        """That checkpoint of the code's goes after our next one, so a resume must not bring it back."""
-        self._files.forget(save_places.full_path(path))
-
     def adopt(self, step: int, folder: Path) -> None:
         """Resume from a checkpoint that the code has had the library save. Our progress goes in the run folder."""
         self._commit(step, folder, self._new_folder(step), self._pickled_progress())
@@ -334,7 +331,7 @@ class Training:
                 its_own = [each for each in self._checkpoints if "progress" in each and each["path"] != record["path"]]
                 others = [each for each in its_own if self._path_of(each).is_dir()][-_MOST_OLDER:]
                 self._checkpoints, self._unfinished = [*others, record], []
-                self._files.keep()  # First: a file that is ahead of the checkpoint will be written again.
+                self.files.keep()  # First: a file that is ahead of the checkpoint will be written again.
                 self._keep()
                 self._runtime.report_checkpoint(step)
                 is_kept = True
@@ -397,14 +394,14 @@ class Training:
                 why = _MAY_BE_ANOTHER
             else:
                 # One that has ended saves no more, and a later one gets its files back from their copies.
-                spared = self._files.copied() if earlier["has_ended"] else []
+                spared = self.files.copied() if earlier["has_ended"] else []
                 self._take_places(plan.patterns, named, earlier.get("unfinished", ()), spared)
                 checkpoint = next((each for each in reversed(recorded) if self.group.all(self._is_intact(each))), None)
                 if recorded and not checkpoint:
                     why = f"{_shown(self._path_of(recorded[-1]))} is gone or has changed"
                 elif checkpoint and "lacks" in checkpoint and not plan.named and not earlier["has_ended"]:
                     why, checkpoint = checkpoint["lacks"], None
-                lost = self._files.lost(self._key) if checkpoint and self.group.rank == 0 else None
+                lost = self.files.lost(self._key) if checkpoint and self.group.rank == 0 else None
                 if self.group.from_chief(bool(lost)):
                     why, checkpoint = _too_large(lost), None
                 if why:
@@ -431,9 +428,9 @@ class Training:
             self._take_places(plan.patterns, named, is_continuing=is_continuing)
         save_places.note_taken(plan.patterns, self._key)
         if self.group.rank == 0:
-            self._files.begin(self._key, plan.patterns, is_resumed=bool(checkpoint))
+            self.files.begin(self._key, plan.patterns, is_resumed=bool(checkpoint))
         else:
-            self._files.leave_to_chief()
+            self.files.leave_to_chief()
         hooked = f"recording metrics, and saving {self._saves_when}"
         if checkpoint:
             self._checkpoints = recorded[: recorded.index(checkpoint) + 1]

@@ -8,7 +8,7 @@ import io
 import os
 import pickle
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -247,6 +247,19 @@ def go_on_with_data(trainer: Any) -> None:
     loop, fetcher = trainer.fit_loop.epoch_loop, trainer.fit_loop._data_fetcher
     fetcher.fetched = loop.batch_progress.current.ready + len(getattr(fetcher, "batches", ()))
     fetcher._start_profiler, fetcher._stop_profiler = loop._on_before_fetch, loop._on_after_fetch
+
+
+_LAST_SAVES = ("_last_global_step_saved", "_last_checkpoint_saved", "_defer_save_until_validation")
+
+
+def last_saves(trainer: Any) -> list[dict[str, Any]]:
+    """Return what each `ModelCheckpoint` knows of its last save. It decides by that whether to write `last.ckpt`."""
+    return [{k: v for k, v in vars(each).items() if k in _LAST_SAVES} for each in trainer.checkpoint_callbacks]
+
+
+def restore_last_saves(trainer: Any, saved: Sequence[Mapping[str, Any]]) -> None:
+    for each, values in zip(trainer.checkpoint_callbacks, saved, strict=False):
+        vars(each).update(values)
 
 
 _LOGGED = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics", "_first_loop_iter")
