@@ -148,6 +148,27 @@ def test_a_download_a_table_and_files_of_one_trial_stay_shared(project, command)
     assert command == ["t.py"] or (project / "shell.log").read_text().split() == ["--x=1", "--x=2", "--x=3"]
 
 
+def test_a_restarted_trial_in_a_working_copy_leaves_anothers_file_in_its_folder_alone(project, tmp_path_factory):
+    marks = tmp_path_factory.mktemp("marks")
+    steps = f"""
+    import time
+    os.makedirs("out", exist_ok=True)
+    open(f"out/model-{{'abc'[x - 1]}}", "w").close()
+    if os.system(f"test -e {marks}/{{x}}.txt || ! touch {marks}/{{x}}.txt"):
+        sys.exit(1)
+    open("again.log", "a").write("x")
+    while len(open("again.log").read()) < 2:
+        time.sleep(0.01)
+    time.sleep(0.3 * x)
+    open(f"out/model-{{'abc'[x - 1]}}", "w").write(str(x))
+    time.sleep(1)
+    hostler.log(value=x)
+    """
+    project.write("t.py", START + steps)
+    sweep(project, "-j2", "--restarts=1", "t.py")
+    assert [each.read_text() for each in sorted(project.path.glob("out/*"))] == ["1", "2", "3"]
+
+
 def test_a_table_that_only_one_trial_writes_is_whole_in_its_place_after_it_is_rewritten(project):
     steps = """
     for mode, text in (("w", "a"), ("a", "b"), ("w", "abc"), ("a", "d")):

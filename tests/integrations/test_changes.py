@@ -79,7 +79,7 @@ def test_each_fold_finds_the_files_that_it_has_written(project, most_bytes):
 
 def test_a_resume_gets_its_weights_back_from_another_run_and_keeps_that_ones_entry(project):
     project.hostler("run", "--name=a", "writing.py", "keras", **killed_at(1))
-    best = np.load(project / "best.npy").tolist()
+    best, rows = np.load(project / "best.npy").tolist(), (project / "own.csv").read_text()
     project.hostler("run", "--name=b", "writing.py", "keras", "--rate=0.1")
     others = {each: each.read_bytes() for each in project.path.glob("weights-0.1-*")}
     assert result(project)["best"] != best and len(others) == 4
@@ -87,6 +87,8 @@ def test_a_resume_gets_its_weights_back_from_another_run_and_keeps_that_ones_ent
     resumed = result(project)
     assert resumed["best"] == resumed["pickled"] == best
     assert others == {each: each.read_bytes() for each in others}
+    assert (project / "own.csv").read_text().startswith(rows)
+    assert [len((project / name).read_text().split()) for name in ("own.csv", "all.csv")] == [5, 9]
     assert result(project, "table.json") == {"0.05": 3, "0.1": 3}
 
 

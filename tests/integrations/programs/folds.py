@@ -43,6 +43,10 @@ for fold in range(3):
         found.append(model.get_weights()[0].tolist())
     found.append(best.average.get_weights()[0].tolist())
     os.remove("own.weights.h5")
-texts = {name: Path(name).read_text() for name in ("all.csv", "last.csv")}
+    is_new = not os.path.exists("scores.csv")
+    with open("scores.csv", "a") as table:
+        table.write("fold,loss\n" * is_new + f"{fold},{best.loss}\n")
+texts = {name: Path(name).read_text() for name in ("all.csv", "last.csv", "scores.csv")}
 Path("result.json").write_text(json.dumps({"weights": found, "mean": float(mean.result()), **texts}))
 os.remove("all.csv")
+os.remove("scores.csv")

@@ -62,9 +62,10 @@ def with_keras():
         on_epoch_begin=lambda epoch, _: break_at(epoch),
         on_epoch_end=lambda epoch, _: end_epoch(epoch, model.get_weights()[0]),
     )
-    model.fit(
-        x, x.sum(1), epochs=4, verbose=0, callbacks=[hooks, keras.callbacks.CSVLogger("logs/metrics.csv", append=True)]
-    )
+    tables = [
+        keras.callbacks.CSVLogger(name, append=name != "own.csv") for name in ("logs/a.csv", "all.csv", "own.csv")
+    ]
+    model.fit(x, x.sum(1), epochs=4, verbose=0, callbacks=[hooks, *tables])
 
 
 def with_lightning():

@@ -175,7 +175,9 @@ def _unseen_outputs(view: View, arguments: Sequence[str]) -> list[str]:
         if path in record.written or path in record.appended or path in record.data:
             return False
         if spec["copy"] and is_within(path, view.top) and not view.live.is_given(path):
-            return any(each in made for each in with_parents(path)) and not os.path.islink(path)
+            # Other trials may write their own files into a folder that this one has made.
+            is_claimed = isinstance(view, TrialView) and view.claims.owner(path) not in (None, view.claims.trial)
+            return not is_claimed and any(each in made for each in with_parents(path)) and not os.path.islink(path)
         if isinstance(view, TrialView) and view.claims.owner(path) == SOME_TRIAL:
             return True
         if isinstance(view, TrialView) and view.claims.owner(path) and not view.claims.has_changed_unseen(path):

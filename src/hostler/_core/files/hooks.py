@@ -60,6 +60,7 @@ observer: Observer | None = None
 on_read: Callable[[str], None] | None = None
 on_replace: Callable[[str], None] | None = None
 on_change: Callable[[str, str], None] | None = None  # Also how: as `Writing` says, or "move" or "remove".
+on_open: Callable[[Any, str], None] | None = None  # With each file that it has opened for writing, and its path.
 # The latest paths that the code has opened for reading, and those that it has missed, with the source that looked.
 requests: deque[tuple[str, str | None]] = deque(maxlen=10_000)
 outputs: dict[int, tuple[ref[Any], str]] = {}  # The files that it has opened for writing, by their descriptors.
@@ -307,9 +308,11 @@ def _open(usual: Callable[..., Any]) -> Callable[..., Any]:
             keywords["opener"] = lambda _, flags: _call(_usual["os.open"], file, actual, flags, 0o666)
         opened = usual(file, mode, *arguments, **keywords)
         if not has_opener and _is_the_codes(file) and opened.writable():
-            outputs[opened.fileno()] = ref(opened), os.path.abspath(os.fsdecode(file))
+            outputs[opened.fileno()] = ref(opened), (path := os.path.abspath(os.fsdecode(file)))
             if observer:
                 observer.after_opening(opened, file, mode)
+            if on_open:
+                on_open(opened, path)
         return opened
 
     return open

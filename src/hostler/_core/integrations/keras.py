@@ -7,7 +7,6 @@ import glob
 import inspect
 import itertools
 import json
-import math
 import os
 import re
 import sys
@@ -149,19 +148,11 @@ class _Fit(_Metrics):
 
     def _continue_logs(self) -> None:
         """A `CSVLogger` would empty its file, and the earlier epochs do not come again."""
-        progress = {} if self.training.is_from_other_run else self.training.progress or {}
-        # An epoch's row is written before its checkpoint. The rows after a training's end are another's.
-        sizes = progress["log sizes"] if "log sizes" in progress and not progress["has_ended"] else {}
-        for name, each in self._csv_loggers():
-            if not each.append:
+        for each in self._others:
+            if _is_a(each, "CSVLogger") and not each.append:
                 self._undoing.callback(vars(each).update, append=False, append_header=True)
                 each.append = True
-            size = os.path.getsize(each.filename) if self._is_chief and os.path.isfile(each.filename) else 0
-            if size > sizes.get(name, math.inf):
-                os.truncate(each.filename, sizes[name])
-
-    def _csv_loggers(self) -> list[tuple[str, Any]]:
-        return [(name, each) for name, each in numbered(self._others) if _is_a(each, "CSVLogger")]
+                self.training.files.carry_over(full_path(each.filename), full_path(each.filename))
 
     def on_train_begin(self, logs: Any = None) -> None:
         self.training.after_start_hooks()
@@ -289,7 +280,6 @@ class _Fit(_Metrics):
             "is_in_epoch": self._is_in_epoch,
             "metrics": [each.numpy() for each in self.model.metrics_variables] if self._is_in_epoch else [],
             "comparisons": {name: op.__name__ for name, each in numbered(self._others) if (op := _comparison(each))},
-            "log sizes": {k: os.path.getsize(v.filename) for k, v in self._csv_loggers() if os.path.isfile(v.filename)},
             "seed": None if seed is None else seed.numpy(),
             "order": self._order.state(),
             "variables": self._variables.changes(),

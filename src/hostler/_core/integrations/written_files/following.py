@@ -10,12 +10,14 @@ import threading
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from hostler._core.files import hooks
 from hostler._core.files.paths import is_device, original_of
 from hostler._core.integrations.hooking import guarded, say
+from hostler._core.integrations.written_files.appended import Appended
 from hostler._core.integrations.written_files.copies import Copies, Found, actual_path, find_all
-from hostler._core.integrations.written_files.open_files import OpenFiles
+from hostler._core.integrations.written_files.open_files import OpenFiles, is_log
 from hostler._core.job.target import is_users_code
 from hostler._core.project.paths import is_within, with_parents
 from hostler._core.store.files import shown_path
@@ -34,7 +36,7 @@ def follower(run_dir: str | Path) -> Follower:
     global _follower
     if _follower is None:
         _follower = hooks.unhooked(Follower, Path(run_dir) / LIBRARY_CHECKPOINTS)
-        hooks.on_change = _follower.before_change
+        hooks.on_change, hooks.on_open = _follower.before_change, _follower.after_opening
     return _follower
 
 
@@ -44,6 +46,7 @@ class Follower:
     def __init__(self, checkpoints: Path) -> None:
         self._checkpoints, self._folder = os.path.realpath(checkpoints), checkpoints / WRITTEN_FILES
         self._copies = {each.name: Copies(each) for each in self._folder.glob("*")}
+        self._appended = Appended()
         self._asked: set[str] = set()
         self._own = {path for each in self._copies.values() for path, file in each.files.items() if not file.is_shared}
         self._pid, self._lock = os.getpid(), threading.RLock()
@@ -68,6 +71,9 @@ class Follower:
 
     def begin(self, key: str, patterns: Sequence[str], is_resumed: bool) -> None:
         """Count the files that are written from now on as this training's."""
+        for file, path in OpenFiles().log_files.items():  # That flushes what belongs to the training before.
+            self.after_opening(file, path)
+        hooks.unhooked(self._appended.begin, self._folder / key)
         self._current = self._copies.setdefault(key, hooks.unhooked(Copies, self._folder / key))
         self._patterns, self._is_resuming = patterns, is_resumed
         self._written, self._fresh, self._unopened = {}, set(), set()
@@ -87,8 +93,8 @@ class Follower:
         return lost
 
     def carry_over(self, old: str, new: str) -> None:
-        """Give a file that has another name in this attempt the content that it had at the checkpoint."""
-        if old != new and self._current and old in self._current.files and self._current.files[old].has_copy:
+        """Give a logger's file, which may have another name in this attempt, its content at the checkpoint."""
+        if self._current and old in self._current.files and self._current.files[old].has_copy:
             shutil.copyfile(self._current.copy_of(old), new)
 
     def forget(self, path: str) -> None:
@@ -103,6 +109,7 @@ class Follower:
                 self._complete_logs(self._current, now)
                 self._written |= {path: True for path in now.logs if self._is_followed(path)}
                 hooks.unhooked(self._keep, self._current, now)
+                hooks.unhooked(self._appended.note_checkpoint)
 
     def end(self) -> None:
         with self._lock, guarded("keeping the files that a training has written"):
@@ -117,6 +124,8 @@ class Follower:
         with self._lock, guarded("keeping the files that a training has written"):
             path, is_gone = _full(spelled), how in ("remove", "move")
             self._take_requests()
+            if how != "append":
+                self._appended.note_replaced(path)
             is_own = path in self._own or path not in self._asked or path.lower().endswith(_WEIGHTS)
             if is_own := is_gone or (how == "replace" and is_own):
                 self._note_replaced(path)
@@ -128,6 +137,12 @@ class Follower:
             ):
                 self._written[path] = not is_own
                 self._fresh.add(path)
+
+    def after_opening(self, file: Any, path: str) -> None:
+        """The file hooks call this for a file that is open for writing."""
+        with guarded("keeping track of appended lines"):
+            if os.getpid() == self._pid and is_log(file, path) and self._is_followed(path := original_of(path)):
+                self._appended.follow(file, path)
 
     def _take_requests(self) -> None:
         while hooks.requests:
