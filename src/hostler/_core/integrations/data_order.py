@@ -25,6 +25,7 @@ from hostler._core.integrations.digests import digest, spread
 from hostler._core.integrations.users_code import users_globals
 
 # What loading an example depends on, besides its index: nothing, the global generators, or what was loaded before.
+Sources = Sequence[tuple[Any, Any]]  # Data sets, each with its collate function.
 Loading = Literal["nothing", "generators", "history"]
 
 _MOST_MARKED_EPOCHS = 100  # The marks of one take some tens of KB.
@@ -119,14 +120,29 @@ class Probe:
         return "nothing" if self.loading == "history" and self.stream != earlier_stream else self.loading
 
 
-def probe(sources: Sequence[tuple[Any, Any]]) -> Probe:
-    """Load examples of these data sets, each given with its collate function. A stream's are left alone.
+def probe(*groups: Sources) -> list[Probe]:
+    """Load examples of each group of data sets, such as the training's and the validation's. A stream's are left alone.
 
     It happens in a fork, since loading may change a state that the training depends on.
     """
-    torch = sys.modules["torch"]
-    if not sources or any(isinstance(data, torch.utils.data.IterableDataset) or data is None for data, _ in sources):
-        return Probe()
+    stream = sys.modules["torch"].utils.data.IterableDataset
+    indexed = {
+        number: group
+        for number, group in enumerate(groups)
+        if group and not any(isinstance(data, stream) or data is None for data, _ in group)
+    }
+    answers, found = _load_in_fork(indexed) if indexed else {}, [Probe()] * len(groups)
+    for number, group in indexed.items():
+        # A fork cannot use tensors that are on a GPU.
+        tensors = [getattr(data, "tensors", data if isinstance(data, list) else None) for data, _ in group]
+        if number in answers:
+            found[number] = answers[number]
+        elif all(each is not None for each in tensors):
+            found[number] = Probe(digest(tensors), "generators")
+    return found
+
+
+def _load_in_fork(groups: Mapping[int, Sources]) -> dict[int, Probe]:
     readable, writable = os.pipe()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # About threads. A fork that hangs is killed below.
@@ -135,23 +151,27 @@ def probe(sources: Sequence[tuple[Any, Any]]) -> Probe:
         try:
             os.dup2(silent := os.open(os.devnull, os.O_WRONLY), 1)
             os.dup2(silent, 2)
-            torch.set_num_threads(1)
-            os.write(writable, json.dumps(_load_twice(sources)).encode())
+            sys.modules["torch"].set_num_threads(1)
+            for number, group in groups.items():
+                answer = None
+                with suppress(Exception):
+                    answer = _load_twice(group)
+                os.write(writable, json.dumps([number, answer]).encode() + b"\n")
         finally:
             os._exit(0)
     os.close(writable)
+    lines = b""
     try:
-        answer = os.read(readable, 4096) if select.select([readable], [], [], _PROBE_SECONDS)[0] else b""
+        while lines.count(b"\n") < len(groups) and select.select([readable], [], [], _PROBE_SECONDS)[0]:
+            if not (more := os.read(readable, 4096)):
+                break
+            lines += more
     finally:
         os.close(readable)
         with suppress(OSError):
             os.kill(child, signal.SIGKILL)
             os.waitpid(child, 0)
-    if answer:
-        return Probe(*json.loads(answer))
-    # A fork cannot use tensors that are on a GPU.
-    tensors = [getattr(data, "tensors", data if isinstance(data, list) else None) for data, _ in sources]
-    return Probe(digest(tensors), "generators") if all(each is not None for each in tensors) else Probe()
+    return {number: Probe(*answer) for number, answer in map(json.loads, lines.splitlines()) if answer}
 
 
 def selection(loaders: Sequence[Any]) -> str:
@@ -168,7 +188,7 @@ def selection(loaders: Sequence[Any]) -> str:
     return digest(found) if found else ""
 
 
-def _load_twice(sources: Sequence[tuple[Any, Any]]) -> tuple[str, Loading, str]:
+def _load_twice(sources: Sources) -> tuple[str, Loading, str]:
     rounds, has_drawn = list[dict[str, list[str]]](), False
     for _ in range(2):
         sys.modules["random"].seed(0)

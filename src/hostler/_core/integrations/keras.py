@@ -247,7 +247,7 @@ class _Fit(_Metrics):
         elif self._data.kind == "TFDataset" and hasattr(arguments["x"], "_inputs"):
             facts[identity.DATA] = digest([self.params["steps"], patches.tensors_in(arguments["x"])])
         elif self._data.kind == "TorchDataLoader":
-            facts[identity.DATA] = probe([(arguments["x"].dataset, arguments["x"].collate_fn)]).examples
+            facts[identity.DATA] = probe([(arguments["x"].dataset, arguments["x"].collate_fn)])[0].examples
         else:
             facts[identity.DATA] = digest([self.params["steps"], _arrays_in(arguments["x"])])
         facts[identity.VALIDATION] = digest(arguments.get("validation_data"))

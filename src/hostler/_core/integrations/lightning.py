@@ -18,7 +18,7 @@ from hostler._core.files.installing import note_best_checkpoint
 from hostler._core.frameworks.patches import lightning as patches
 from hostler._core.integrations import generators, identity, variables_for_subprocesses
 from hostler._core.integrations.capturing import capture_from_trainer
-from hostler._core.integrations.data_order import DataOrder, Probe, probe, selection
+from hostler._core.integrations.data_order import DataOrder, Probe, Sources, probe, selection
 from hostler._core.integrations.hooking import guarded, hooked_runtime
 from hostler._core.integrations.identity import Facts, as_facts, numbers_in, torch_layers
 from hostler._core.integrations.save_places import full_path, pattern_in
@@ -356,8 +356,8 @@ class _Fit:
 
     def _facts(self) -> Facts:
         trainer, model = self._trainer, self._trainer.lightning_module
-        loaders = patches.train_loaders(trainer)
-        self._probe = _probe(loaders)
+        loaders, validation = patches.train_loaders(trainer), patches.validation_loaders(trainer)
+        self._probe, of_validation = probe(_sources(loaders), _sources(validation))
         facts = as_facts({name: getattr(trainer, name, None) for name in _SETTINGS}, with_texts=True)
         for owner in (model, trainer.datamodule):
             hparams = {k: v for k, v in dict(getattr(owner, "hparams", {})).items() if k not in _NO_PARAMETERS}
@@ -369,8 +369,7 @@ class _Fit:
         facts |= identity.settings_read_by(model)
         if examples := (self._probe.examples or "") + selection(loaders):
             facts[identity.DATA] = examples
-        validation = patches.validation_loaders(trainer)
-        if examples := (_probe(validation).examples or "") + selection(validation):
+        if examples := (of_validation.examples or "") + selection(validation):
             facts[identity.VALIDATION] = examples
         if not self._has_loaded_named:  # Else that checkpoint stands for them.
             schedulers = [each.scheduler for each in trainer.lr_scheduler_configs]
@@ -379,8 +378,8 @@ class _Fit:
         return facts
 
 
-def _probe(loaders: Sequence[Any]) -> Probe:
-    return probe([(getattr(each, "dataset", None), getattr(each, "collate_fn", None)) for each in loaders])
+def _sources(loaders: Sequence[Any]) -> Sources:
+    return [(getattr(each, "dataset", None), getattr(each, "collate_fn", None)) for each in loaders]
 
 
 def _weights(trainer: Any) -> dict[str, Any]:

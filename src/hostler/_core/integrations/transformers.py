@@ -414,7 +414,8 @@ class _Loop(_Callback):
 
     def _facts(self, named: str | None) -> Facts:
         trainer, args, model = self._trainer, self._trainer.args, self._trainer.model
-        self._probe = probe([(trainer.train_dataset, trainer.data_collator)])
+        validation_sets = [(each, None) for each in _validation_sets(trainer).values()]
+        self._probe, validation = probe([(trainer.train_dataset, trainer.data_collator)], validation_sets)
         fields = {name: getattr(args, name, None) for name in args.__dataclass_fields__}
         facts = as_facts({k: v for k, v in fields.items() if not _NO_PARAMETERS.fullmatch(k)}, with_texts=True)
         facts["the batch size"] = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
@@ -432,8 +433,8 @@ class _Loop(_Callback):
         facts |= identity.settings_read_by(trainer, model, getattr(trainer, "compute_loss_func", None))
         if self._probe.examples:
             facts[identity.DATA] = self._probe.examples
-        if examples := probe([(each, None) for each in _validation_sets(trainer).values()]).examples:
-            facts[identity.VALIDATION] = examples
+        if validation.examples:
+            facts[identity.VALIDATION] = validation.examples
         # Some scripts load the model from the checkpoint that they resume from.
         if not named or os.path.abspath(str(getattr(model, "name_or_path", ""))) != os.path.abspath(named):
             models = [each for each in vars(trainer).values() if isinstance(each, sys.modules["torch"].nn.Module)]

@@ -12,7 +12,7 @@ from hostler._core.integrations.hooking import calling_frames
 from hostler._core.job.target import is_users_code
 
 _LIBRARIES = ("hostler", "torch", "transformers", "accelerate", "deepspeed", "lightning", "pytorch_lightning", "keras")
-_PREFIXES = (f"{sys.prefix}/lib/", f"{sys.base_prefix}/lib/")  # A quick way to rule out thousands of modules.
+_PREFIXES = (f"{sys.prefix}/lib/", f"{sys.base_prefix}/lib/")
 
 
 def is_users_class(kind: type) -> bool:
@@ -21,9 +21,14 @@ def is_users_class(kind: type) -> bool:
 
 def users_globals() -> dict[str, dict[str, Any]]:
     """Return the variables of each of the user's modules."""
-    spaces = {name: vars(each) for name, each in list(sys.modules.items()) if type(each) is type(sys)}
-    outside = (name for name, each in spaces.items() if not str(each.get("__file__")).startswith(_PREFIXES))
-    return {name: spaces[name] for name in outside if is_users_module(name)}
+    modules = {name: sys.modules.get(name) for name in list(sys.modules) if not _is_installed(name.partition(".")[0])}
+    return {name: vars(each) for name, each in modules.items() if type(each) is type(sys) and is_users_module(name)}
+
+
+@functools.cache
+def _is_installed(package: str) -> bool:
+    """A quick way to rule out thousands of modules."""
+    return str(getattr(sys.modules.get(package), "__dict__", {}).get("__file__")).startswith(_PREFIXES)
 
 
 @functools.cache
