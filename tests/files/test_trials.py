@@ -149,12 +149,14 @@ def test_a_download_a_table_and_files_of_one_trial_stay_shared(project, command)
 
 
 def test_a_restarted_trial_in_a_working_copy_leaves_anothers_file_in_its_folder_alone(project, tmp_path_factory):
-    marks = tmp_path_factory.mktemp("marks")
+    # A folder for each trial: whose a program's file is cannot be told in a folder that several have written.
+    marks = [str(tmp_path_factory.mktemp("marks") / "failed.txt") for _ in range(3)]
     steps = f"""
     import time
+    mark = {marks}[x - 1]
     os.makedirs("out", exist_ok=True)
     open(f"out/model-{{'abc'[x - 1]}}", "w").close()
-    if os.system(f"test -e {marks}/{{x}}.txt || ! touch {marks}/{{x}}.txt"):
+    if os.system(f"test -e {{mark}} || ! touch {{mark}}"):
         sys.exit(1)
     open("again.log", "a").write("x")
     while len(open("again.log").read()) < 2:
