@@ -149,7 +149,7 @@ def test_a_download_a_table_and_files_of_one_trial_stay_shared(project, command)
 
 
 def test_a_restarted_trial_in_a_working_copy_leaves_anothers_file_in_its_folder_alone(project, tmp_path_factory):
-    # A folder for each trial: whose a program's file is cannot be told in a folder that several have written.
+    # A folder for each trial: in a shared one outside the project, a trial that ends may claim another's mark.
     marks = [str(tmp_path_factory.mktemp("marks") / "failed.txt") for _ in range(3)]
     steps = f"""
     import time

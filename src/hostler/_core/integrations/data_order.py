@@ -24,8 +24,8 @@ from hostler._core.integrations import generators
 from hostler._core.integrations.digests import digest, spread
 from hostler._core.integrations.users_code import users_globals
 
-# What loading an example depends on, besides its index: nothing, the global generators, or what was loaded before.
 Sources = Sequence[tuple[Any, Any]]  # Data sets, each with its collate function.
+# What loading an example depends on, besides its index: nothing, the global generators, or what was loaded before.
 Loading = Literal["nothing", "generators", "history"]
 
 _MOST_MARKED_EPOCHS = 100  # The marks of one take some tens of KB.

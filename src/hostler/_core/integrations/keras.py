@@ -34,7 +34,7 @@ from hostler._core.integrations.training import (
     has_own_sigterm_handler,
     obstacle,
 )
-from hostler._core.integrations.users_code import is_users_class, library_base, names_used_by
+from hostler._core.integrations.users_code import is_a, is_users_class, library_base, names_used_by
 from hostler._core.integrations.variables.following import Variables
 from hostler._core.integrations.variables.walking import Library, Root, numbered
 
@@ -126,13 +126,13 @@ class _Fit(_Metrics):
         self._undoing = ExitStack()  # The code may give its callbacks to another `fit`.
         self._resumed_epochs = 0
         self._is_in_epoch = self._goes_on_in_epoch = self._has_ended = False
-        self._backup = next((each for each in others if _is_a(each, "BackupAndRestore")), None)
+        self._backup = next((each for each in others if is_a(each, "BackupAndRestore")), None)
         # One of ours goes with each checkpoint that the code saves within an epoch.
         self._own_periods = [each.save_freq for each in others if type(getattr(each, "save_freq", None)) is int]
 
     def before_other_callbacks(self, logs: Any = None) -> None:
         self._data = patches.TrainingData()
-        patterns = [_pattern_of(each.filepath) for each in self._others if _is_a(each, "ModelCheckpoint")]
+        patterns = [_pattern_of(each.filepath) for each in self._others if is_a(each, "ModelCheckpoint")]
         named = None
         if self._backup:
             patterns.append(pattern_in(self._backup.backup_dir, "*.*"))
@@ -149,7 +149,7 @@ class _Fit(_Metrics):
     def _continue_logs(self) -> None:
         """A `CSVLogger` would empty its file, and the earlier epochs do not come again."""
         for each in self._others:
-            if _is_a(each, "CSVLogger") and not each.append:
+            if is_a(each, "CSVLogger") and not each.append:
                 self._undoing.callback(vars(each).update, append=False, append_header=True)
                 each.append = True
                 self.training.files.carry_over(full_path(each.filename), full_path(each.filename))
@@ -265,7 +265,7 @@ class _Fit(_Metrics):
 
     def _roots(self) -> Iterator[Root]:
         for name, each in numbered(self._others):
-            if is_users_class(type(each)) or any(_is_a(each, kind) for kind in _STATEFUL_CALLBACKS):
+            if is_users_class(type(each)) or any(is_a(each, kind) for kind in _STATEFUL_CALLBACKS):
                 yield name, each, ("_model", "params")
         if is_users_class(type(self.model)):
             yield "model", self.model, names_used_by(sys.modules["keras"].Model)
@@ -441,10 +441,6 @@ def _add_callback(keras: ModuleType, arguments: dict[str, Any]) -> _Metrics | No
     else:
         arguments["callbacks"] = [*others, callback]
     return callback
-
-
-def _is_a(callback: Any, class_name: str) -> bool:
-    return any(kind.__name__ == class_name for kind in type.mro(type(callback)))
 
 
 def _flat(callbacks: Any) -> list[Any]:

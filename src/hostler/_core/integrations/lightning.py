@@ -32,7 +32,7 @@ from hostler._core.integrations.training import (
     obstacle,
     torch_group,
 )
-from hostler._core.integrations.users_code import is_users_class, library_base, names_used_by
+from hostler._core.integrations.users_code import is_a, is_users_class, library_base, names_used_by
 from hostler._core.integrations.variables.following import Variables
 from hostler._core.integrations.variables.owners import users_method
 from hostler._core.integrations.variables.walking import Library, Root, numbered, settings_of, with_inner_parts
@@ -400,7 +400,7 @@ def _swap_weights(trainer: Any, others: dict[str, Any]) -> None:
 
 def _csv_writers(trainer: Any) -> list[Any]:
     loggers = trainer.loggers if trainer.is_global_zero else ()
-    return [each.experiment for each in loggers if any(kind.__name__ == "CSVLogger" for kind in type.mro(type(each)))]
+    return [each.experiment for each in loggers if is_a(each, "CSVLogger")]
 
 
 def _ignore(*_: Any, **__: Any) -> None:

@@ -19,6 +19,11 @@ def is_users_class(kind: type) -> bool:
     return is_users_module(str(kind.__module__))
 
 
+def is_a(value: Any, class_name: str) -> bool:
+    """Like `isinstance`, for a library's class that a hook must not import."""
+    return any(kind.__name__ == class_name for kind in type.mro(type(value)))
+
+
 def users_globals() -> dict[str, dict[str, Any]]:
     """Return the variables of each of the user's modules."""
     modules = {name: sys.modules.get(name) for name in list(sys.modules) if not _is_installed(name.partition(".")[0])}

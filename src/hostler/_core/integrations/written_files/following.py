@@ -15,6 +15,7 @@ from typing import Any
 from hostler._core.files import hooks
 from hostler._core.files.paths import is_device, original_of
 from hostler._core.integrations.hooking import guarded, say
+from hostler._core.integrations.save_places import full_path
 from hostler._core.integrations.written_files.appended import Appended
 from hostler._core.integrations.written_files.copies import Copies, Found, actual_path, find_all
 from hostler._core.integrations.written_files.open_files import OpenFiles, is_log
@@ -74,7 +75,9 @@ class Follower:
         for file, path in OpenFiles().log_files.items():  # That flushes what belongs to the training before.
             self.after_opening(file, path)
         hooks.unhooked(self._appended.begin, self._folder / key)
-        self._current = self._copies.setdefault(key, hooks.unhooked(Copies, self._folder / key))
+        if key not in self._copies:
+            self._copies[key] = hooks.unhooked(Copies, self._folder / key)
+        self._current = self._copies[key]
         self._patterns, self._is_resuming = patterns, is_resumed
         self._written, self._fresh, self._unopened = {}, set(), set()
         with self._lock:
@@ -122,12 +125,12 @@ class Follower:
         if os.getpid() != self._pid:
             return
         with self._lock, guarded("keeping the files that a training has written"):
-            path, is_gone = _full(spelled), how in ("remove", "move")
+            path, is_gone = full_path(spelled), how in ("remove", "move")
             self._take_requests()
             if how != "append":
                 self._appended.note_replaced(path)
-            is_own = path in self._own or path not in self._asked or path.lower().endswith(_WEIGHTS)
-            if is_own := is_gone or (how == "replace" and is_own):
+            is_unshared = path in self._own or path not in self._asked or path.lower().endswith(_WEIGHTS)
+            if is_own := is_gone or (how == "replace" and is_unshared):
                 self._note_replaced(path)
             if (
                 self._current
@@ -148,7 +151,7 @@ class Follower:
         while hooks.requests:
             spelled, source = hooks.requests.popleft()
             if (source is None or is_users_code(source)) and _has_room(self._asked, spelled, _MOST_NAMES):
-                self._asked.add(_full(spelled))
+                self._asked.add(full_path(spelled))
 
     def _note_replaced(self, path: str) -> None:
         if _has_room(self._own, path, _MOST_NAMES):
@@ -213,7 +216,3 @@ class Follower:
 def _has_room(paths: Collection[str], path: str, most: int) -> bool:
     """Beyond `most`, a file with a number in its name is taken for one of many samples."""
     return len(paths) < most or path in paths or not _NUMBERED.search(path)
-
-
-def _full(path: str) -> str:
-    return original_of(os.path.abspath(path))
